@@ -1,0 +1,74 @@
+"""Random draws as pure functions of a key, so that no order of work can change them."""
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numba import int64, uint64
+
+from banditlib.compiled.jit import kernel, routine
+
+
+@kernel
+def mix(key: int, number: int) -> int:
+    """A new key from a key and a number, with SplitMix64's constants."""
+    bits = uint64(key) + (uint64(number) + uint64(1)) * uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
+    return int64(bits ^ (bits >> uint64(31)))
+
+
+@kernel
+def uniform(key: int, number: int) -> float:
+    """The key's draw number `number` from [0, 1)."""
+    return int64(uint64(mix(key, number)) >> uint64(11)) * 2.0**-53
+
+
+@kernel
+def normal(key: int, number: int) -> float:
+    """The key's draw number `number` from N(0, 1), by Box–Muller."""
+    pair = mix(key, number)
+    return math.sqrt(-2.0 * math.log(1.0 - uniform(pair, 0))) * math.cos(2.0 * math.pi * uniform(pair, 1))
+
+
+def text_keys(texts: pa.Array, salt: int = 0) -> np.ndarray:
+    """One key for each text."""
+    _, offsets, data = texts.cast(pa.large_string()).buffers()
+    bounds = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
+    return _hash_texts(bounds.copy(), np.frombuffer(data, np.uint8).copy(), salt)
+
+
+def text_key(text: str, salt: int = 0) -> int:
+    return int(text_keys(pa.array([text]), salt)[0])
+
+
+@routine
+def _hash_texts(bounds: Any, data: Any, salt: int) -> Any:
+    keys = np.empty(len(bounds) - 1, np.int64)
+    for row in range(len(keys)):
+        key = mix(salt, 0)
+        for at in range(bounds[row], bounds[row + 1]):
+            key = mix(key, data[at])
+        keys[row] = key
+    return keys
+
+
+@routine
+def normals(keys: Any, count: int) -> Any:
+    """`count` draws from N(0, 1) for each key."""
+    draws = np.empty((len(keys), count))
+    for row in range(len(keys)):
+        for number in range(count):
+            draws[row, number] = normal(keys[row], number)
+    return draws
+
+
+@routine
+def uniforms(keys: Any, count: int) -> Any:
+    """`count` draws from [0, 1) for each key."""
+    draws = np.empty((len(keys), count))
+    for row in range(len(keys)):
+        for number in range(count):
+            draws[row, number] = uniform(keys[row], number)
+    return draws

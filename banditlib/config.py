@@ -1,0 +1,119 @@
+"""A run's configuration: TOML, overrides, and the policies that they expand to."""
+
+import itertools
+import math
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field, field_validator
+
+from banditlib.errors import BanditError
+from banditlib.events import BUCKETS
+from banditlib.policies.base import Policy
+from banditlib.policies.registry import DEFAULT_POLICY, find_policy
+from banditlib.settings import Settings
+
+MAX_VARIANTS = 256
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Variant(NamedTuple):
+    """One policy with one value for each setting and one seed."""
+
+    label: str
+    group: str  # The name in the configuration, which the variants of a sweep share.
+    type: str
+    policy: Policy
+    seed: int
+    swept: dict[str, Any]
+
+
+class Config(Settings):
+    """Every setting of a run. docs/configuration.md explains them."""
+
+    seed: tuple[Seed, ...] = Field((0,), min_length=1)
+    window: int = Field(100_000, ge=1, le=10_000_000)
+    shards: int = Field(2, ge=1, le=BUCKETS)
+    item_updates: Literal["shard-copy", "frozen"] = "shard-copy"
+    metric_period: int = Field(2_000, ge=1)
+    learning_share: float = Field(1.0, gt=0, le=1)
+    pretrain_days: float = Field(0.0, ge=0, le=36_500)
+    learn_from: Literal["auto", "matches", "rejection"] = "auto"
+    rejection_floor: float = Field(0.0, ge=0, le=1)
+    doubly_robust: bool | None = None
+    policies: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    clusters: int = Field(160, ge=1, le=10_000)
+    max_reject_share: float = Field(0.01, ge=0, le=1)
+
+    tasks: int | None = Field(None, ge=1)
+    commit_events: int = Field(25_000_000, ge=1)
+    poll_seconds: float = Field(5.0, gt=0)
+
+    @field_validator("seed", mode="before")
+    @classmethod
+    def _list_seeds(cls, seed: Any) -> Any:
+        return seed if isinstance(seed, list | tuple) else [seed]
+
+    def variants(self) -> list[Variant]:
+        """The policies to run. Every list among their settings, and a list of seeds, expands to a grid."""
+        variants: list[Variant] = []
+        for group, section in (self.policies or {DEFAULT_POLICY: {}}).items():
+            values = {"seed": list(self.seed) if len(self.seed) > 1 else self.seed[0]} | section
+            type_name = str(values.pop("type", group))
+            grid = {key: value for key, value in sorted(values.items()) if isinstance(value, list)}
+            for key, choices in grid.items():
+                if not choices or any(choices.count(choice) > 1 for choice in choices[:MAX_VARIANTS]):
+                    raise BanditError(f"policies.{group}.{key}: a sweep needs at least one value, and none twice")
+            if len(variants) + math.prod(map(len, grid.values())) > MAX_VARIANTS:
+                raise BanditError(f"policies.{group}: a run may hold at most {MAX_VARIANTS} policies and settings")
+            for point in itertools.product(*grid.values()):
+                swept = dict(zip(grid, point, strict=True))
+                chosen = values | swept
+                seed = Config.parse({"seed": chosen.pop("seed")}, f"policies.{group}").seed[0]
+                policy = find_policy(type_name).parse(chosen, f"policies.{group}")
+                suffix = ",".join(f"{key}={value}" for key, value in swept.items())
+                variants.append(
+                    Variant(f"{group}[{suffix}]" if swept else group, group, type_name, policy, seed, swept)
+                )
+        return variants
+
+
+def read_settings(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The values of a TOML file or a mapping, with `overrides` applied. Their keys may be dotted."""
+    if source is None or isinstance(source, Mapping):
+        values = dict(source or {})
+    else:
+        try:
+            values = tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
+        except OSError as error:
+            raise BanditError(f"cannot read the configuration {source}: {error.strerror}") from None
+        except ValueError as error:
+            raise BanditError(f"{source} is not valid TOML: {error}") from None
+    for key, value in (overrides or {}).items():
+        *sections, last = key.split(".")
+        table = values
+        for section in sections:
+            if not isinstance(table.get(section, {}), Mapping):
+                raise BanditError(f"cannot set '{key}': '{section}' is a value, not a section")
+            table[section] = table = dict(table.get(section, {}))
+        table[last] = value
+    return values
+
+
+def load_config(
+    source: ConfigSource = None, overrides: Mapping[str, Any] | None = None, policies: Sequence[str] | None = None
+) -> Config:
+    """Read and check a configuration. `policies` picks which to run, in place of those that it lists."""
+    config = Config.parse(read_settings(source, overrides))
+    config.variants()
+    if policies:
+        names = [policies] if isinstance(policies, str) else policies
+        config = config.model_copy(update={"policies": {name: config.policies.get(name, {}) for name in names}})
+        config.variants()
+    return config

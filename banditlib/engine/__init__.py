@@ -1,0 +1,1 @@
+"""The learning loop, and the windows and shards around it."""

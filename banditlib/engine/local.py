@@ -1,0 +1,72 @@
+"""The engine in this process, without Spark or tables. Its results equal a Spark run's to the bit."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from banditlib.config import Config
+from banditlib.engine.learner import Learner
+from banditlib.engine.metrics import segment_metrics
+from banditlib.engine.plan import Plan, Segment
+from banditlib.engine.worker import Piece, Worker
+from banditlib.events import Events, Items
+
+
+class Choices(NamedTuple):
+    """By policy label, one value for each event of a segment."""
+
+    choice: dict[str, np.ndarray]  # The place in the pool. Without `score_all`, a replay may give NO_CHOICE.
+    weight: dict[str, np.ndarray]  # 1/propensity on a match, else 0.
+
+
+def describe(number: int, events: Events) -> Segment:
+    propensity = events.propensity
+    return Segment(number, len(events), int(events.time.min()), float(propensity.min()), float(propensity.max()))
+
+
+class LocalRun:
+    """Feed it segments in order. `items` must hold every item that they mention."""
+
+    worker: Worker
+
+    def __init__(self, config: Config, items: Items, score_all: bool = False) -> None:
+        self._config, self._items, self._score_all = config, items, score_all
+        self.labels = [variant.label for variant in config.variants()]
+        self.pairs = np.zeros((len(self.labels), len(self.labels), 3))
+        self._metrics: list[pa.Table] = []
+
+    def feed(self, events: Events) -> Choices:
+        """Learn one segment, whose positions count from 0."""
+        segment = describe(len(self._metrics), events)
+        if segment.number == 0:
+            widths = self._items.features.shape[1], events.context.shape[1]
+            plan = Plan(self._config, *widths, segment, self._score_all)
+            self.worker = Worker(plan, self._items, range(self._config.shards))
+        choices = np.empty((len(self.labels), len(events)), np.int32)
+        weights = np.empty(choices.shape)
+
+        def observe(positions: np.ndarray, choice: np.ndarray, weight: np.ndarray) -> None:
+            choices[:, positions], weights[:, positions] = choice, weight
+
+        pieces = (Piece(0, shard, part) for shard, part in events.split(self._config.shards))
+        rows, pairs = segment_metrics(segment.number, self.labels, self.worker.run_segment(segment, pieces, observe))
+        self._metrics.append(rows)
+        self.pairs += pairs
+        return Choices(dict(zip(self.labels, choices, strict=True)), dict(zip(self.labels, weights, strict=True)))
+
+    @property
+    def metrics(self) -> pa.Table:
+        return pa.concat_tables(self._metrics)
+
+    def learner(self, label: str) -> Learner:
+        return self.worker.learners[self.labels.index(label)]
+
+    def users(self, label: str) -> dict[str, np.void]:
+        """Each user's record."""
+        records = self.learner(label).users
+        return {user_id: records[row] for user_id, row in self.worker.user_rows.items()}
+
+    def items(self, label: str) -> dict[str, np.void]:
+        """Each item's record."""
+        return dict(zip(self._items.ids.to_pylist(), self.learner(label).items.records, strict=True))

@@ -1,0 +1,53 @@
+"""Records that every shard changes on its own and that are merged at the end of a window."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from banditlib.engine.loop import Journal
+from banditlib.engine.records import as_matrix
+
+
+class Changes(NamedTuple):
+    """One shard's version of the records that it touched. The columns that are sums hold only its additions."""
+
+    rows: np.ndarray
+    values: np.ndarray
+
+
+class Mergeable:
+    """Shards take turns on one array: each one's changes are lifted out before the next begins."""
+
+    def __init__(self, records: np.ndarray, sums: np.ndarray, frozen: bool) -> None:
+        self.records = records
+        self._sums = sums
+        self._frozen = frozen
+        values = as_matrix(records)
+        self.journal = Journal(values, values.copy(), np.zeros(values.shape), np.zeros(len(values), np.bool_))
+
+    def take_touched(self) -> np.ndarray:
+        rows = np.flatnonzero(self.journal.touched)
+        self.journal.touched[rows] = False
+        return rows
+
+    def take_changes(self) -> Changes:
+        current, base, added, _ = self.journal
+        rows = self.take_touched()
+        additions = added[rows] if self._frozen else current[rows] - base[rows]
+        changes = Changes(rows, np.where(self._sums, additions, current[rows]))
+        current[rows] = base[rows]
+        if self._frozen:
+            added[rows] = 0.0
+        return changes
+
+    def merge(self, shards: Sequence[Changes]) -> np.ndarray:
+        """Apply the shards' changes in order, and return the rows that changed. The prior is counted once."""
+        current = self.journal.current
+        for rows, values in shards:
+            current[rows] = np.where(self._sums, current[rows] + values, values)
+        return np.unique(np.concatenate([changes.rows for changes in shards]))
+
+    def settle(self, rows: np.ndarray) -> None:
+        """Make these rows, as they now are, the start of the next window."""
+        self.journal.base[rows] = self.journal.current[rows]

@@ -1,0 +1,135 @@
+"""Events in columns: what every reader produces and the engine consumes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditlib.compiled.draws import text_keys
+from banditlib.compiled.jit import routine
+
+# Users fall into fixed buckets, and a shard is a set of buckets. So a stored log suits any number of shards.
+BUCKETS = 64
+MAX_POOL_SIZE = 100_000
+MICROSECONDS = 1_000_000
+DAY = 86_400 * MICROSECONDS
+
+_PER_EVENT = ("position", "time", "user", "pool", "shown", "reward", "propensity", "context")
+
+
+class Items(NamedTuple):
+    """Items and their observed features. An item without features has the single feature 1."""
+
+    ids: pa.Array
+    features: np.ndarray  # float64, one row per id
+
+
+@dataclass(frozen=True)
+class Events:
+    """Some events of one segment, in order, with the ids and pools that they refer to.
+
+    A simulation also has `payoffs`, the expected reward of each entry of `pool_items`. Its `reward` is then the noise
+    to add to the chosen payoff, and `shown` and `propensity` are not read.
+    """
+
+    position: np.ndarray  # int64: the place among the segment's accepted events
+    time: np.ndarray  # int64: microseconds since 1970
+    user: np.ndarray  # int32: index into user_ids
+    pool: np.ndarray  # int32: index into pool_offsets
+    shown: np.ndarray  # int32: the logged item's place in its pool
+    reward: np.ndarray  # float64
+    propensity: np.ndarray  # float64
+    context: np.ndarray  # float32, one row of user features per event
+    user_ids: pa.Array
+    item_ids: pa.Array
+    pool_offsets: np.ndarray  # int64: pool p is pool_items[pool_offsets[p] : pool_offsets[p + 1]]
+    pool_items: np.ndarray  # int32: index into item_ids
+    payoffs: np.ndarray | None = None  # float64
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+    def take(self, rows: np.ndarray) -> "Events":
+        """The events at these indexes, with only the ids and pools that they use."""
+        columns = {name: getattr(self, name).take(rows, axis=0) for name in _PER_EVENT}
+        users, columns["user"] = renumber(columns["user"], len(self.user_ids))
+        pools, columns["pool"] = renumber(columns["pool"], len(self.pool_offsets) - 1)
+        offsets, entries = select_pools(self.pool_offsets, pools)
+        items, pool_items = renumber(self.pool_items[entries], len(self.item_ids))
+        return Events(
+            **columns,
+            user_ids=self.user_ids.take(users),
+            item_ids=self.item_ids.take(items),
+            pool_offsets=offsets,
+            pool_items=pool_items,
+            payoffs=None if self.payoffs is None else self.payoffs[entries],
+        )
+
+    def split(self, groups: int) -> Iterator[tuple[int, "Events"]]:
+        """The events of each shard, or of each bucket, that has any."""
+        group = (user_buckets(self.user_ids) % groups).astype(np.uint8)[self.user]
+        order = np.argsort(group, kind="stable")
+        ends = np.cumsum(np.bincount(group, minlength=groups))
+        for number, rows in enumerate(np.split(order, ends[:-1])):
+            if len(rows):
+                yield number, self.take(rows)
+
+    def in_order(self) -> "Events":
+        """The same events sorted by position."""
+        order = np.argsort(self.position, kind="stable")
+        return replace(self, **{name: getattr(self, name).take(order, axis=0) for name in _PER_EVENT})
+
+    @staticmethod
+    def concatenate(parts: Sequence["Events"]) -> "Events":
+        if len(parts) == 1:
+            return parts[0]
+        columns = {name: [getattr(part, name) for part in parts] for name in _PER_EVENT}
+        user_ids, columns["user"] = _unite([part.user_ids for part in parts], columns["user"])
+        item_ids, pool_items = _unite([part.item_ids for part in parts], [part.pool_items for part in parts])
+        sizes = [np.diff(part.pool_offsets) for part in parts]
+        first_pools = np.cumsum([0] + [len(size) for size in sizes[:-1]], dtype=np.int32)
+        columns["pool"] = [pool + first for pool, first in zip(columns["pool"], first_pools, strict=True)]
+        payoffs = [part.payoffs for part in parts if part.payoffs is not None]
+        return Events(
+            **{name: np.concatenate(values) for name, values in columns.items()},
+            user_ids=user_ids,
+            item_ids=item_ids,
+            pool_offsets=np.concatenate([[0], *sizes]).cumsum(),
+            pool_items=np.concatenate(pool_items),
+            payoffs=np.concatenate(payoffs) if payoffs else None,
+        )
+
+
+def user_buckets(user_ids: pa.Array) -> np.ndarray:
+    """Small numbers, which is what clusters are called, are dealt out in turn. Other ids go by their hash."""
+    small = pc.match_substring_regex(user_ids, r"^[0-9]{1,4}$")
+    numbers = pc.if_else(small, user_ids, "0").cast(pa.int64()).to_numpy()
+    return np.where(small.to_numpy(zero_copy_only=False), numbers, text_keys(user_ids)) % BUCKETS
+
+
+def select_pools(offsets: np.ndarray, pools: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets of these pools on their own, and the indexes of their entries."""
+    sizes = offsets[pools + 1] - offsets[pools]
+    selected = np.concatenate([[0], sizes.cumsum()])
+    return selected, np.arange(selected[-1]) + np.repeat(offsets[pools] - selected[:-1], sizes)
+
+
+@routine
+def renumber(indexes: Any, count: int) -> Any:
+    """The distinct values among `indexes`, all below `count`, in rising order; and each index's place among them."""
+    place = np.zeros(count, np.int32)
+    for index in indexes:
+        place[index] = 1
+    used = np.flatnonzero(place)
+    for number in range(len(used)):
+        place[used[number]] = number
+    return used, place[indexes]
+
+
+def _unite(ids: list[pa.Array], indexes: list[np.ndarray]) -> tuple[pa.Array, list[np.ndarray]]:
+    encoded = pa.concat_arrays(ids).dictionary_encode()
+    places = np.split(encoded.indices.to_numpy(), np.cumsum([len(part) for part in ids[:-1]]))
+    return encoded.dictionary, [place.take(index) for place, index in zip(places, indexes, strict=True)]

@@ -1,0 +1,95 @@
+"""What a policy is: settings, a layout of state, and a few compiled functions over that state."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from banditlib.compiled.jit import Record, kernel
+from banditlib.settings import Settings
+
+Fields = Mapping[str, tuple[int, ...]]
+
+
+class Shape(NamedTuple):
+    """What a policy may know of the run."""
+
+    item_features: int
+    user_features: int
+    merged: bool = False  # Whether item and shared state are merged at the end of each window.
+
+
+class Event(NamedTuple):
+    """One visit, as the kernels see it."""
+
+    context: Any  # The user's features, float32. Empty unless the policy sets `uses_context`.
+    time: int  # Microseconds since 1970.
+    key: int  # For `uniform(key, n)` and `normal(key, n)` with n ≥ 0.
+    explore: bool  # False in the deployment bucket, where the policy should play its best guess.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The float64 fields of each record, by name and shape. `()` is a single number.
+
+    Every record also has `updates`, which the engine counts, and an item has its `features`. When shards are merged,
+    their changes to the `sums` are added; other fields come from the last shard that changed the record, and then
+    `refresh_item` and `refresh_shared` run. A user's `theta` and an item's `hidden` get columns in the tables.
+    """
+
+    user: Fields = field(default_factory=dict)
+    item: Fields = field(default_factory=dict)
+    item_sums: Fields = field(default_factory=dict)
+    shared: Fields = field(default_factory=dict)
+    shared_sums: Fields = field(default_factory=dict)
+
+
+class Policy(Settings):
+    """A way to choose among candidates and to learn from the reward. Its fields are its settings."""
+
+    name: ClassVar[str]
+    uses_context: ClassVar[bool] = False
+
+    def layout(self, shape: Shape) -> Layout:
+        return Layout()
+
+    def constants(self, shape: Shape) -> dict[str, float]:
+        """The fields of the `settings` record that kernels receive: by default every number and flag."""
+        return {name: float(value) for name, value in self if isinstance(value, int | float)}
+
+    def start_users(self, users: np.ndarray, keys: np.ndarray) -> None:
+        """Fill the zeroed records of new users. `keys` seed draws by (seed, policy, id)."""
+
+    def start_items(self, items: np.ndarray, keys: np.ndarray) -> None:
+        """Fill the records of new items, which hold only their features."""
+
+    def start_shared(self, shared: np.ndarray, keys: np.ndarray) -> None:
+        """Fill the one record that all users share."""
+
+    @staticmethod
+    @kernel
+    def score(
+        settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
+    ) -> float:
+        """Set `scores[k]` for each `items[candidates[k]]`, and return the chance of choosing uniformly instead.
+
+        The highest score is played and ties are drawn fairly. Scoring changes no state, and neither a score nor the
+        returned chance may depend on which other candidates are present.
+        """
+        raise NotImplementedError("a policy must define score")
+
+    @staticmethod
+    @kernel
+    def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
+        """Learn from one reward. The `updates` of all three records already count it."""
+
+    @staticmethod
+    @kernel
+    def refresh_item(settings: Record, item: Record) -> None:
+        """Recompute whatever derives from the item's sums, after a merge."""
+
+    @staticmethod
+    @kernel
+    def refresh_shared(settings: Record, shared: Record) -> None:
+        """Recompute whatever derives from the shared sums, after a merge."""

@@ -1,0 +1,49 @@
+"""LinUCB as the hLinUCB paper runs it: one ridge regression per user over the items' features."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from banditlib.compiled.jit import Record, kernel
+from banditlib.compiled.lanes import LANES, dot_lanes, four, lanes, lanes_like, quadratic_lanes, root, store
+from banditlib.compiled.linalg import add_scaled, multiply, observe
+from banditlib.policies.base import Event, Layout, Policy, Shape
+from banditlib.policies.ridge import start_ridge
+
+
+class LinUCB(Policy):
+    """Scores xᵀθ + α‖x‖_{A⁻¹}, where A = λI + Σ x xᵀ and θ = A⁻¹ Σ r x over the user's own events."""
+
+    name: ClassVar[str] = "linucb"
+
+    alpha: NonNegativeFloat = 0.3
+    lambda_user: PositiveFloat = 0.2
+
+    def layout(self, shape: Shape) -> Layout:
+        size = shape.item_features
+        return Layout(user={"theta": (size,), "inverse": (size, size), "gram": (size, size), "moment": (size,)})
+
+    def start_users(self, users: np.ndarray, keys: np.ndarray) -> None:
+        start_ridge(users, self.lambda_user)
+
+    @staticmethod
+    @kernel
+    def score(
+        settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
+    ) -> float:
+        alpha = settings.alpha if event.explore else 0.0
+        x = lanes_like(user.theta)
+        for first in range(0, len(candidates), LANES):
+            a, b, c, d = four(items, candidates, first)
+            for i in range(len(user.theta)):
+                x[i] = lanes(a.features[i], b.features[i], c.features[i], d.features[i])
+            store(scores, first, dot_lanes(user.theta, x) + alpha * root(quadratic_lanes(user.inverse, x)))
+        return 0.0
+
+    @staticmethod
+    @kernel
+    def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
+        observe(user.gram, user.inverse, item.features, user.updates)
+        add_scaled(user.moment, item.features, reward)
+        multiply(user.inverse, user.moment, user.theta)

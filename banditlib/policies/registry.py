@@ -1,0 +1,38 @@
+"""Finding a policy by name."""
+
+import importlib
+import pkgutil
+from functools import cache
+
+from banditlib import policies
+from banditlib.errors import BanditError
+from banditlib.policies.base import Policy
+from banditlib.settings import suggestion
+
+DEFAULT_POLICY = "hlinucb"
+
+
+@cache
+def built_in_policies() -> dict[str, type[Policy]]:
+    """Every policy in this package, so that adding one takes no other edit."""
+    found = {}
+    for module in pkgutil.iter_modules(policies.__path__, f"{policies.__name__}."):
+        for value in vars(importlib.import_module(module.name)).values():
+            if isinstance(value, type) and issubclass(value, Policy) and "name" in vars(value):
+                found[value.name] = value
+    return dict(sorted(found.items()))
+
+
+def find_policy(name: str) -> type[Policy]:
+    """A built-in policy, or a user's own given as `module:Class`."""
+    if ":" not in name:
+        if name not in built_in_policies():
+            raise BanditError(f"unknown policy '{name}'; {suggestion(name, built_in_policies())}")
+        return built_in_policies()[name]
+    try:
+        found = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise BanditError(f"cannot load the policy '{name}': {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Policy) and hasattr(found, "name")):
+        raise BanditError(f"'{name}' is not a subclass of banditlib.policies.Policy with a name")
+    return found

@@ -1,0 +1,44 @@
+"""Validation shared by every group of settings."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from banditlib.errors import BanditError
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of an error message about an unknown `word`."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(word, names, n=1, cutoff=0.5)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"the choices are: {', '.join(names) or 'none'}"
+
+
+class Settings(BaseModel):
+    """Immutable values that refuse unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown setting '{key}'; {suggestion(str(key), cls.model_fields)}")
+        return values
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], section: str = "") -> Self:
+        """Validate `values`, which stand under `section` of the configuration."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(str(part) for part in (section, *first["loc"]) if part != "")
+            if first["type"] == "value_error":
+                cause = str(first["ctx"]["error"])
+            else:
+                cause = f"{first['msg'][0].lower()}{first['msg'][1:]}, not {first['input']!r}"
+            raise BanditError(f"{place}: {cause}" if place else cause) from None
