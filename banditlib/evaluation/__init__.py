@@ -1,0 +1,1 @@
+"""Estimates and intervals from a run's sums."""

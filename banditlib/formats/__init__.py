@@ -1,0 +1,1 @@
+"""Readers of click logs. Nothing here needs Spark."""

@@ -1,0 +1,1 @@
+"""Spark jobs that turn input into the tables of a log."""

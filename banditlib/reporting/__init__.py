@@ -1,0 +1,1 @@
+"""Reading a run and presenting it. Nothing here needs a JVM."""

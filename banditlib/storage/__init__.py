@@ -1,0 +1,1 @@
+"""The Spark session, file listings and Delta tables."""
