@@ -17,7 +17,7 @@ from banditlib.errors import BanditError
 from banditlib.events import Items
 from banditlib.policies.base import Policy, Shape
 
-_KERNELS = ("score", "update", "refresh_item", "refresh_shared")
+_KERNELS = ("score", "update", "refresh_item", "fold_item", "refresh_shared")
 
 
 class Saved(NamedTuple):

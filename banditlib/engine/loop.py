@@ -13,7 +13,7 @@ from banditlib.policies.base import Event, Policy
 
 # `specialise` binds these names to one policy's kernels.
 score, update = Policy.score, Policy.update
-refresh_item, refresh_shared = Policy.refresh_item, Policy.refresh_shared
+refresh_item, fold_item, refresh_shared = Policy.refresh_item, Policy.fold_item, Policy.refresh_shared
 
 # The engine's draws from an event's key. Policies use the numbers from 0 up.
 _EXPLORE, _PICK, _KEEP = -2, -3, -4
@@ -181,9 +181,10 @@ def run_events(
 
 
 def refresh_merged(settings_rows: Any, shared_rows: Any, item_rows: Any, merged_items: Any) -> None:
-    refresh_shared(settings_rows[0], shared_rows[0])
     for row in merged_items:
         refresh_item(settings_rows[0], item_rows[row])
+        fold_item(settings_rows[0], shared_rows[0], item_rows[row])
+    refresh_shared(settings_rows[0], shared_rows[0])
 
 
 @kernel

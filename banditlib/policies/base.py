@@ -91,5 +91,10 @@ class Policy(Settings):
 
     @staticmethod
     @kernel
+    def fold_item(settings: Record, shared: Record, item: Record) -> None:
+        """Bring a refreshed item and the shared record into agreement, before `refresh_shared`."""
+
+    @staticmethod
+    @kernel
     def refresh_shared(settings: Record, shared: Record) -> None:
         """Recompute whatever derives from the shared sums, after a merge."""
