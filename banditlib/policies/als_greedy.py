@@ -1,0 +1,70 @@
+"""Alternating least squares with ε-greedy exploration: the hLinUCB paper's extension of Zhao et al. (CIKM 2013)."""
+
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from banditlib.compiled.draws import normals, uniforms
+from banditlib.compiled.jit import Record, kernel
+from banditlib.compiled.lanes import LANES, dot_lanes, four, lanes_like, scratch_like, store
+from banditlib.compiled.linalg import dot
+from banditlib.policies.base import Event, Layout, Policy, Shape
+from banditlib.policies.regression import regress, solve
+from banditlib.policies.ridge import join_feature_lanes, join_features, start_ridge
+
+
+class ALSGreedy(Policy):
+    """hLinUCB's model without its bounds: plays the best (x, v)ᵀθ, or uniformly with probability min(1, c/t)."""
+
+    name: ClassVar[str] = "als-greedy"
+
+    hidden: int = Field(5, ge=0, le=64)
+    epsilon_scale: NonNegativeFloat = 100.0  # c
+    lambda_user: PositiveFloat = 0.2
+    lambda_item: PositiveFloat = 0.2
+    start: Literal["normal", "uniform"] = "uniform"
+    start_scale: NonNegativeFloat = 1.0
+
+    def layout(self, shape: Shape) -> Layout:
+        hidden, size = self.hidden, shape.item_features + self.hidden
+        return Layout(
+            user={"theta": (size,), "inverse": (size, size), "gram": (size, size), "moment": (size,)},
+            item={"hidden": (hidden,), "inverse": (hidden, hidden)},
+            item_sums={"gram": (hidden, hidden), "moment": (hidden,)},
+        )
+
+    def start_users(self, users: np.ndarray, keys: np.ndarray) -> None:
+        start_ridge(users, self.lambda_user)
+
+    def start_items(self, items: np.ndarray, keys: np.ndarray) -> None:
+        start_ridge(items, self.lambda_item)
+        items["hidden"] = self.start_scale * (normals if self.start == "normal" else uniforms)(keys, self.hidden)
+
+    @staticmethod
+    @kernel
+    def score(
+        settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
+    ) -> float:
+        z = lanes_like(user.theta)
+        for first in range(0, len(candidates), LANES):
+            a, b, c, d = four(items, candidates, first)
+            join_feature_lanes(a, b, c, d, z)
+            store(scores, first, dot_lanes(user.theta, z))
+        return min(1.0, settings.epsilon_scale / (1.0 + shared.updates)) if event.explore else 0.0
+
+    @staticmethod
+    @kernel
+    def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
+        z, theta_hidden = scratch_like(user.theta), scratch_like(item.hidden)
+        join_features(item, z)
+        regress(user, z, reward, user.theta)
+        for i in range(len(theta_hidden)):
+            theta_hidden[i] = user.theta[len(item.features) + i]
+        regress(item, theta_hidden, reward - dot(item.features, user.theta), item.hidden)
+
+    @staticmethod
+    @kernel
+    def refresh_item(settings: Record, item: Record) -> None:
+        if item.updates > 0:
+            solve(item, item.hidden)

@@ -1,0 +1,34 @@
+"""ε-greedy over the items' mean rewards, which ignores users and features."""
+
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from banditlib.compiled.jit import Record, kernel
+from banditlib.policies.base import Event, Layout, Policy, Shape
+
+
+class EpsilonGreedy(Policy):
+    """Plays a uniform candidate with probability ε, and otherwise the best mean reward. An untried item's is 0."""
+
+    name: ClassVar[str] = "epsilon-greedy"
+
+    epsilon: float = Field(0.1, ge=0, le=1)
+
+    def layout(self, shape: Shape) -> Layout:
+        return Layout(item_sums={"reward": ()})
+
+    @staticmethod
+    @kernel
+    def score(
+        settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
+    ) -> float:
+        for k in range(len(candidates)):
+            item = items[candidates[k]]
+            scores[k] = item.reward / max(item.updates, 1.0)
+        return settings.epsilon if event.explore else 0.0
+
+    @staticmethod
+    @kernel
+    def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
+        item.reward += reward

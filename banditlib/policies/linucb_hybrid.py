@@ -1,0 +1,118 @@
+"""LinUCB with hybrid models: Algorithm 2 of Li, Chu, Langford and Schapire (WWW 2010)."""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from banditlib.compiled.jit import Record, kernel
+from banditlib.compiled.lanes import (
+    LANES,
+    dot_lanes,
+    four,
+    lanes,
+    lanes_like,
+    quadratic_lanes,
+    root,
+    scratch_like,
+    store,
+)
+from banditlib.compiled.linalg import add_outer, add_scaled, dot, multiply
+from banditlib.policies.base import Event, Layout, Shape
+from banditlib.policies.per_item import PerItemRidge, predict_lanes
+from banditlib.policies.regression import copy, regress, solve
+from banditlib.policies.ridge import start_ridge
+
+
+class HybridLinUCB(PerItemRidge):
+    """One ridge regression r ≈ (x ⊗ f)ᵀβ + xᵀθₐ, for user features x and item features f, solved by blocks.
+
+    An item's f is fixed, so Li's B is (A − λI) ⊗ fᵀ and need not be stored. With g = λA⁻¹x ⊗ f, the score is
+
+        xᵀA⁻¹b + gᵀβ + α√(xᵀA⁻¹x + gᵀA₀⁻¹g)
+
+    and each item gives λ(I − λA⁻¹) ⊗ f fᵀ to the shared A₀, and λA⁻¹b ⊗ f to b₀. Those are not linear in the item's
+    sums, so it keeps count of what the shards have `given`, and a merge makes up the difference.
+    """
+
+    name: ClassVar[str] = "linucb-hybrid"
+
+    alpha: NonNegativeFloat = 0.3
+    lambda_shared: PositiveFloat = 1.0
+
+    def layout(self, shape: Shape) -> Layout:
+        own, size = super().layout(shape), shape.user_features * shape.item_features
+        return replace(
+            own,
+            item_sums={**own.item_sums, "given_gram": own.item_sums["gram"], "given_moment": own.item_sums["moment"]},
+            shared={"beta": (size,), "inverse": (size, size)},
+            shared_sums={"gram": (size, size), "moment": (size,)},
+        )
+
+    def start_shared(self, shared: np.ndarray, keys: np.ndarray) -> None:
+        start_ridge(shared, self.lambda_shared)
+
+    @staticmethod
+    @kernel
+    def score(
+        settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
+    ) -> float:
+        x, direction, g = scratch_like(items[0].weights), lanes_like(items[0].weights), lanes_like(shared.beta)
+        copy(event.context, x)
+        for first in range(0, len(candidates), LANES):
+            a, b, c, d = four(items, candidates, first)
+            width = len(a.features)
+            for i in range(len(x)):
+                row = lanes(0.0, 0.0, 0.0, 0.0)
+                for j in range(len(x)):
+                    row += x[j] * lanes(a.inverse[i, j], b.inverse[i, j], c.inverse[i, j], d.inverse[i, j])
+                direction[i] = row
+                for j in range(width):
+                    features = lanes(a.features[j], b.features[j], c.features[j], d.features[j])
+                    g[i * width + j] = (settings.lambda_item * row) * features
+            score = predict_lanes(a, b, c, d, x) + dot_lanes(shared.beta, g)
+            if event.explore:
+                score += settings.alpha * root(dot_lanes(x, direction) + quadratic_lanes(shared.inverse, g))
+            store(scores, first, score)
+        return 0.0
+
+    @staticmethod
+    @kernel
+    def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
+        # With θₐ eliminated, the event observes gᵀβ as the item's own error, with variance 1 + xᵀA⁻¹x.
+        x, direction, g = scratch_like(item.weights), scratch_like(item.weights), scratch_like(shared.beta)
+        copy(event.context, x)
+        multiply(item.inverse, x, direction)
+        deviation = math.sqrt(1.0 + max(dot(x, direction), 0.0))
+        error, width = (reward - dot(x, item.weights)) / deviation, len(item.features)
+        for i in range(len(x)):
+            direction[i] *= settings.lambda_item / deviation
+            for j in range(width):
+                g[i * width + j] = direction[i] * item.features[j]
+        regress(shared, g, error, shared.beta)
+        add_outer(item.given_gram, direction, 1.0)
+        add_scaled(item.given_moment, direction, error)
+        regress(item, x, reward, item.weights)
+
+    @staticmethod
+    @kernel
+    def fold_item(settings: Record, shared: Record, item: Record) -> None:
+        penalty, f, width = settings.lambda_item, item.features, len(item.features)
+        for i in range(len(item.weights)):
+            owed = penalty * item.weights[i] - item.given_moment[i]
+            item.given_moment[i] += owed
+            for k in range(width):
+                shared.moment[i * width + k] += owed * f[k]
+            for j in range(len(item.weights)):
+                owed = penalty * ((i == j) - penalty * item.inverse[i, j]) - item.given_gram[i, j]
+                item.given_gram[i, j] += owed
+                for k in range(width):
+                    for m in range(width):
+                        shared.gram[i * width + k, j * width + m] += owed * (f[k] * f[m])
+
+    @staticmethod
+    @kernel
+    def refresh_shared(settings: Record, shared: Record) -> None:
+        solve(shared, shared.beta)
