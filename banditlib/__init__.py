@@ -1,1 +1,36 @@
-"""Contextual bandits that learn hidden features."""
+"""Contextual bandits that learn hidden features, on Spark Structured Streaming and Delta Lake."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from banditlib.errors import BanditError
+
+if TYPE_CHECKING:
+    from banditlib.experiments.run import experiment
+    from banditlib.ingestion.inputs import ingest
+    from banditlib.reporting.run import open_run
+    from banditlib.reporting.summary import report
+    from banditlib.streaming.replay import replay
+    from banditlib.synthetic.writer import generate
+
+__all__ = ["BanditError", "experiment", "generate", "ingest", "open_run", "replay", "report"]
+
+# Imported on first use, so that reading a run does not wait for Spark and Numba to load.
+_MODULES = {
+    "experiment": "experiments.run",
+    "generate": "synthetic.writer",
+    "ingest": "ingestion.inputs",
+    "open_run": "reporting.run",
+    "replay": "streaming.replay",
+    "report": "reporting.summary",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'banditlib' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"banditlib.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

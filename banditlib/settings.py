@@ -1,6 +1,7 @@
 """Validation shared by every group of settings."""
 
 import difflib
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -14,6 +15,18 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(word, names, n=1, cutoff=0.5)
     return f"did you mean '{nearest[0]}'?" if nearest else f"the choices are: {', '.join(names) or 'none'}"
+
+
+def first_difference(stored: Mapping[str, Any], given: Mapping[str, Any], section: str = "") -> str | None:
+    """The first setting that differs, as "key = stored, not given". Keys that only one side has are not compared."""
+    for key in sorted(stored.keys() & given.keys()):
+        old, new = stored[key], given[key]
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            if difference := first_difference(old, new, f"{section}{key}."):
+                return difference
+        elif json.dumps(old) != json.dumps(new):
+            return f"{section}{key} = {json.dumps(old)}, not {json.dumps(new)}"
+    return None
 
 
 class Settings(BaseModel):

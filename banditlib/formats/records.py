@@ -7,6 +7,7 @@ from banditlib.events import Events, Items
 # Larger values would lose λ to rounding once they are squared and summed.
 MAX_FEATURE = 1e6
 REJECT_TEXT_LENGTH = 2_000
+CHANGED_FEATURES = "an item's features changed, and its first ones were kept"
 
 
 class Reject(NamedTuple):

@@ -12,12 +12,11 @@ from banditlib.events import MAX_POOL_SIZE, MICROSECONDS, Events, Items
 from banditlib.formats.clusters import FIT_EVENTS
 from banditlib.formats.lines import BLOCK_BYTES, line_blocks
 from banditlib.formats.pools import distinct_pools, places_in_pools
-from banditlib.formats.records import REJECT_TEXT_LENGTH, Notice, Parsed, Reject
+from banditlib.formats.records import CHANGED_FEATURES, REJECT_TEXT_LENGTH, Notice, Parsed, Reject
 from banditlib.formats.yahoo_line import R6A, R6B, Article, BadLineError, Dialect, parse_article, parse_line
 from banditlib.formats.yahoo_scan import Scan, scan
 
 IGNORED_INDEX = "a feature index outside the format was ignored"
-CHANGED_FEATURES = "an item's features changed, and its first ones were kept"
 _ANONYMOUS = pa.array([""])
 
 

@@ -1,0 +1,3 @@
+from banditlib.cli import main
+
+raise SystemExit(main())

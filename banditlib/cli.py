@@ -1,0 +1,134 @@
+"""The `banditlib` command. Each subcommand only passes its arguments to the function of the same name."""
+
+import argparse
+import json
+import signal
+import sys
+import threading
+import tomllib
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import banditlib
+from banditlib.errors import BanditError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.action(options)
+    except BanditError as error:
+        print(f"banditlib: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("banditlib: interrupted; run the same command again to resume", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _generate(options: argparse.Namespace) -> None:
+    files = banditlib.generate(options.directory, options.events, options.days, options.seed, progress=True)
+    print(f"Wrote {options.events:,} synthetic events to {len(files)} file(s) in {options.directory}")
+
+
+def _ingest(options: argparse.Namespace) -> None:
+    totals = banditlib.ingest(options.inputs, options.out, **_input_options(options), **_spark_options(options))
+    print(f"{options.out} holds {totals['events']:,} events; {totals['rejected']:,} lines were rejected")
+
+
+def _replay(options: argparse.Namespace) -> None:
+    stop = threading.Event()
+    if options.follow:
+        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    shared = _input_options(options) | _spark_options(options)
+    banditlib.replay(options.inputs, options.out, policies=options.policy, follow=options.follow, stop=stop, **shared)
+    _show_finished(options.out)
+
+
+def _experiment(options: argparse.Namespace) -> None:
+    banditlib.experiment(
+        options.file, options.out, data=options.data, policies=options.policy, **_spark_options(options)
+    )
+    _show_finished(options.out)
+
+
+def _report(options: argparse.Namespace) -> None:
+    from banditlib.reporting.text import render
+
+    summary = banditlib.report(options.run, html=options.html)
+    print(json.dumps(summary, allow_nan=False) if options.json else render(summary))
+
+
+def _show_finished(run: str) -> None:
+    """The job has succeeded even if its tables are on a file system that only Spark can read, or still empty."""
+    try:
+        _report(argparse.Namespace(run=run, json=False, html=None))
+    except BanditError as error:
+        print(f"banditlib: finished, with no report: {error}", file=sys.stderr)
+
+
+def _input_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {"config": options.config, "format": options.format, "items": options.items}
+
+
+def _spark_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {"overrides": dict(options.set), "master": options.master, "progress": True}
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not '{text}'")
+    try:
+        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key.strip(), value  # A bare word, whose quotes the shell may have eaten.
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="banditlib", description=banditlib.__doc__)
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, action: Any, purpose: str, *parents: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=purpose, description=purpose, parents=parents, allow_abbrev=False)
+        added.set_defaults(action=action)
+        return added
+
+    spark, reading, choosing = (argparse.ArgumentParser(add_help=False) for _ in range(3))
+    spark.add_argument("--out", required=True, help="the folder for the Delta tables")
+    spark.add_argument("--set", action="append", default=[], type=_assignment, metavar="KEY=VALUE", help="a setting")
+    spark.add_argument("--master", metavar="URL", help="the Spark master (default: all local cores)")
+    reading.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
+    reading.add_argument("--config", metavar="FILE", help="a TOML configuration")
+    reading.add_argument("--format", choices=["yahoo", "open-bandit", "table"], help="default: told from the names")
+    reading.add_argument("--items", metavar="FILE", help="a table of item features, for --format table")
+    choosing.add_argument("--policy", action="append", metavar="NAME", help="a policy to run; may be repeated")
+
+    generate = command("generate", _generate, "write a synthetic click log in R6A's format")
+    generate.add_argument("directory", metavar="DIR")
+    generate.add_argument("--events", type=int, required=True, metavar="N")
+    generate.add_argument("--days", type=int, metavar="D", help="one file each (default: 4.6 M events a day)")
+    generate.add_argument("--seed", type=int, default=0, metavar="S")
+
+    command("ingest", _ingest, "parse a click log once, to replay it many times", reading, spark)
+
+    replay = command("replay", _replay, "evaluate policies on files or an ingested log", reading, spark, choosing)
+    replay.add_argument("--follow", action="store_true", help="keep watching for new input")
+
+    experiment = command("experiment", _experiment, "run one of the paper's experiments", spark, choosing)
+    experiment.add_argument("file", metavar="FILE")
+    experiment.add_argument("--data", metavar="DIR", help="the folder with the data set")
+
+    report = command("report", _report, "show a run's results")
+    report.add_argument("run", metavar="RUN")
+    report.add_argument("--json", action="store_true", help="print one JSON object")
+    report.add_argument("--html", metavar="FILE", help="also write a page with plots")
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *arguments: Any, **named: Any) -> None:
+        print(f"banditlib {version('banditlib')}")
+        parser.exit()

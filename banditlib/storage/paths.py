@@ -1,0 +1,32 @@
+"""Paths as users give them: without a scheme they are on the local file system."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+PathLike = str | os.PathLike[str]
+
+
+def normalise(path: PathLike) -> str:
+    """An absolute local path, or a URI of another file system."""
+    text = os.fspath(path)
+    if text.startswith("file:/"):
+        return url2pathname(urlparse(text).path)
+    return text.rstrip("/") if re.match(r"[a-zA-Z][\w+.-]+://", text) else str(Path(text).expanduser().resolve())
+
+
+def is_local(path: str) -> bool:
+    """For a normalised path."""
+    return path.startswith("/")
+
+
+def for_spark(path: str) -> str:
+    """Spark would look for a bare path on the cluster's default file system."""
+    return f"file://{path}" if is_local(path) else path
+
+
+def literal_for_spark(path: str) -> str:
+    """For Spark's file readers, which take their path as a glob."""
+    return re.sub(r"([\\*?\[\]{}])", r"\\\1", for_spark(path))

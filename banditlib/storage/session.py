@@ -1,0 +1,146 @@
+"""A Spark session with Delta, whether banditlib starts the JVM or spark-submit or a notebook did."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from py4j.protocol import Py4JError, Py4JJavaError
+from pyspark import SparkConf, SparkContext
+from pyspark.errors import PySparkException
+from pyspark.java_gateway import launch_gateway
+from pyspark.sql import SparkSession
+
+from banditlib.errors import BanditError
+from banditlib.storage.jars import DELTA_PACKAGE, delta_jars, require_java
+
+_DELTA_EXTENSION = "io.delta.sql.DeltaSparkSessionExtension"
+_LOG_LEVEL = "BANDITLIB_SPARK_LOG"
+
+# For a session that banditlib creates, unless spark-submit or spark-defaults.conf says otherwise.
+_START_DEFAULTS = {
+    "spark.app.name": "banditlib",
+    "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.ui.enabled": "false",
+}
+# For the time of a command, in any session.
+_WHILE_RUNNING = {
+    "spark.sql.adaptive.enabled": "false",  # It would merge the partitions that shards are pinned to.
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.execution.arrow.localRelationThreshold": "0",  # Rows inside a query plan make planning slow.
+    "spark.sql.execution.arrow.maxBytesPerBatch": "16m",
+    "spark.sql.parquet.columnarReaderBatchSize": "128",  # A row of `events` is a block of many kilobytes.
+    "spark.sql.streaming.forceDeleteTempCheckpointLocation": "true",
+    "spark.databricks.delta.snapshotPartitions": "1",
+}
+
+
+@contextmanager
+def spark_session(master: str | None = None) -> Iterator[SparkSession]:
+    """The running session, or a new one that is left running. Spark's failures become one-line errors."""
+    try:
+        spark = start_spark(master)
+        with session_settings(spark, _WHILE_RUNNING):
+            yield spark
+    except (PySparkException, Py4JError, ConnectionError) as error:
+        raise BanditError(f"Spark failed: {root_cause(error)} ({_LOG_LEVEL}=warn shows its log)") from error
+
+
+@contextmanager
+def session_settings(spark: SparkSession, settings: dict[str, str]) -> Iterator[None]:
+    before = {key: spark.conf.get(key, None) for key in settings}
+    for key, value in settings.items():
+        spark.conf.set(key, value)
+    try:
+        yield
+    finally:
+        for key, old in before.items():
+            spark.conf.unset(key) if old is None else spark.conf.set(key, old)
+
+
+def start_spark(master: str | None = None) -> SparkSession:
+    if SparkContext._active_spark_context is not None:
+        spark = SparkSession.builder.getOrCreate()
+        if master not in (None, spark.sparkContext.master):
+            raise BanditError(
+                f"cannot use the master {master}: Spark is already running on {spark.sparkContext.master}"
+            )
+        if _DELTA_EXTENSION not in (spark.conf.get("spark.sql.extensions", None) or ""):
+            raise BanditError(
+                f"the running Spark session lacks Delta; start it with the package {DELTA_PACKAGE} and "
+                f"spark.sql.extensions={_DELTA_EXTENSION}, or let banditlib start Spark"
+            )
+        return spark
+
+    os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+    if SparkContext._gateway is None and "PYSPARK_GATEWAY_PORT" not in os.environ:
+        require_java()
+        quiet = {} if _LOG_LEVEL in os.environ else {"stderr": subprocess.DEVNULL}
+        SparkContext._ensure_initialized(gateway=launch_gateway(_launch_settings(master or "local[*]"), quiet))
+    SparkContext._ensure_initialized()
+    jvm: Any = SparkContext._jvm
+    settings = SparkConf()
+    if master:
+        settings.setMaster(master)
+    for key, value in _START_DEFAULTS.items():
+        settings.setIfMissing(key, value)
+    _add_to_list(settings, "spark.sql.extensions", [_DELTA_EXTENSION])
+    if not jvm.System.getProperty("log4j.configurationFile") and "SPARK_CONF_DIR" not in os.environ:
+        settings.setIfMissing("spark.log.level", os.environ.get(_LOG_LEVEL, "off").upper())
+    if _on_this_machine(settings.get("spark.master", "local") or ""):
+        os.environ.setdefault("SPARK_SCALA_VERSION", "2.13")
+        settings.setIfMissing("spark.driver.host", "127.0.0.1")
+        settings.setIfMissing("spark.sql.shuffle.partitions", str(os.cpu_count()))
+    _load_delta(jvm, settings)
+    return SparkSession.builder.config(conf=settings).getOrCreate()
+
+
+def _on_this_machine(master: str) -> bool:
+    return master.startswith("local")
+
+
+def _launch_settings(master: str) -> SparkConf:
+    options = []
+    if _on_this_machine(master):
+        os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+        os.environ.setdefault("SPARK_SCALA_VERSION", "2.13")
+        # The JVM only plans queries and moves blocks of bytes. Its optimising compiler would cost more than it saves.
+        options += ["-XX:TieredStopAtLevel=1", "-XX:ReservedCodeCacheSize=256m", "-XX:+UseParallelGC"]
+    settings = SparkConf(loadDefaults=False).setMaster(master)
+    settings.set("spark.driver.defaultJavaOptions", " ".join(options))
+    return settings.set("spark.driver.memory", os.environ.get("SPARK_DRIVER_MEMORY", "2g"))
+
+
+def _load_delta(jvm: Any, settings: SparkConf) -> None:
+    """Add Delta to a JVM that was started without it, so that spark-submit needs no --packages."""
+    loader = jvm.Thread.currentThread().getContextClassLoader()
+    if loader.getResource(_DELTA_EXTENSION.replace(".", "/") + ".class") is not None:
+        return
+    uris = [jar.as_uri() for jar in delta_jars()]
+    for uri in uris:
+        loader.addURL(jvm.java.net.URL(uri))
+    if not re.fullmatch(r"local(\[.*\])?", settings.get("spark.master", "local") or ""):
+        _add_to_list(settings, "spark.jars", uris)
+
+
+def _add_to_list(settings: SparkConf, key: str, values: list[str]) -> None:
+    present = [value for value in (settings.get(key, "") or "").split(",") if value]
+    settings.set(key, ",".join(dict.fromkeys(present + values)))
+
+
+def root_cause(error: Exception) -> str:
+    """The one line of a Spark failure that says what went wrong."""
+    if isinstance(error, Py4JJavaError) and error.java_exception.getCause() is not None:
+        cause = error.java_exception
+        while cause.getCause() is not None:
+            cause = cause.getCause()
+        text = cause.toString()
+    else:
+        text = error.java_exception.toString() if isinstance(error, Py4JJavaError) else str(error)
+    lines = text.strip().splitlines() or [type(error).__name__]
+    python_errors = [line for line in lines if re.match(r"[\w.]+(Error|Exception): ", line)]
+    return (python_errors[-1] if python_errors and "Traceback" in text else lines[0]).strip()[:500]

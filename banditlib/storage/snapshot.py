@@ -1,0 +1,27 @@
+"""Reading a Delta table without a JVM."""
+
+from pathlib import Path
+
+import pyarrow.dataset as ds
+from deltalake import DeltaTable
+from deltalake.exceptions import DeltaError, TableNotFoundError
+from pyarrow import fs
+
+from banditlib.errors import BanditError
+from banditlib.storage.paths import is_local
+
+
+def open_table(root: str, name: str) -> ds.Dataset | None:
+    """The table as it is now, or None if nothing was ever committed to it. `root` is a normalised path."""
+    path = f"{root}/{name}"
+    try:
+        if not is_local(path):
+            return DeltaTable(path).to_pyarrow_dataset()
+        if not Path(path, "_delta_log").is_dir():
+            return None
+        files = fs.SubTreeFileSystem(path, fs.LocalFileSystem())
+        return DeltaTable(Path(path).as_uri()).to_pyarrow_dataset(filesystem=files)
+    except TableNotFoundError:
+        return None
+    except (DeltaError, OSError) as error:
+        raise BanditError(f"cannot read the table {path}: {str(error).strip().splitlines()[0]}") from None

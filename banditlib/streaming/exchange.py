@@ -1,0 +1,124 @@
+"""How tasks swap their changes at the end of each window.
+
+A Spark job per window costs tenths of a second, and Spark's own barrier call a whole second. So the tasks of a
+micro-batch stay alive, and the driver relays their messages over one socket each. Messages are plain numbers.
+"""
+
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from banditlib.engine.mergeable import Changes
+from banditlib.engine.worker import WindowChanges
+
+
+class PeerLostError(Exception):
+    """Another task, or the driver, went away. The micro-batch can be tried again."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    secret: bytes
+
+
+class Relay:
+    """The driver's side. It serves one attempt: when any task leaves, it hangs up on all."""
+
+    def __init__(self, host: str, bind_host: str, tasks: int, on_window: Callable[[], None]) -> None:
+        family = socket.getaddrinfo(bind_host, 0, type=socket.SOCK_STREAM)[0][0]
+        self._server = socket.create_server((bind_host, 0), family=family, backlog=tasks)
+        self._server.settimeout(0.05)
+        self.address = Address(host, self._server.getsockname()[1], secrets.token_bytes(32))
+        self._tasks, self._on_window, self._closing = tasks, on_window, threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._serve, daemon=True).start()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._closing.set()
+
+    def _serve(self) -> None:
+        peers: list[Connection] = []
+        with self._server, suppress(EOFError, OSError):
+            while len(peers) < self._tasks and not self._closing.is_set():
+                with suppress(TimeoutError, AuthenticationError, EOFError):
+                    peers.append(self._accept())
+            self._server.close()
+            while not self._closing.is_set():
+                everything = b"".join([peer.recv_bytes() for peer in peers])
+                for peer in peers:
+                    peer.send_bytes(everything)
+                self._on_window()
+        for peer in peers:
+            peer.close()
+
+    def _accept(self) -> Connection:
+        accepted, _ = self._server.accept()
+        accepted.setblocking(True)
+        peer = _without_delay(Connection(accepted.detach()))
+        deliver_challenge(peer, self.address.secret)
+        answer_challenge(peer, self.address.secret)
+        return peer
+
+
+class Link:
+    """A task's side."""
+
+    def __init__(self, address: Address) -> None:
+        try:
+            self._connection = _without_delay(Client((address.host, address.port), authkey=address.secret))
+        except (EOFError, OSError) as error:
+            raise PeerLostError(f"a task cannot reach the driver at {address.host}:{address.port}: {error}") from None
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def exchange(self, own: WindowChanges) -> WindowChanges:
+        try:
+            self._connection.send_bytes(_encode(own))
+            return _decode(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            raise PeerLostError("a task ended in the middle of a window") from None
+
+
+def _without_delay(connection: Connection) -> Connection:
+    with socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as duplicate:
+        duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def _encode(changes: WindowChanges) -> bytes:
+    parts = []
+    for shard, policies in changes.items():
+        parts.append(np.array([shard, len(policies)], np.float64))
+        for rows, values in (one for pair in policies for one in pair):
+            parts += [np.array(values.shape, np.float64), rows.astype(np.float64), values.reshape(-1)]
+    return np.concatenate(parts).tobytes()
+
+
+def _decode(message: bytes) -> WindowChanges:
+    numbers, at = np.frombuffer(message, np.float64), 0
+
+    def take(count: int) -> np.ndarray:
+        nonlocal at
+        at += count
+        return numbers[at - count : at]
+
+    def take_changes() -> Changes:
+        rows, width = take(2).astype(int).tolist()
+        return Changes(take(rows).astype(np.int64), take(rows * width).reshape(rows, width))
+
+    changes: WindowChanges = {}
+    while at < len(numbers):
+        shard, policies = take(2).astype(int).tolist()
+        changes[shard] = [(take_changes(), take_changes()) for _ in range(policies)]
+    return changes

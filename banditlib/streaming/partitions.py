@@ -1,0 +1,43 @@
+"""Dividing a micro-batch among tasks by user."""
+
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
+
+from banditlib.config import Config
+from banditlib.storage.tables import Tables
+from banditlib.streaming.task import Task
+
+# Below this, starting a second Python worker costs more than it saves.
+_EVENTS_PER_TASK = 250_000
+
+
+def count_tasks(spark: SparkSession, config: Config, events: int) -> int:
+    """How many tasks share the shards. They run at once, so there are never more than the cluster has slots."""
+    if spark.conf.get("spark.dynamicAllocation.enabled", "false") == "true":
+        return 1  # Spark refuses barrier stages under dynamic allocation.
+    context: Any = spark.sparkContext._jsc.sc()
+    slots = context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
+    wanted = config.tasks or events * len(config.variants()) // _EVENTS_PER_TASK
+    return max(1, min(wanted, config.shards, slots))
+
+
+def task_input(log: Tables, run: Tables | None, task: Task) -> DataFrame:
+    """Each task's stored users, followed by its blocks of events in order."""
+    config = task.plan.config
+    uses_context = any(variant.policy.uses_context for variant in config.variants())
+    nothing = sql.lit(None)
+    rows = log.read("events").where(sql.col("segment").between(task.segments[0].number, task.segments[-1].number))
+    rows = rows.select(
+        *("segment", "start", "bucket", "block"),
+        (sql.col("context") if uses_context else nothing.cast("binary")).alias("context"),
+        nothing.cast("string").alias("policy"),
+        nothing.cast("string").alias("user_id"),
+    )
+    if run is not None:
+        users = run.read("user_state").select("segment", "bucket", "policy", "user_id", sql.col("state").alias("block"))
+        rows = rows.unionByName(users, allowMissingColumns=True)
+    # Spark's own partitioning would hash the number again, and could put two tasks' shards in one partition.
+    owner = (sql.col("bucket") % config.shards % task.tasks).cast("int")
+    return rows.repartitionById(task.tasks, owner).sortWithinPartitions("segment", "start", "bucket")

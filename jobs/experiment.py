@@ -1,0 +1,8 @@
+"""`spark-submit jobs/experiment.py` takes the arguments of `banditlib experiment`."""
+
+import sys
+
+from banditlib.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["experiment", *sys.argv[1:]]))

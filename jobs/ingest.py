@@ -1,0 +1,8 @@
+"""`spark-submit jobs/ingest.py` takes the arguments of `banditlib ingest`."""
+
+import sys
+
+from banditlib.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["ingest", *sys.argv[1:]]))
