@@ -1,0 +1,68 @@
+"""Several policies on one log: the difference between two, and the mean over seeds."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+
+from banditlib.evaluation.estimates import Z, logged, quietly, ratio, ratio_covariance, replay, scaled_interval
+from banditlib.evaluation.totals import Sums
+
+# Σw₁w₂, Σw₁w₂r and Σw₁w₂r² over the events that both policies matched.
+Pairs = Mapping[frozenset[str], Sequence[float]]
+
+
+class Comparison:
+    def __init__(self, sums: Mapping[str, Sums], pairs: Pairs, whole: Self | None = None) -> None:
+        """`pairs` cover the whole log. For a part of it, give the `whole` comparison, whose correlations are used."""
+        self.sums, self._pairs, self._whole = sums, pairs, whole
+        self.estimates = {label: replay(own) for label, own in sums.items()}
+        self.log = logged(next(iter(sums.values())))
+
+    def ranked(self) -> list[str]:
+        """Best first, without the policies that matched nothing."""
+        values = {label: estimate.value for label, estimate in self.estimates.items() if np.isfinite(estimate.value)}
+        return sorted(values, key=lambda label: (-values[label], label))
+
+    @quietly
+    def covariance(self, one: str, other: str) -> np.float64:
+        first, second = self.estimates[one], self.estimates[other]
+        if one == other:
+            return first.variance
+        if self._whole:
+            scales = [self.estimates[label].variance / self._whole.estimates[label].variance for label in (one, other)]
+            return self._whole.covariance(one, other) * np.sqrt(np.prod(scales))
+        ww, wwr, wwrr = self._pairs[frozenset((one, other))]
+        products = wwrr - (first.value + second.value) * wwr + first.value * second.value * ww
+        return products / (self.sums[one]["match_weight"] * self.sums[other]["match_weight"])
+
+    @quietly
+    def difference(self, one: str, other: str) -> dict[str, float]:
+        first, second = self.estimates[one], self.estimates[other]
+        gap = first.value - second.value
+        margin = Z * np.sqrt(np.maximum(first.variance + second.variance - 2 * self.covariance(one, other), 0.0))
+        return {"ctr_difference": gap, "low": gap - margin, "high": gap + margin}
+
+    @quietly
+    def over_seeds(self, labels: Sequence[str]) -> dict[str, float]:
+        """The mean CTR of two or more seeds, and the geometric mean of their ratios with a t interval.
+
+        The seeds' spread cannot show the luck that they share by having one log, so their mean covariance is added.
+        """
+        from scipy.special import stdtrit  # Slow to import, and most runs have one seed.
+
+        estimates = self.estimates
+        ratios = np.array([ratio(estimates[label], self.log) for label in labels])
+        logarithms = np.log(ratios)
+        shared = np.mean(
+            [
+                ratio_covariance(estimates[one], estimates[other], self.covariance(one, other), self.log)
+                for one, other in itertools.combinations(labels, 2)
+            ]
+        )
+        seed_margin = stdtrit(len(labels) - 1, 0.975) * logarithms.std(ddof=1) / np.sqrt(len(labels))
+        centre = np.exp(logarithms.mean()) if (ratios > 0).all() else ratios.mean()
+        low, high = scaled_interval(centre, np.hypot(seed_margin, Z * np.sqrt(np.maximum(shared, 0.0))))
+        ctr = float(np.mean([estimates[label].value for label in labels]))
+        return {"ctr": ctr, "ctr_ratio": centre, "low": low, "high": high}

@@ -1,0 +1,108 @@
+"""Estimates of a policy's mean reward, and their 95% intervals by the delta method.
+
+Each estimate is V = Σy/Σg over events, so its error is about Σe with e = (y − Vg)/Σg, and the covariance of two
+estimates on one log is Σe₁e₂. docs/estimates.md lists y and g.
+"""
+
+from collections.abc import Callable
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from banditlib.evaluation.totals import MOMENTS, Sums, rewards_are_clicks
+
+Z = NormalDist().inv_cdf(0.975)
+_ROUNDING = 1e-12
+
+quietly = np.errstate(all="ignore")
+
+
+class Estimate(NamedTuple):
+    value: np.float64
+    variance: np.float64  # NaN where the events show no spread, as when none was clicked.
+    with_log: np.float64  # The covariance with the log's own mean reward.
+
+
+@quietly
+def _estimate(events: np.float64, *sums: np.float64) -> Estimate:
+    y, g, yy, yg, gg, yr, gr = sums
+    value = y / g
+    spread = yy - 2 * value * yg + value**2 * gg
+    variance = spread / g**2 if spread > _ROUNDING * yy else np.float64("nan")
+    return Estimate(value, variance, (yr - value * gr) / (g * events))
+
+
+def _self_normalised(sums: Sums, weight: str) -> Estimate:
+    """y = wr and g = w."""
+    w, wr, wrr, ww, wwr, wwrr = (sums[weight + moment] for moment in MOMENTS)
+    return _estimate(sums["events"], wr, w, wwrr, wwr, ww, wrr, wr)
+
+
+def _mean(sums: Sums, y: str, yy: str, yr: str) -> Estimate:
+    """g = 1."""
+    events = sums["events"]
+    return _estimate(events, sums[y], events, sums[yy], sums[y], events, sums[yr], sums["logged_reward"])
+
+
+def logged(sums: Sums) -> Estimate:
+    return _mean(sums, "logged_reward", "logged_reward2", "logged_reward2")
+
+
+def replay(sums: Sums) -> Estimate:
+    return _self_normalised(sums, "match_weight")
+
+
+ESTIMATORS: dict[str, Callable[[Sums], Estimate]] = {
+    "replay": replay,
+    "ips": lambda sums: _mean(sums, "weight_reward", "weight2_reward2", "weight_reward2"),
+    "snips": lambda sums: _self_normalised(sums, "weight"),
+    "dr": lambda sums: _mean(sums, "robust", "robust2", "robust_reward"),
+    "rejection": lambda sums: _self_normalised(sums, "kept_weight"),
+}
+
+
+@quietly
+def ratio_covariance(one: Estimate, other: Estimate, between: np.float64, log: Estimate) -> np.float64:
+    """Of the logarithms of two CTR ratios, given the covariance `between` the two estimates."""
+    with_log = one.with_log / one.value + other.with_log / other.value
+    return between / (one.value * other.value) - with_log / log.value + log.variance / log.value**2
+
+
+@quietly
+def ratio(estimate: Estimate, log: Estimate) -> np.float64:
+    """Over a mean reward that is not positive, a higher ratio would not be a better one."""
+    return estimate.value / log.value if log.value > 0 else np.float64("nan")
+
+
+@quietly
+def scaled_interval(value: np.float64, margin: np.float64) -> tuple[float, float]:
+    """For a positive quantity whose logarithm is known to within `margin`."""
+    return (value * np.exp(-margin), value * np.exp(margin)) if value > 0 else (np.nan, np.nan)
+
+
+@quietly
+def describe(sums: Sums, estimator: str = "replay") -> dict[str, float]:
+    """An estimate and its ratio to the log's mean reward, each with its interval."""
+    estimate, log = ESTIMATORS[estimator](sums), logged(sums)
+    value, margin = estimate.value, Z * np.sqrt(estimate.variance)
+    ctr_low, ctr_high = value - margin, value + margin
+    if rewards_are_clicks(sums):
+        ctr_low, ctr_high = np.minimum(scaled_interval(value, margin / value), max(value, 1.0))
+    ratio_variance = np.maximum(ratio_covariance(estimate, estimate, estimate.variance, log), 0.0)
+    ctr_ratio = ratio(estimate, log)
+    low, high = scaled_interval(ctr_ratio, Z * np.sqrt(ratio_variance))
+    return {"ctr": value, "ctr_ratio": ctr_ratio, "low": low, "high": high, "ctr_low": ctr_low, "ctr_high": ctr_high}
+
+
+@quietly
+def weights(sums: Sums) -> dict[str, float]:
+    """Of w = π/ρ over all events. The mean is 1 in expectation if the propensities are right."""
+    events = sums["events"]
+    mean = sums["weight"] / events
+    return {
+        "mean": mean,
+        "mean_error": np.sqrt(np.maximum(sums["weight2"] / events - mean**2, 0.0) / events),
+        "max": sums["max_weight"],
+        "effective_sample_size": sums["weight"] ** 2 / sums["weight2"] if sums["weight2"] else 0.0,
+    }

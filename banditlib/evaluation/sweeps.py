@@ -1,0 +1,68 @@
+"""Sweeps: settings are chosen on the early part of a log and judged on the rest."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from banditlib.evaluation.comparison import Comparison, Pairs
+from banditlib.evaluation.estimates import describe
+from banditlib.evaluation.totals import events_through, totals
+
+DEFAULT_CHOOSE_SHARE = 0.3
+
+
+class Point(NamedTuple):
+    """One value for each of a policy's settings, run with one seed or several."""
+
+    group: str
+    settings: dict[str, Any]  # Those that were swept.
+    labels: list[str]
+
+
+def grid_points(policies: Mapping[str, Mapping[str, Any]]) -> dict[str, Point]:
+    """By the label without its seed. `policies` is that section of a run's stored settings."""
+    points: dict[str, Point] = {}
+    for label, variant in policies.items():
+        group, settings = variant["group"], {key: value for key, value in variant["swept"].items() if key != "seed"}
+        suffix = ",".join(f"{key}={value}" for key, value in settings.items())
+        name = f"{group}[{suffix}]" if settings else group
+        points.setdefault(name, Point(group, settings, [])).labels.append(label)
+    return points
+
+
+def is_sweep(points: Mapping[str, Point]) -> bool:
+    return len(points) > len({point.group for point in points.values()})
+
+
+def point_result(point: Point, comparison: Comparison) -> dict[str, Any]:
+    labels = point.labels
+    result = comparison.over_seeds(labels) if len(labels) > 1 else describe(comparison.sums[labels[0]])
+    return {"seeds": len(labels)} | {key: result[key] for key in ("ctr", "ctr_ratio", "low", "high")}
+
+
+def choose_and_judge(
+    metrics: pd.DataFrame, pairs: Pairs, points: Mapping[str, Point], share: float
+) -> dict[str, Any] | None:
+    """None if the log has a single period, and so cannot be split."""
+    through = events_through(metrics)
+    ends = np.unique(through)
+    if len(ends) < 2:
+        return None
+    cut = ends[np.abs(ends[:-1] - share * ends[-1]).argmin()]
+    whole = Comparison(totals(metrics), pairs)
+    early, rest = (Comparison(totals(metrics[part]), pairs, whole) for part in (through <= cut, through > cut))
+    groups: dict[str, dict[str, Any]] = {}
+    for name, point in points.items():
+        results = {"settings": point.settings, "early": point_result(point, early), "rest": point_result(point, rest)}
+        groups.setdefault(point.group, {})[name] = results
+    return {
+        "early_events": cut,
+        "rest_events": ends[-1] - cut,
+        "groups": {group: {"chosen": _best_early(grid), "points": grid} for group, grid in groups.items()},
+    }
+
+
+def _best_early(grid: Mapping[str, Any]) -> str:
+    return max(grid, key=lambda name: np.nan_to_num(grid[name]["early"]["ctr"], nan=-np.inf))

@@ -1,0 +1,172 @@
+"""A report's figures as titled tables of text, which the terminal and the HTML page both show."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+Summary = Mapping[str, Any]
+
+_ESTIMATORS = {"ips": "IPS", "snips": "SNIPS", "dr": "DR", "rejection": "rejection"}
+_ROWS_IN_DETAIL = 8
+_MISSING = "-"
+
+
+class Section(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    names: int = 1  # How many of the first columns hold names rather than numbers.
+
+
+def reward_name(summary: Summary) -> str:
+    return "CTR" if summary["rewards"] == "clicks" else "reward"
+
+
+def ranked(summary: Summary) -> list[str]:
+    """Best first."""
+    values = {label: result["ctr"] for label, result in summary["policies"].items()}
+    return sorted(values, key=lambda label: (math.inf if values[label] is None else -values[label], label))
+
+
+def leaders(summary: Summary) -> list[str]:
+    """The policies to show in detail: all of a few. Of many, each group's best before any group's second."""
+    labels, seen, turn = ranked(summary), dict[str, int](), {}
+    for label in labels:
+        group = label.partition("[")[0]
+        turn[label] = seen[group] = seen.get(group, 0) + 1
+    shown = set(sorted(labels, key=turn.__getitem__)[:_ROWS_IN_DETAIL])
+    return [label for label in labels if label in shown]
+
+
+def headline(summary: Summary) -> str:
+    events = f"{summary['events']:,} {'synthetic ' * summary['synthetic']}events"
+    if summary["evaluated"] != summary["events"]:
+        events += f" ({summary['evaluated']:,} evaluated)"
+    logged = "CTR" if summary["rewards"] == "clicks" else "mean reward"
+    return f"{events}, {summary['rejected']:,} rejected, logged {logged} {_number(summary['logged_ctr'])}"
+
+
+def sections(summary: Summary, everything: bool) -> list[Section]:
+    """Without `everything`, what adds nothing on a uniformly logged file is left out, and so are the users."""
+    found = [_policies(summary), _differences(summary), _seeds(summary), *_sweep(summary), _buckets(summary)]
+    if summary["evaluated"] and (everything or _is_skewed(summary)):
+        found += [_estimates(summary), _weights(summary)]
+    if everything:
+        found.append(_users(summary))
+    return [section for section in found if section.rows]
+
+
+def _is_skewed(summary: Summary) -> bool:
+    """Rejection sampling keeps at least half of the matches of a nearly uniform log."""
+    return any("dr" in p["estimates"] or 2 * p["kept"] < p["matched"] for p in summary["policies"].values())
+
+
+def _number(value: float | None, sign: str = "") -> str:
+    if value is None:
+        return _MISSING
+    return f"{value:{sign}.4f}" if value == 0 or 0.001 <= abs(value) < 1e5 else f"{value:{sign}.2g}"
+
+
+def _ratio(value: float | None) -> str:
+    return _MISSING if value is None else f"{value:.2f}" if abs(value) < 1e4 else f"{value:.2g}"
+
+
+def _count(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"
+
+
+def _interval(low: str, high: str) -> str:
+    return _MISSING if _MISSING in (low, high) else f"{low} to {high}"
+
+
+def _result_header(summary: Summary) -> list[str]:
+    return [reward_name(summary), f"{reward_name(summary)} ratio", "95% interval"]
+
+
+def _result(result: Summary) -> list[str]:
+    """Where there is no ratio, the interval is that of the mean reward."""
+    interval = _interval(_ratio(result["low"]), _ratio(result["high"]))
+    if result["ctr_ratio"] is None:
+        interval = _interval(_number(result.get("ctr_low")), _number(result.get("ctr_high")))
+    return [_number(result["ctr"]), _ratio(result["ctr_ratio"]), interval]
+
+
+def _replay_header(summary: Summary) -> list[str]:
+    return ["matched", "clicks" if summary["rewards"] == "clicks" else "total", *_result_header(summary)]
+
+
+def _replay(result: Summary) -> list[str]:
+    return [_count(result["matched"]), _count(result["clicks"]), *_result(result)]
+
+
+def _policies(summary: Summary) -> Section:
+    rows = [[label, *_replay(summary["policies"][label])] for label in ranked(summary)]
+    return Section("Replay", ["policy", *_replay_header(summary)], rows)
+
+
+def _differences(summary: Summary) -> Section:
+    best, *others = leaders(summary)
+    rows = [
+        [
+            pair["other"],
+            _number(pair["ctr_difference"], "+"),
+            _interval(_number(pair["low"], "+"), _number(pair["high"], "+")),
+            _MISSING if pair["low"] is None else "yes" if pair["low"] > 0 else "no",
+        ]
+        for pair in summary["differences"]
+        if pair["policy"] == best and pair["other"] in others
+    ]
+    return Section(f"Lead of {best}", ["over", f"in {reward_name(summary)}", "95% interval", "above zero"], rows)
+
+
+def _seeds(summary: Summary) -> Section:
+    rows = [[name, str(result["seeds"]), *_result(result)] for name, result in summary["seeds"].items()]
+    return Section("Mean over seeds", ["policy", "seeds", *_result_header(summary)], rows)
+
+
+def _sweep(summary: Summary) -> Iterator[Section]:
+    if sweep := summary["sweep"]:
+        rows = [
+            [group["chosen"], str(len(group["points"])), *_result(group["points"][group["chosen"]]["rest"])]
+            for group in sweep["groups"].values()
+        ]
+        title = f"Chosen on the first {sweep['early_events']:,} events, judged on the other {sweep['rest_events']:,}"
+        yield Section(title, ["policy", "tried", *_result_header(summary)], rows)
+
+
+def _buckets(summary: Summary) -> Section:
+    rows = [
+        [label, traffic, *_replay(result)]
+        for label in leaders(summary)
+        for traffic, result in summary["policies"][label].get("buckets", {}).items()
+    ]
+    return Section("Learning and deployment buckets", ["policy", "bucket", *_replay_header(summary)], rows, names=2)
+
+
+def _estimates(summary: Summary) -> Section:
+    rows = [
+        [label, _ESTIMATORS[name], *_result(result)]
+        for label in leaders(summary)
+        for name, result in summary["policies"][label]["estimates"].items()
+    ]
+    return Section("Other estimators", ["policy", "estimator", *_result_header(summary)], rows, names=2)
+
+
+def _weights(summary: Summary) -> Section:
+    rows = []
+    for label in leaders(summary):
+        found, kept = summary["policies"][label]["weights"], summary["policies"][label]["kept"]
+        size = _count(round(found["effective_sample_size"] or 0))
+        rows.append([label, _ratio(found["mean"]), _ratio(found["max"]), size, _count(kept)])
+    return Section("Importance weights", ["policy", "mean", "largest", "effective sample", "kept by rejection"], rows)
+
+
+def _users(summary: Summary) -> Section:
+    labels = leaders(summary)[:4]
+    rows = [
+        [user_id, _count(user["events"]), _number(user["logged_ctr"])]
+        + [_number(user["policies"][label]["ctr"]) for label in labels]
+        for user_id, user in summary["users"].items()
+    ]
+    title = f"{'CTR' if summary['rewards'] == 'clicks' else 'Reward'} of the busiest users or user clusters"
+    return Section(title, ["user", "events", "logged", *labels], rows)

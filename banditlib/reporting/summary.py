@@ -1,0 +1,159 @@
+"""The report of a run as one JSON-safe object. docs/estimates.md describes every key."""
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from banditlib.errors import BanditError
+from banditlib.evaluation import sweeps
+from banditlib.evaluation.cautions import cautions, listing
+from banditlib.evaluation.comparison import Comparison
+from banditlib.evaluation.estimates import ESTIMATORS, describe, weights
+from banditlib.evaluation.totals import Sums, rewards_are_clicks, totals, with_kept_weights
+from banditlib.reporting.run import Run, busiest_users, current_users, open_run, pair_sums
+from banditlib.storage.paths import PathLike
+
+_ALL_PAIRS_UP_TO = 20
+_USERS_SHOWN = 10
+_SUBJECTS_SHOWN = 10
+
+
+def report(
+    run: PathLike | Run, *, html: PathLike | None = None, choose_share: float = sweeps.DEFAULT_CHOOSE_SHARE
+) -> dict[str, Any]:
+    """Each policy's estimates with their intervals, and warnings on what the log cannot tell.
+
+    `html` names a file for a page with plots. A sweep's settings are chosen on the first `choose_share` of the events.
+    """
+    if not 0 < choose_share < 1:
+        raise BanditError(f"the share of the log to choose settings on must be between 0 and 1, not {choose_share}")
+    opened = run if isinstance(run, Run) else open_run(run)
+    return dict(_json_safe(_summarise(opened, choose_share)))
+
+
+def _summarise(run: Run, choose_share: float) -> dict[str, Any]:
+    progress, settings = run.progress, run.settings
+    metrics = with_kept_weights(
+        run.metrics, np.maximum(progress["min_propensity"].to_numpy(), settings["rejection_floor"])
+    )
+    summary: dict[str, Any] = {
+        "events": progress["events"].sum(),
+        "rejected": progress["rejected"].sum(),
+        "evaluated": 0,
+        "logged_ctr": None,
+        "synthetic": run.synthetic,
+        "rewards": "clicks",
+        "policies": {},
+        "differences": [],
+        "seeds": {},
+        "sweep": None,
+        "users": {},
+        "warnings": list(_notices(progress)),
+    }
+    if metrics.empty:
+        summary["policies"] = dict.fromkeys(settings["policies"], _UNEVALUATED)
+        summary["warnings"].append("No event has been evaluated yet: all of them fall within pretrain_days.")
+        return summary
+
+    pairs, points, found = pair_sums(run), sweeps.grid_points(settings["policies"]), totals(metrics)
+    comparison = Comparison({label: found[label] for label in settings["policies"]}, pairs)
+    log = next(iter(found.values()))
+    summary |= {
+        "evaluated": int(log["events"]),
+        "logged_ctr": comparison.log.value,
+        "rewards": "clicks" if rewards_are_clicks(log) else "numbers",
+        "policies": _policies(metrics, comparison, settings),
+        "differences": _differences(comparison),
+        "seeds": {name: sweeps.point_result(point, comparison) for name, point in points.items() if point.labels[1:]},
+        "users": _users(run),
+    }
+    summary["warnings"] += cautions(comparison, settings, progress["min_propensity"].min())
+    if sweeps.is_sweep(points):
+        summary["sweep"] = sweeps.choose_and_judge(metrics, pairs, points, choose_share)
+        if summary["sweep"] is None:
+            summary["warnings"].append(
+                "The log has one period, so a sweep's settings cannot be chosen on one part and judged on another, "
+                "and the best of them looks better than it is. Lower metric_period."
+            )
+    return summary
+
+
+_UNEVALUATED = {"matched": 0, "clicks": 0} | dict.fromkeys(("ctr", "ctr_ratio", "low", "high", "ctr_low", "ctr_high"))
+
+
+def _policies(metrics: pd.DataFrame, comparison: Comparison, settings: dict[str, Any]) -> dict[str, Any]:
+    # Left to itself the engine computes DR only for skewed logs, and the sums are then the only sign of it.
+    robust = settings["doubly_robust"] or metrics["robust2"].any()
+    estimators = [name for name in ESTIMATORS if name != "replay" and (robust or name != "dr")]
+    split = settings["learning_share"] < 1
+    buckets = {traffic: totals(rows) for traffic, rows in metrics.groupby("traffic")} if split else {}
+    policies = {}
+    for label, sums in comparison.sums.items():
+        policies[label] = _replayed(sums) | {
+            "kept": int(sums["kept"]),
+            "estimates": {name: describe(sums, name) for name in estimators},
+            "weights": weights(sums),
+            "buckets": {
+                traffic: {"events": int(bucket[label]["events"])} | _replayed(bucket[label])
+                for traffic, bucket in sorted(buckets.items(), reverse=True)
+            },
+        }
+    return policies
+
+
+def _replayed(sums: Sums) -> dict[str, Any]:
+    return {"matched": int(sums["matched"]), "clicks": _whole(sums["clicks"])} | describe(sums)
+
+
+def _differences(comparison: Comparison) -> list[dict[str, Any]]:
+    """Every pair, better policy first. Among many policies, only the best against each other."""
+    ranked = comparison.ranked()
+    limit = None if len(ranked) <= _ALL_PAIRS_UP_TO else len(ranked) - 1
+    return [
+        {"policy": one, "other": other} | comparison.difference(one, other)
+        for one, other in itertools.islice(itertools.combinations(ranked, 2), limit)
+    ]
+
+
+def _users(run: Run) -> dict[str, Any]:
+    busiest = busiest_users(run, _USERS_SHOWN)
+    users: dict[str, Any] = {user_id: {} for user_id in busiest}
+    for row in current_users(run, busiest).itertuples():
+        user = users[row.user_id]
+        user.update(events=row.events, logged_ctr=row.logged_ctr)
+        user.setdefault("policies", {})[row.policy] = {
+            "matched": row.matched,
+            "clicks": _whole(row.clicks),
+            "ctr": row.ctr,
+        }
+    return users
+
+
+def _notices(progress: pd.DataFrame) -> Iterator[str]:
+    """One sentence for each kind of thing that the reader noticed, however many segments it was in."""
+    noticed: dict[str, Counter[str]] = defaultdict(Counter)
+    for notice in itertools.chain.from_iterable(progress["notices"]):
+        noticed[notice["message"]][notice["subject"] or ""] += notice["events"] or 0
+    for message, subjects in sorted(noticed.items()):
+        named, events = sorted(filter(None, subjects)), subjects.total()
+        details = f": {listing(named, _SUBJECTS_SHOWN)}" if named else ""
+        count = f" (seen {events:,} time{'s' * (events > 1)})" if events else ""
+        yield f"{message[0].upper()}{message[1:].rstrip('.')}{details}{count}."
+
+
+def _whole(number: float) -> int | float:
+    return int(number) if float(number).is_integer() else number
+
+
+def _json_safe(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _json_safe(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_json_safe(entry) for entry in value]
+    plain = value.item() if isinstance(value, np.generic) else value
+    return None if isinstance(plain, float) and not math.isfinite(plain) else plain
