@@ -43,7 +43,7 @@ class Config(Settings):
     metric_period: int = Field(2_000, ge=1)
     learning_share: float = Field(1.0, gt=0, le=1)
     pretrain_days: float = Field(0.0, ge=0, le=36_500)
-    learn_from: Literal["auto", "matches", "rejection"] = "auto"
+    learn_from: Literal["auto", "matches", "rejection", "all"] = "auto"
     rejection_floor: float = Field(0.0, ge=0, le=1)
     doubly_robust: bool | None = None
     policies: dict[str, dict[str, Any]] = Field(default_factory=dict)

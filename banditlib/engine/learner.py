@@ -46,7 +46,8 @@ class Learner:
 
         item_records, shared = np.zeros(len(items.ids), self.records.item), np.zeros(1, self.records.shared)
         item_records["features"] = items.features
-        self.policy.start_items(item_records, text_keys(items.ids, text_key("item", self.key)))
+        self._item_keys = text_keys(items.ids, text_key("item", self.key))
+        self.policy.start_items(item_records, self._item_keys)
         self.policy.start_shared(shared, np.array([text_key("shared", self.key)]))
         if saved is not None:
             item_records[saved.item_rows] = np.frombuffer(saved.items, self.records.item)
@@ -90,6 +91,8 @@ class Learner:
         items = self.items.merge([changes[0] for changes in shards])
         shared = self.shared.merge([changes[1] for changes in shards])
         if len(shared):
+            # `fold_item` may add floats, whose order must not depend on how the items happen to be listed.
+            items = items[np.argsort(self._item_keys[items])]
             self._refresh_merged(self._settings, self.shared.records, self.items.records, items)
         self.items.settle(items)
         self.shared.settle(shared)

@@ -21,8 +21,8 @@ class Choices(NamedTuple):
 
 
 def describe(number: int, events: Events) -> Segment:
-    propensity = events.propensity
-    return Segment(number, len(events), int(events.time.min()), float(propensity.min()), float(propensity.max()))
+    propensities = float(events.propensity.min()), float(events.propensity.max())
+    return Segment(number, len(events), int(events.time.min()), *propensities, int(events.time.max()))
 
 
 class LocalRun:

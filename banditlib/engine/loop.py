@@ -31,6 +31,7 @@ class Rules(NamedTuple):
     teach_until: int  # Events before this time are learnt from as logged, and not evaluated.
     kappa: float  # Rejection sampling keeps a match with probability κ/propensity.
     learn_from_kept: bool
+    learn_from_all: bool
     doubly_robust: bool
     frozen: bool
     score_all: bool  # Find the choice on every event, even where it cannot be the logged item.
@@ -150,14 +151,14 @@ def run_events(
                 direct = reward_model.predict_policy(shared, user, items, pool, scores, best, ties, epsilon)
                 residual = reward - reward_model.predict(shared, user, items[pool[shown]])
                 add_robust(sums, direct + chance / propensity * residual, reward)
-            learn = False
+            learn = learning and rules.learn_from_all
             if choice == shown:
                 match_weight = 1.0 / propensity
                 add_match(sums, user, match_weight, reward)
                 kept = simulated or uniform(event.key, _KEEP) * propensity < rules.kappa
                 if kept:
                     add_kept(sums, reward)
-                learn = learning and (kept or not rules.learn_from_kept)
+                learn |= learning and (kept or not rules.learn_from_kept)
         elif simulated:
             reward += payoffs[pool_start + shown]
 

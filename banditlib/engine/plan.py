@@ -18,6 +18,7 @@ class Segment(NamedTuple):
     first_time: int
     min_propensity: float
     max_propensity: float
+    last_time: int
 
     @property
     def nearly_uniform(self) -> bool:
@@ -62,6 +63,7 @@ class Plan:
             kappa=max(segment.min_propensity, config.rejection_floor),
             learn_from_kept=config.learn_from == "rejection"
             or (config.learn_from == "auto" and not segment.nearly_uniform),
+            learn_from_all=config.learn_from == "all",
             doubly_robust=self.doubly_robust,
             frozen=self.frozen,
             score_all=self.score_all,

@@ -165,5 +165,5 @@ class RunWriter:
 
 
 def _segment(row: dict[str, Any]) -> Segment:
-    first_time = (row["first_time"] - EPOCH) // timedelta(microseconds=1)
-    return Segment(row["segment"], row["events"], first_time, row["min_propensity"], row["max_propensity"])
+    first, last = ((row[key] - EPOCH) // timedelta(microseconds=1) for key in ("first_time", "last_time"))
+    return Segment(row["segment"], row["events"], first, row["min_propensity"], row["max_propensity"], last)
