@@ -79,13 +79,9 @@ class PTS(FactorModel):
             _whiten(root, item.draws[particles.ancestor(shared, item, particle)], p)
             variance, error = settings.noise_variance * (1.0 + dot(p, p)), reward - dot(p, root[-1])
             shared.log_weights[particle] -= 0.5 * (math.log(variance) + error * error / variance)
+        _catch_up(shared, user, item)  # Ties a new item's draws to the particles that were weighed with them.
         particles.reweigh(shared, 0.0 if settings.merged else settings.resample_below)
-
-        particles.inherit(shared, user, user.sums)
-        user.generation = shared.generation
-        particles.inherit(shared, item, item.draws)
-        particles.inherit(shared, item, item.sums)
-        item.generation = shared.generation
+        _catch_up(shared, user, item)
 
         item_sums = item.added if settings.merged else item.sums
         for particle in range(len(shared.weights)):
@@ -111,6 +107,14 @@ class PTS(FactorModel):
     @kernel
     def refresh_shared(settings: Record, shared: Record) -> None:
         particles.reweigh(shared, settings.resample_below)
+
+
+@kernel
+def _catch_up(shared: Record, user: Record, item: Record) -> None:
+    particles.inherit(shared, user, user.sums)
+    particles.inherit(shared, item, item.draws)
+    particles.inherit(shared, item, item.sums)
+    user.generation = item.generation = shared.generation
 
 
 @kernel
