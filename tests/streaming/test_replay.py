@@ -1,0 +1,83 @@
+import gzip
+import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import banditlib
+from banditlib.config import load_config
+from banditlib.storage.snapshot import open_table
+from banditlib.storage.tables import Tables
+from tests.logs import ORDER, assert_same_tables, replay_in_process, stored
+from tests.streaming.conftest import CONFIG
+
+
+def test_spark_equals_the_in_process_engine_to_the_bit(unbroken, days):
+    local, _ = replay_in_process(days, load_config(CONFIG))
+    assert stored(unbroken, "metrics").equals(local.metrics.sort_by([(name, "ascending") for name in ORDER["metrics"]]))
+    for table, key, records in (("user_state", "user_id", local.users), ("item_state", "item_id", local.items)):
+        found = {(row["policy"], row[key]): row["state"] for row in stored(unbroken, table).to_pylist()}
+        assert found == {(label, id_): one.tobytes() for label in local.labels for id_, one in records(label).items()}
+
+
+def test_one_file_at_a_time_on_two_tasks_with_a_failed_write_before_each_marker(unbroken, days, tmp_path, monkeypatch):
+    banditlib.replay(days[0], tmp_path, config=CONFIG, overrides={"tasks": 2})
+    append, failing = Tables.append, ["segments", "progress"]
+
+    def fail_once(tables, name, rows):
+        if failing[:1] == [name]:
+            raise OSError(f"no room for {failing.pop(0)}")
+        append(tables, name, rows)
+
+    monkeypatch.setattr(Tables, "append", fail_once)
+    for name in list(failing):
+        with pytest.raises(OSError, match=f"no room for {name}"):
+            banditlib.replay(days[1], tmp_path, config=CONFIG)
+        assert banditlib.report(tmp_path)["events"] == 3_000
+    banditlib.replay(days, tmp_path, config=CONFIG, overrides={"tasks": 2})
+    assert_same_tables(tmp_path, unbroken)
+    assert sum(stored(tmp_path, "events")["events"].to_pylist()) == 9_000
+
+
+def test_an_ingested_log_on_another_file_system(spark, unbroken, days, tmp_path):
+    """Hadoop's view file system stands for a cluster's: only Spark can open its paths."""
+    hadoop = spark.sparkContext._jsc.hadoopConfiguration()
+    hadoop.set("fs.viewfs.mounttable.cluster.link./days", days[0].parent.as_uri())
+    totals = banditlib.ingest("viewfs://cluster/days/*.gz", tmp_path / "log", config=CONFIG)
+    assert totals == {"events": 9_000, "rejected": 0, "segments": 3}
+    banditlib.replay(tmp_path / "log", tmp_path / "run", config=CONFIG)
+    assert_same_tables(tmp_path / "run", unbroken)
+    with pytest.raises(banditlib.BanditError, match="ingested with clusters = 12, not 40"):
+        banditlib.replay(tmp_path / "log", tmp_path / "other", overrides={"clusters": 40})
+
+
+def test_follow_learns_files_as_they_arrive(unbroken, days, tmp_path):
+    inbox, run, stop = tmp_path / "inbox", tmp_path / "run", threading.Event()
+    inbox.mkdir()
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(banditlib.replay, inbox, run, config=CONFIG | {"poll_seconds": 0.3}, follow=True, stop=stop)
+        try:
+            for count in (1, 3):
+                for day in days[:count]:
+                    shutil.copy2(day, inbox / ".partial")
+                    (inbox / ".partial").replace(inbox / day.name)
+                deadline = time.monotonic() + 300
+                while not job.done() and time.monotonic() < deadline:
+                    if (progress := open_table(str(run), "progress")) and progress.count_rows() == count:
+                        break
+                    time.sleep(0.3)
+            with pytest.raises(banditlib.BanditError, match="another job is writing"):
+                banditlib.replay(inbox, run, config=CONFIG)
+        finally:
+            stop.set()
+        job.result()
+    assert_same_tables(run, unbroken)
+
+
+def test_the_same_events_again_change_nothing_even_gunzipped(unbroken, days, tmp_path):
+    (tmp_path / days[0].stem).write_bytes(gzip.decompress(days[0].read_bytes()))
+    before = sorted(unbroken.rglob("*.json"))
+    banditlib.replay([tmp_path, *days[1:]], unbroken, config=CONFIG)
+    assert sorted(unbroken.rglob("*.json")) == before
