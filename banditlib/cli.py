@@ -56,14 +56,14 @@ def _experiment(options: argparse.Namespace) -> None:
 def _report(options: argparse.Namespace) -> None:
     from banditlib.reporting.text import render
 
-    summary = banditlib.report(options.run, html=options.html)
+    summary = banditlib.report(options.run, html=options.html, choose_share=options.choose_share)
     print(json.dumps(summary, allow_nan=False) if options.json else render(summary))
 
 
 def _show_finished(run: str) -> None:
     """The job has succeeded even if its tables are on a file system that only Spark can read, or still empty."""
     try:
-        _report(argparse.Namespace(run=run, json=False, html=None))
+        _report(argparse.Namespace(run=run, json=False, html=None, choose_share=None))
     except BanditError as error:
         print(f"banditlib: finished, with no report: {error}", file=sys.stderr)
 
@@ -125,6 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("run", metavar="RUN")
     report.add_argument("--json", action="store_true", help="print one JSON object")
     report.add_argument("--html", metavar="FILE", help="also write a page with plots")
+    report.add_argument("--choose-share", type=float, metavar="SHARE", help="of the log that picks a sweep's settings")
     return parser
 
 

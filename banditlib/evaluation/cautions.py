@@ -94,11 +94,11 @@ def _rejection(sums: Mapping[str, Sums], settings: Mapping[str, Any], min_propen
         and own["matched"] >= MIN_CLICKS
         and own["kept"] < min(MIN_KEPT, MIN_KEPT_SHARE * own["matched"])
     ]
-    if starved and settings["learn_from"] != "matches":
+    if starved and settings["learn_from"] in ("auto", "rejection"):
         yield (
             f"Rejection sampling kept too few events to learn from for {listing(starved)}, because the log's smallest "
             f"propensity is {min_propensity:.2g}. These figures are of barely trained policies. Raise rejection_floor, "
-            'or set learn_from = "matches"; both teach more of what the logging policy favoured.'
+            'or set learn_from to "matches" or "all"; each teaches more of what the logging policy favoured.'
         )
     if settings["rejection_floor"] > min_propensity:
         yield (

@@ -1,7 +1,8 @@
 """A report's figures as titled tables of text, which the terminal and the HTML page both show."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Summary = Mapping[str, Any]
@@ -28,14 +29,21 @@ def ranked(summary: Summary) -> list[str]:
     return sorted(values, key=lambda label: (math.inf if values[label] is None else -values[label], label))
 
 
-def leaders(summary: Summary) -> list[str]:
-    """The policies to show in detail: all of a few. Of many, each group's best before any group's second."""
-    labels, seen, turn = ranked(summary), dict[str, int](), {}
+def shortlist(labels: Sequence[str], count: int = _ROWS_IN_DETAIL) -> list[str]:
+    """At most `count` of the ranked labels, in order. Each sweep's best gets a place before any sweep's second."""
+    seen: Counter[str] = Counter()
+    turn = {}
     for label in labels:
         group = label.partition("[")[0]
-        turn[label] = seen[group] = seen.get(group, 0) + 1
-    shown = set(sorted(labels, key=turn.__getitem__)[:_ROWS_IN_DETAIL])
+        seen[group] += 1
+        turn[label] = seen[group]
+    shown = set(sorted(labels, key=turn.__getitem__)[:count])
     return [label for label in labels if label in shown]
+
+
+def printable(text: str) -> str:
+    """Ids come from the log, and a control character in one must reach neither a terminal nor a page."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def headline(summary: Summary) -> str:
@@ -105,7 +113,7 @@ def _policies(summary: Summary) -> Section:
 
 
 def _differences(summary: Summary) -> Section:
-    best, *others = leaders(summary)
+    best, *others = shortlist(ranked(summary))
     rows = [
         [
             pair["other"],
@@ -137,7 +145,7 @@ def _sweep(summary: Summary) -> Iterator[Section]:
 def _buckets(summary: Summary) -> Section:
     rows = [
         [label, traffic, *_replay(result)]
-        for label in leaders(summary)
+        for label in shortlist(ranked(summary))
         for traffic, result in summary["policies"][label].get("buckets", {}).items()
     ]
     return Section("Learning and deployment buckets", ["policy", "bucket", *_replay_header(summary)], rows, names=2)
@@ -146,7 +154,7 @@ def _buckets(summary: Summary) -> Section:
 def _estimates(summary: Summary) -> Section:
     rows = [
         [label, _ESTIMATORS[name], *_result(result)]
-        for label in leaders(summary)
+        for label in shortlist(ranked(summary))
         for name, result in summary["policies"][label]["estimates"].items()
     ]
     return Section("Other estimators", ["policy", "estimator", *_result_header(summary)], rows, names=2)
@@ -154,7 +162,7 @@ def _estimates(summary: Summary) -> Section:
 
 def _weights(summary: Summary) -> Section:
     rows = []
-    for label in leaders(summary):
+    for label in shortlist(ranked(summary)):
         found, kept = summary["policies"][label]["weights"], summary["policies"][label]["kept"]
         size = _count(round(found["effective_sample_size"] or 0))
         rows.append([label, _ratio(found["mean"]), _ratio(found["max"]), size, _count(kept)])
@@ -162,7 +170,7 @@ def _weights(summary: Summary) -> Section:
 
 
 def _users(summary: Summary) -> Section:
-    labels = leaders(summary)[:4]
+    labels = shortlist(ranked(summary), 4)
     rows = [
         [user_id, _count(user["events"]), _number(user["logged_ctr"])]
         + [_number(user["policies"][label]["ctr"]) for label in labels]

@@ -23,17 +23,22 @@ _USERS_SHOWN = 10
 _SUBJECTS_SHOWN = 10
 
 
-def report(
-    run: PathLike | Run, *, html: PathLike | None = None, choose_share: float = sweeps.DEFAULT_CHOOSE_SHARE
-) -> dict[str, Any]:
+def report(run: PathLike | Run, *, html: PathLike | None = None, choose_share: float | None = None) -> dict[str, Any]:
     """Each policy's estimates with their intervals, and warnings on what the log cannot tell.
 
-    `html` names a file for a page with plots. A sweep's settings are chosen on the first `choose_share` of the events.
+    `html` names a file for a page with plots. A sweep's settings are chosen on the first `choose_share` of the events,
+    by default 0.3, and judged on the rest.
     """
+    choose_share = sweeps.DEFAULT_CHOOSE_SHARE if choose_share is None else choose_share
     if not 0 < choose_share < 1:
         raise BanditError(f"the share of the log to choose settings on must be between 0 and 1, not {choose_share}")
     opened = run if isinstance(run, Run) else open_run(run)
-    return dict(_json_safe(_summarise(opened, choose_share)))
+    summary = dict(_json_safe(_summarise(opened, choose_share)))
+    if html is not None:
+        from banditlib.reporting.page import write_run_page  # Only a page waits for matplotlib to load.
+
+        write_run_page(html, opened, summary)
+    return summary
 
 
 def _summarise(run: Run, choose_share: float) -> dict[str, Any]:

@@ -1,18 +1,16 @@
 """A report for the terminal."""
 
-from banditlib.reporting.sections import Section, Summary, headline, sections
+from banditlib.reporting.sections import Section, Summary, headline, printable, sections
 
 
 def render(summary: Summary) -> str:
-    blocks = [headline(summary), *map(_table, sections(summary, everything=False))]
-    if summary["warnings"]:
-        blocks.append("\n".join(f"Warning: {warning}" for warning in summary["warnings"]))
-    # Ids come from the log, and a control character among them must not reach the terminal.
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in "\n\n".join(blocks))
+    blocks = [[headline(summary)], *map(_table, sections(summary, everything=False))]
+    blocks.append([f"Warning: {warning}" for warning in summary["warnings"]])
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks if lines)
 
 
-def _table(section: Section) -> str:
+def _table(section: Section) -> list[str]:
     rows = [section.header, *section.rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     formats = [f"{'<' if place < section.names else '>'}{width}" for place, width in enumerate(widths)]
-    return "\n".join([section.title, *("  " + "  ".join(map(format, row, formats)) for row in rows)])
+    return [section.title, *("  " + "  ".join(map(format, row, formats)) for row in rows)]
