@@ -1,0 +1,83 @@
+"""Running one policy, and asking it for scores."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from banditlib.compiled.jit import specialise
+from banditlib.compiled.lanes import LANES
+from banditlib.engine.learner import Saved
+from banditlib.engine.worker import Worker
+from banditlib.events import DAY
+from banditlib.policies.base import Event, Policy
+from tests.worlds import local_run, random_world
+
+LABEL = "policy"
+# Settings under which a few hundred events reach every phase of a policy.
+SMALL = {
+    "als-greedy": {"epsilon_scale": 20},
+    "explore-commit": {"explore_updates": 150},
+    "pts": {"particles": 4, "factors": 3, "noise_variance": 0.1},
+}
+EVENTS_PER_DAY = 40
+
+score = Policy.score  # `specialise` binds this name.
+
+
+def start(name, items, settings=None, **config):
+    return local_run(items, {LABEL: {"type": name} | SMALL.get(name, {}) | (settings or {})}, **config)
+
+
+def world(seed, first_day=0, **sizes):
+    """A random world whose events span days."""
+    items, events = random_world(seed, **sizes)
+    return items, replace(events, time=first_day * DAY + events.position * (DAY // EVENTS_PER_DAY))
+
+
+def pool_of(events, position):
+    return events.pool_items[events.pool_offsets[position] : events.pool_offsets[position + 1]]
+
+
+def _score_rows(settings, shared, users, user_row, items, candidates, event, scores):
+    return score(settings[0], shared[0], users[user_row], items, candidates, event, scores)
+
+
+_compiled = {}
+
+
+def scores_of(run, user, candidates, context, time=0, key=0, explore=True):
+    """The scores of these rows of the items, and the chance of a uniform choice."""
+    learner = run.learner(LABEL)
+    settings, shared, items = learner._settings, learner.shared.records, learner.items.records
+    layout = repr((type(learner.policy), settings.dtype, shared.dtype, learner.users.dtype, items.dtype))
+    if layout not in _compiled:
+        _compiled[layout] = specialise(_score_rows, layout, score=type(learner.policy).score)
+    event = Event(np.array(context, np.float32), int(time), int(key), explore)
+    scores, row = np.empty(len(candidates) + 2 * LANES), run.worker.user_rows[str(user)]
+    epsilon = _compiled[layout](
+        settings, shared, learner.users, row, items, np.array(candidates, np.uint32), event, scores
+    )
+    return scores[: len(candidates)], epsilon
+
+
+def state_of(run):
+    """Every number that the run keeps, as bytes by record."""
+    users, items = run.users(LABEL), run.items(LABEL)
+    return (
+        {name: record.tobytes() for name, record in users.items()},
+        {name: record.tobytes() for name, record in items.items()},
+        run.learner(LABEL).shared.records.tobytes(),
+    )
+
+
+def restart(run, items):
+    """Give the run a new worker that knows only what a commit stores. `items` may have grown and changed order."""
+    old, learner = run.worker, run.learner(LABEL)
+    changed = np.flatnonzero(learner.item_changed_in >= 0)
+    rows = np.array([items.ids.index(old.items.ids[row]).as_py() for row in changed])
+    saved = Saved(rows, learner.items.records[changed].tobytes(), learner.shared.records.tobytes())
+    users = dict(reversed(run.users(LABEL).items()))
+    run.worker, run._items = Worker(old.plan, items, old.shards, saved={LABEL: saved}), items
+    for row, record in zip(run.worker.rows_of(pa.array(list(users))), users.values(), strict=True):
+        run.learner(LABEL).users[row] = record
