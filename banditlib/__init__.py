@@ -10,16 +10,18 @@ if TYPE_CHECKING:
     from banditlib.ingestion.inputs import ingest
     from banditlib.reporting.run import open_run
     from banditlib.reporting.summary import report
+    from banditlib.serving.model import load_model
     from banditlib.streaming.replay import replay
     from banditlib.synthetic.writer import generate
 
-__all__ = ["BanditError", "experiment", "generate", "ingest", "open_run", "replay", "report"]
+__all__ = ["BanditError", "experiment", "generate", "ingest", "load_model", "open_run", "replay", "report"]
 
 # Imported on first use, so that reading a run does not wait for Spark and Numba to load.
 _MODULES = {
     "experiment": "experiments.run",
     "generate": "synthetic.writer",
     "ingest": "ingestion.inputs",
+    "load_model": "serving.model",
     "open_run": "reporting.run",
     "replay": "streaming.replay",
     "report": "reporting.summary",

@@ -108,6 +108,16 @@ def open_run(path: PathLike) -> Run:
     raise BanditError(f"{root} changed during each of {_ATTEMPTS} attempts to read it; try again")
 
 
+def committed_rows(run: Run, name: str, columns: Sequence[str], where: pc.Expression | None = None) -> ds.Scanner:
+    """A scan of one table as of the run's commit. It may hold several rows of one user or item."""
+    return run._scan(name, columns, where)
+
+
+def committed_files(run: Run, name: str) -> list[str]:
+    """The Parquet files behind `committed_rows`, which may also hold rows of later segments."""
+    return [f"{run.path}/{name}/{file}" for file in run._tables[name].files]
+
+
 def current_users(run: Run, user_ids: Sequence[str] | None = None) -> pd.DataFrame:
     where = None if user_ids is None else pc.field("user_id").isin(pa.array(user_ids, pa.string()))
     users = run._current("user_state", "user_id", where)

@@ -1,0 +1,168 @@
+"""A run's model inside a service: it ranks, records what it chose, and follows the run's commits."""
+
+import os
+import random
+import threading
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from banditlib.errors import BanditError
+from banditlib.events import MAX_POOL_SIZE, MICROSECONDS
+from banditlib.reporting.run import Run, open_run
+from banditlib.serving.commits import BEFORE_ALL, Mark, describe, marks_from, read_records, read_shared
+from banditlib.serving.scorer import Scorer
+from banditlib.storage.paths import PathLike
+
+_READ_ATTEMPTS = 3
+_KEY_BITS = 63
+
+
+class Decision(NamedTuple):
+    items: list[Any]  # As they were given. The first is the choice, and the rest follow by score.
+    scores: list[float]
+    probability: float  # Of the first item coming first.
+    record: dict[str, Any]  # One row of a log in the `table` format, ready for JSON.
+
+
+class Model:
+    """One policy of a run, as of one commit. Any number of threads may share it."""
+
+    def __init__(self, run: Run, policy: str | None, exploration: float, seed: int | None) -> None:
+        self._path, self._exploration = run.path, exploration
+        self._scorer = Scorer(describe(run, policy))
+        self._seeded = None if seed is None else random.Random(seed)
+        self._users: dict[str, bytes] = {}
+        self._items: dict[str, bytes] = {}
+        self._mark = Mark(BEFORE_ALL, None)
+        self._state_lock, self._refresh_lock = threading.Lock(), threading.Lock()
+        self._advance(run)
+        # Compile now, so that the first visitor does not wait for it.
+        scorer, context = self._scorer, self._scorer.features.encode(None)[0]
+        scorer.rank(self._shared, scorer.users(["0"], [None]), scorer.items(["0"], [None]), context, 0, 0, 0.0, 1)
+
+    def __repr__(self) -> str:
+        return f"<Model {self._scorer.label} at segment {self.segment} of {self._path}>"
+
+    @property
+    def segment(self) -> int:
+        """The last segment of the run that the model has learnt from."""
+        return self._mark.segment
+
+    def rank(
+        self, user: str | int | None, candidates: Iterable[str | int], k: int = 1, *, features: Any = None
+    ) -> Decision:
+        """Choose k different candidates for a user. Log the decision's `record`, with the reward once it is known."""
+        scorer = self._scorer
+        given, item_ids = _distinct(candidates)
+        if (type(k) is not int and not _is_whole(k)) or not 1 <= k <= len(item_ids):
+            raise BanditError(f"k must be a whole number from 1 to the {len(item_ids)} distinct candidates, not {k!r}")
+        context, logged_features = scorer.features.encode(features)
+        if user is not None:
+            user_id = _text(user, "user")
+        elif features is None:
+            raise BanditError("give a user, or the features of one")
+        else:
+            user_id = scorer.features.cluster(context)
+
+        with self._state_lock:
+            shared, stored_user = self._shared, self._users.get(user_id)
+            stored_items = list(map(self._items.get, item_ids))
+        # The id is not seeded: two services with one seed must not log events that count as each other's duplicates.
+        noise, now = os.urandom(16), time.time()
+        key = self._seeded.getrandbits(_KEY_BITS) if self._seeded else int.from_bytes(noise) % 2**_KEY_BITS
+        state = shared, scorer.users([user_id], [stored_user]), scorer.items(item_ids, stored_items)
+        places, scores, probability = scorer.rank(*state, context, int(now * MICROSECONDS), key, self._exploration, k)
+        record = {
+            **logged_features,
+            "event_id": noise.hex(),
+            "timestamp": datetime.fromtimestamp(now, UTC).isoformat(timespec="microseconds"),
+            "user_id": user_id,
+            "item_id": item_ids[places[0]],
+            "candidates": item_ids,
+            "propensity": probability,
+            "reward": 0.0,
+        }
+        return Decision([given[place] for place in places], scores, probability, record)
+
+    def refresh(self) -> bool:
+        """Move to the run's latest commit, and say whether there was a new one. After an error the model is intact."""
+        with self._refresh_lock:
+            return self._advance(open_run(self._path))
+
+    def _advance(self, run: Run) -> bool:
+        for attempts_left in reversed(range(_READ_ATTEMPTS)):
+            try:
+                return self._load_changes(run)
+            except (OSError, pa.ArrowInvalid) as error:
+                if not attempts_left:
+                    raise BanditError(f"cannot read {self._path}: {str(error).strip().splitlines()[0]}") from None
+            run = open_run(self._path)  # A vacuum took files of the commit that was being read.
+        return False
+
+    def _load_changes(self, run: Run) -> bool:
+        scorer, known = self._scorer, self._mark
+        marks = marks_from(run, known.segment)
+        if known.segment != BEFORE_ALL and marks[:1] != [known]:
+            raise BanditError(f"{self._path} was replaced or rolled back since the model was loaded; load it again")
+        if marks[-1] == known:
+            return False
+        users, items = (read_records(run, kind, scorer.label, known.segment) for kind in ("user", "item"))
+        scorer.check("user", next(iter(users.values()), None))
+        scorer.check("item", next(iter(items.values()), None))
+        shared = scorer.shared(read_shared(run, scorer.label, marks[-1]))
+        with self._state_lock:
+            self._users.update(users)
+            self._items.update(items)
+            self._shared, self._mark = shared, marks[-1]
+        return True
+
+
+def load_model(
+    run: PathLike, policy: str | None = None, *, exploration: float = 0.05, seed: int | None = None
+) -> Model:
+    """Load a policy from the latest commit of a run, without a JVM. `policy` may be left out if the run has one.
+
+    At least the share `exploration` of first items is drawn uniformly, so that the records can evaluate any policy.
+    A `seed` makes the draws of a sequence of calls repeatable.
+    """
+    if isinstance(exploration, bool) or not isinstance(exploration, Real) or not 0 <= float(exploration) <= 1:
+        raise BanditError(f"exploration must be a number from 0 to 1, not {exploration!r}")
+    if seed is not None and not _is_whole(seed):
+        raise BanditError(f"seed must be a whole number, not {seed!r}")
+    return Model(open_run(run), policy, float(exploration), None if seed is None else int(seed))
+
+
+def _distinct(candidates: Any) -> tuple[list[Any], list[str]]:
+    """Each candidate once: as it was given, and as text."""
+    if type(candidates) is not list:
+        if isinstance(candidates, str | bytes) or not isinstance(candidates, Iterable):
+            raise BanditError(f"candidates must be a list of item ids, not {candidates!r:.60}")
+        candidates = list(candidates)
+    if not 1 <= len(candidates) <= MAX_POOL_SIZE:
+        raise BanditError(f"there must be from 1 to {MAX_POOL_SIZE:,} candidates, not {len(candidates):,}")
+    try:
+        # The usual case, all of them text and none repeated, needs no loop in Python.
+        if "".join(candidates).isascii() and len(seen := set(candidates)) == len(candidates) and "" not in seen:
+            return candidates, candidates.copy()
+    except TypeError:
+        pass
+    by_text = {_text(candidate, "a candidate"): candidate for candidate in candidates}
+    return list(by_text.values()), list(by_text)
+
+
+def _text(id_: Any, role: str) -> str:
+    if isinstance(id_, str):
+        if id_ and (id_.isascii() or id_.encode(errors="ignore").decode() == id_):
+            return id_
+    elif _is_whole(id_):
+        return str(id_)
+    raise BanditError(f"{role} must be an id, which is some text or a whole number, not {id_!r:.60}")
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
