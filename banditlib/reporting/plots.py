@@ -31,7 +31,8 @@ _LOG_LINE: dict[str, Any] = {"color": "0.35", "linestyle": "--", "linewidth": 1}
 class _Figure(Figure):
     def __init__(self, title: str, synthetic: bool, height: float = 4.2) -> None:
         super().__init__(figsize=(_WIDTH, height), layout="constrained")
-        self.suptitle(title + " (synthetic log)" * synthetic)
+        gap = " " if len(title) < _MAX_NAME else "\n"
+        self.suptitle(title + f"{gap}(synthetic log)" * synthetic)
 
     def _repr_png_(self) -> bytes:
         """Lets a notebook show the figure without pyplot, which would keep it open and need a backend."""
@@ -79,7 +80,7 @@ def ranking(summary: Summary) -> Figure:
     """The policies of a `report`, best first, with their 95% intervals."""
     if not summary["evaluated"]:
         raise BanditError("the run has evaluated no event yet")
-    labels = shortlist(ranked(summary), _MAX_RANKED)
+    labels = shortlist(ranked(summary), _MAX_RANKED, each=_MAX_RANKED)
     columns, quantity, level = _quantity(reward_name(summary), summary["logged_ctr"])
     value, low, high = (np.array([summary["policies"][label][key] for label in labels], float) for key in columns)
     part = f", {len(labels)} of {len(summary['policies'])} policies" * (len(labels) < len(summary["policies"]))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 Summary = Mapping[str, Any]
 
 _ESTIMATORS = {"ips": "IPS", "snips": "SNIPS", "dr": "DR", "rejection": "rejection"}
-_ROWS_IN_DETAIL = 8
 _MISSING = "-"
 
 
@@ -29,8 +28,8 @@ def ranked(summary: Summary) -> list[str]:
     return sorted(values, key=lambda label: (math.inf if values[label] is None else -values[label], label))
 
 
-def shortlist(labels: Sequence[str], count: int = _ROWS_IN_DETAIL) -> list[str]:
-    """At most `count` of the ranked labels, in order. Each sweep's best gets a place before any sweep's second."""
+def shortlist(labels: Sequence[str], count: int = 8, each: int = 3) -> list[str]:
+    """The ranked labels to show in detail, in order: `count` in all, and `each` of a sweep, whose best goes first."""
     seen: Counter[str] = Counter()
     turn = {}
     for label in labels:
@@ -38,7 +37,7 @@ def shortlist(labels: Sequence[str], count: int = _ROWS_IN_DETAIL) -> list[str]:
         seen[group] += 1
         turn[label] = seen[group]
     shown = set(sorted(labels, key=turn.__getitem__)[:count])
-    return [label for label in labels if label in shown]
+    return [label for label in labels if label in shown and turn[label] <= each]
 
 
 def printable(text: str) -> str:
@@ -56,7 +55,7 @@ def headline(summary: Summary) -> str:
 
 def sections(summary: Summary, everything: bool) -> list[Section]:
     """Without `everything`, what adds nothing on a uniformly logged file is left out, and so are the users."""
-    found = [_policies(summary), _differences(summary), _seeds(summary), *_sweep(summary), _buckets(summary)]
+    found = [_policies(summary), *_sweep(summary), _seeds(summary), _differences(summary), _buckets(summary)]
     if summary["evaluated"] and (everything or _is_skewed(summary)):
         found += [_estimates(summary), _weights(summary)]
     if everything:
@@ -69,10 +68,12 @@ def _is_skewed(summary: Summary) -> bool:
     return any("dr" in p["estimates"] or 2 * p["kept"] < p["matched"] for p in summary["policies"].values())
 
 
-def _number(value: float | None, sign: str = "") -> str:
-    if value is None:
-        return _MISSING
-    return f"{value:{sign}.4f}" if value == 0 or 0.001 <= abs(value) < 1e5 else f"{value:{sign}.2g}"
+def _number(value: float | None) -> str:
+    return _MISSING if value is None else f"{value:{_format_for(value)}}"
+
+
+def _format_for(scale: float) -> str:
+    return ".4f" if scale == 0 or 0.001 <= abs(scale) < 1e5 else ".2e"
 
 
 def _ratio(value: float | None) -> str:
@@ -114,16 +115,14 @@ def _policies(summary: Summary) -> Section:
 
 def _differences(summary: Summary) -> Section:
     best, *others = shortlist(ranked(summary))
-    rows = [
-        [
-            pair["other"],
-            _number(pair["ctr_difference"], "+"),
-            _interval(_number(pair["low"], "+"), _number(pair["high"], "+")),
-            _MISSING if pair["low"] is None else "yes" if pair["low"] > 0 else "no",
-        ]
-        for pair in summary["differences"]
-        if pair["policy"] == best and pair["other"] in others
-    ]
+    style = _format_for(summary["policies"][best]["ctr"] or 0)
+    rows = []
+    for pair in summary["differences"]:
+        if pair["policy"] == best and pair["other"] in others:
+            values = pair["ctr_difference"], pair["low"], pair["high"]
+            gap, low, high = (_MISSING if value is None else f"{value:+{style}}" for value in values)
+            verdict = _MISSING if pair["low"] is None else "yes" if pair["low"] > 0 else "no"
+            rows.append([pair["other"], gap, _interval(low, high), verdict])
     return Section(f"Lead of {best}", ["over", f"in {reward_name(summary)}", "95% interval", "above zero"], rows)
 
 

@@ -1,0 +1,116 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import banditlib
+from banditlib import BanditError
+from banditlib.cli import main
+from banditlib.reporting.text import render
+from tests.reporting.edits import change, read, with_column, write
+
+POLICY = "hlinucb[alpha_item=0.05,alpha_user=0.1,seed=1]"
+
+
+@pytest.fixture(scope="module")
+def summary(swept):
+    return banditlib.report(swept)
+
+
+def test_headline_figures_are_those_of_the_tables(swept, summary):
+    rows = read(swept, "metrics").to_pandas().query("policy == @POLICY")
+    result = summary["policies"][POLICY]
+    assert (summary["events"], summary["evaluated"], summary["rejected"]) == (200_000, 200_000, 0)
+    assert summary["logged_ctr"] == sum(read(swept, "progress")["logged_reward"].to_pylist()) / 200_000
+    assert (result["matched"], result["clicks"]) == (rows["matched"].sum(), rows["clicks"].sum())
+    assert type(result["clicks"]) is int
+    assert result["ctr"] == pytest.approx(rows["match_weight_reward"].sum() / rows["match_weight"].sum())
+    assert result["low"] < result["ctr_ratio"] == result["ctr"] / summary["logged_ctr"] < result["high"]
+    assert summary["policies"]["random"]["low"] < 1 < summary["policies"]["random"]["high"]
+
+
+def test_buckets_differences_seeds_sweep_and_users(swept, summary):
+    result = summary["policies"][POLICY]
+    learning, deployment = result["buckets"].values()
+    assert learning["matched"] + deployment["matched"] == result["matched"]
+    assert deployment["events"] == pytest.approx(40_000, rel=0.02)
+    assert len(summary["differences"]) == 9 * 8 / 2
+    assert all(pair["low"] <= pair["ctr_difference"] >= 0 for pair in summary["differences"])
+    assert [entry["seeds"] for entry in summary["seeds"].values()] == [2] * 4
+    assert summary["sweep"]["early_events"] == 60_000
+    assert banditlib.report(swept, choose_share=0.75)["sweep"]["early_events"] == pytest.approx(150_000, abs=1_000)
+    busiest = banditlib.open_run(swept).user_state.query("policy == @POLICY").nlargest(10, "events")
+    assert list(summary["users"]) == list(busiest["user_id"])
+    assert [user["policies"][POLICY]["ctr"] for user in summary["users"].values()] == list(busiest["ctr"])
+
+
+def test_command_prints_json_or_tables(swept, summary, capsys):
+    assert main(["report", str(swept), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == summary
+    assert main(["report", str(swept)]) == 0
+    text = capsys.readouterr().out
+    assert text.startswith("200,000 synthetic events, 0 rejected")
+    assert all(part in text for part in (POLICY, "deployment", "SNIPS", "Mean over seeds", "Chosen on the first"))
+    assert main(["report", str(swept), "--choose-share", "1"]) == 1
+    assert "between 0 and 1" in capsys.readouterr().err
+
+
+def test_every_key_is_documented(summary):
+    page = (Path(__file__).parents[2] / "docs" / "estimates.md").read_text()
+    result = summary["policies"][POLICY]
+    parts = (summary, result, result["estimates"], result["weights"], summary["differences"][0], summary["sweep"])
+    assert {key for part in parts for key in part if f"`{key}`" not in page} == set()
+
+
+def test_the_order_of_stored_rows_changes_no_bit(copy, summary):
+    for name in ("metrics", "progress", "user_state"):
+        rows = read(copy, name)
+        write(copy, name, rows.take(list(reversed(range(len(rows))))))
+    assert json.dumps(banditlib.report(copy)) == json.dumps(summary)
+
+
+def test_doubly_robust_is_reported_only_if_it_was_computed(copy, summary):
+    assert "dr" in summary["policies"][POLICY]["estimates"]
+    change(copy, "metrics", "robust2", lambda value: 0.0)
+    change(copy, "progress", "settings", lambda text: json.dumps(json.loads(text) | {"doubly_robust": None}))
+    assert list(banditlib.report(copy)["policies"][POLICY]["estimates"]) == ["ips", "snips", "rejection"]
+
+
+def test_one_warning_for_each_notice_names_its_subjects(copy):
+    notices = [
+        [("an index was ignored", "article 7", 2), ("no propensity was given", "", 0)],
+        [("an index was ignored", "article 7", 1), ("an index was ignored", "article \x1b[2J", 1)],
+    ]
+    write(copy, "progress", with_column(read(copy, "progress"), "notices", notices))
+    summary = banditlib.report(copy)
+    assert summary["warnings"][:2] == [
+        "An index was ignored: article \x1b[2J and article 7 (seen 4 times).",
+        "No propensity was given.",
+    ]
+    assert "\x1b" not in render(summary)
+
+
+@pytest.mark.parametrize(
+    "zeroed", ["reward|clicks|robust", "match|clicks|weight|kept|robust"], ids=["no click", "no match"]
+)
+def test_a_run_with_nothing_to_estimate_from_still_reports(copy, tmp_path, zeroed):
+    rows = read(copy, "metrics")
+    for column in filter(re.compile(zeroed).search, rows.schema.names):
+        rows = with_column(rows, column, 0)
+    write(copy, "metrics", rows)
+    summary = banditlib.report(copy, html=tmp_path / "page.html")
+    assert (summary["policies"][POLICY]["ctr_ratio"], summary["policies"][POLICY]["low"]) == (None, None)
+    assert "cannot rank" in render(json.loads(json.dumps(summary, allow_nan=False)))
+
+
+def test_a_run_that_is_still_pretraining_says_so(copy, tmp_path):
+    write(copy, "metrics", read(copy, "metrics").slice(0, 0))
+    summary = banditlib.report(copy, html=tmp_path / "page.html")
+    assert (summary["evaluated"], summary["logged_ctr"], summary["policies"][POLICY]["matched"]) == (0, None, 0)
+    assert "pretrain_days" in render(summary)
+
+
+def test_an_unwritable_page_is_an_error(swept, tmp_path):
+    with pytest.raises(BanditError, match="cannot write the report"):
+        banditlib.report(swept, html=tmp_path)
