@@ -12,6 +12,7 @@ from pydantic import Field, field_validator
 
 from banditlib.errors import BanditError
 from banditlib.events import BUCKETS
+from banditlib.formats.table.settings import TableSettings
 from banditlib.policies.base import Policy
 from banditlib.policies.registry import DEFAULT_POLICY, find_policy
 from banditlib.settings import Settings
@@ -50,6 +51,7 @@ class Config(Settings):
 
     clusters: int = Field(160, ge=1, le=10_000)
     max_reject_share: float = Field(0.01, ge=0, le=1)
+    table: TableSettings = TableSettings()
 
     tasks: int | None = Field(None, ge=1)
     commit_events: int = Field(25_000_000, ge=1)
