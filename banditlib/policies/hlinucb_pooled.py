@@ -1,0 +1,332 @@
+"""Pooled hLinUCB: hLinUCB with priors that are learnt from all users and items. docs/pooled.md gives the method."""
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from banditlib.compiled.draws import normals
+from banditlib.compiled.jit import Record, kernel, rare_kernel
+from banditlib.compiled.lanes import (
+    LANES,
+    dot_lanes,
+    four,
+    lanes,
+    lanes_like,
+    quadratic_lanes,
+    root,
+    scratch_like,
+    store,
+)
+from banditlib.compiled.linalg import EXACT_INVERSE_EVERY, add_outer, add_scaled, dot, invert, multiply
+from banditlib.policies.base import Event, Layout, Policy, Shape
+from banditlib.policies.ridge import item_variance_lanes, join_feature_lanes, join_features
+
+# The learnt penalties: on a user's observed weights, an item's bias, its other hidden features, and W.
+USER, BIAS, TASTE, SHARED = range(4)
+MIN_LOG_PENALTY, MAX_LOG_PENALTY = -7.0, 14.0
+PENALTY_TOLERANCE = 1.25  # A user's inverse is rebuilt once a penalty has moved by this factor.
+MAX_STANDARD_SCORE = 4.0
+NOVELTY_HEAD_START = 10.0  # Updates.
+
+
+class PooledHLinUCB(Policy):
+    """Models r = μ + (x, v)ᵀθ, where a user's θ has the prior mean (Wᵀt, t) for traits t = (1, projected features).
+
+    The level μ, W, the noise variance σ² and the penalties are learnt from every event. The score is
+
+        μ + (x, v)ᵀθ + ασ√(‖(x, v)‖²_{A⁻¹} + ‖θᵛ‖²_{C⁻¹} + 1/(n + 10))
+
+    after n updates of the item. No `gram` includes its penalty, which changes as the run goes on.
+    """
+
+    name: ClassVar[str] = "hlinucb-pooled"
+    uses_context: ClassVar[bool] = True
+
+    hidden: int = Field(6, ge=1, le=64)
+    alpha: NonNegativeFloat = 0.5
+    # First guesses at the standard deviation of each kind of weight, as shares of the mean absolute reward.
+    user_spread: PositiveFloat = 0.2
+    bias_spread: PositiveFloat = 0.5
+    taste_spread: PositiveFloat = 0.2
+    shared_spread: PositiveFloat = 0.35
+    stiffness: PositiveFloat = 0.25  # The precision of the prior that holds each ln λ to its first guess.
+    trait_spread: PositiveFloat = 0.2  # The standard deviation of a user's hidden weights about their traits.
+    start_scale: NonNegativeFloat = 0.1
+
+    def layout(self, shape: Shape) -> Layout:
+        hidden, observed, context = self.hidden, shape.item_features, shape.user_features
+        size = observed + hidden
+        ridge = {"inverse": (size, size), "gram": (size, size), "moment": (size,)}
+        return Layout(
+            user={"theta": (size,), **ridge, "start": (hidden,), "penalty": (2,)},
+            item={"hidden": (hidden,), "inverse": (hidden, hidden), "expected": (hidden,), "penalty": (2,)},
+            item_sums={"gram": (hidden, hidden), "moment": (hidden,)},
+            shared={
+                "noise": (),
+                "level": (),
+                "penalty": (4,),
+                "weights": (hidden, observed),
+                "weights_penalty": (),
+                "inverse": (observed, observed),
+                "projection": (context, hidden),
+            },
+            shared_sums={
+                **dict.fromkeys(("late_count", "noise_sum", "size_sum", "level_gram", "level_moment"), ()),
+                "penalty_gram": (4,),
+                "penalty_moment": (4,),
+                "gram": (observed, observed),
+                "moment": (hidden, observed),
+                "context_sum": (context,),
+                "context_squares": (context,),
+            },
+        )
+
+    def start_users(self, users: np.ndarray, keys: np.ndarray) -> None:
+        # Users who all had the same hidden weights could teach an item only its bias.
+        users["start"][:, 1:] = self.start_scale * normals(keys, self.hidden - 1)
+
+    def start_shared(self, shared: np.ndarray, keys: np.ndarray) -> None:
+        projection = shared["projection"][0, :, 1:]
+        if projection.size:
+            draws = normals(keys, projection.size).reshape(projection.shape)
+            left, _, right = np.linalg.svd(draws, full_matrices=False)
+            projection[:] = left @ right
+        shared["noise"] = 1.0
+
+    @staticmethod
+    @kernel
+    def score(
+        settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
+    ) -> float:
+        theta = user.theta
+        if user.updates == 0:
+            theta = scratch_like(user.theta)
+            _prior_mean(shared, user, event.context, scratch_like(user.start), theta)
+        width = settings.alpha * math.sqrt(shared.noise)
+        z = lanes_like(user.theta)
+        for first in range(0, len(candidates), LANES):
+            a, b, c, d = four(items, candidates, first)
+            join_feature_lanes(a, b, c, d, z)
+            score = shared.level + dot_lanes(theta, z)
+            if event.explore:
+                variance = quadratic_lanes(user.inverse, z) + item_variance_lanes(a, b, c, d, theta)
+                score += width * root(variance + lanes(_novelty(a), _novelty(b), _novelty(c), _novelty(d)))
+            store(scores, first, score)
+        return 0.0
+
+    @staticmethod
+    @kernel
+    def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
+        if shared.updates == 1:
+            _solve_scalars(settings, shared)
+            _solve_weights(shared)
+        shared.size_sum += shared.updates * abs(reward)
+        observed, above_level = len(item.features), reward - shared.level
+        for j in range(len(shared.context_sum)):
+            shared.context_sum[j] += event.context[j]
+            shared.context_squares[j] += float(event.context[j]) ** 2
+
+        # The user and the item were last solved under older priors.
+        prior, traits = scratch_like(user.theta), scratch_like(item.hidden)
+        _prior_mean(shared, user, event.context, traits, prior)
+        _follow_penalties(settings, shared, user, observed)
+        _solve_user(user, prior, observed)
+        multiply(shared.weights, item.features, item.expected)
+        item.expected[0] += shared.level
+        item.penalty[0], item.penalty[1] = shared.penalty[BIAS], shared.penalty[TASTE]
+        _invert_and_solve_item(item)
+
+        z, theta_hidden = scratch_like(user.theta), scratch_like(item.hidden)
+        join_features(item, z)
+        for i in range(len(theta_hidden)):
+            theta_hidden[i] = user.theta[observed + i]
+        user_gain, item_gain = scratch_like(user.theta), scratch_like(item.hidden)
+        multiply(user.inverse, z, user_gain)
+        multiply(item.inverse, theta_hidden, item_gain)
+        user_variance, item_variance = max(dot(z, user_gain), 0.0), max(dot(theta_hidden, item_gain), 0.0)
+        error = above_level - dot(z, user.theta)
+        weight = 1.0 / (1.0 + user_variance + item_variance)
+
+        _learn_scales(shared, user, item, prior, user_gain, item_gain, error, weight)
+        _learn_means(shared, user, item, traits, user_gain, error, weight)
+        _solve_scalars(settings, shared)
+
+        add_outer(item.gram, theta_hidden, 1.0)
+        target = above_level - dot(item.features, user.theta) + dot(theta_hidden, item.expected)
+        add_scaled(item.moment, theta_hidden, target)
+        add_outer(item.inverse, item_gain, -1.0 / (1.0 + item_variance))
+        _solve_item(item)
+
+        add_outer(user.gram, z, 1.0)
+        add_scaled(user.moment, z, above_level)
+        add_outer(user.inverse, user_gain, -1.0 / (1.0 + user_variance))
+        _solve_user(user, prior, observed)
+
+    @staticmethod
+    @kernel
+    def refresh_item(settings: Record, item: Record) -> None:
+        if item.updates > 0:
+            _invert_and_solve_item(item)
+
+    @staticmethod
+    @kernel
+    def refresh_shared(settings: Record, shared: Record) -> None:
+        _solve_scalars(settings, shared)
+        _solve_weights(shared)
+
+
+@kernel
+def _novelty(item: Record) -> float:
+    """Gaussian priors understate the chance that a new item is a hit, and would leave it untried."""
+    return 1.0 / (item.updates + NOVELTY_HEAD_START)
+
+
+@rare_kernel
+def _prior_mean(shared: Record, user: Record, context: Any, traits: Any, prior: Any) -> None:
+    """Set t from the standardised user features, and the prior mean (Wᵀt, t + the user's start)."""
+    for i in range(len(traits)):
+        traits[i] = 1.0 if i == 0 else 0.0
+    count = max(shared.updates, 1.0)
+    for j in range(len(shared.context_sum)):
+        mean = shared.context_sum[j] / count
+        variance = shared.context_squares[j] / count - mean * mean
+        if variance > 1e-9 * mean * mean:
+            standard = min(max((context[j] - mean) / math.sqrt(variance), -MAX_STANDARD_SCORE), MAX_STANDARD_SCORE)
+            for i in range(len(traits)):
+                traits[i] += standard * shared.projection[j, i]
+    observed = len(prior) - len(traits)
+    for i in range(observed):
+        prior[i] = 0.0
+    for j in range(len(traits)):
+        prior[observed + j] = traits[j] + user.start[j]
+        for i in range(observed):
+            prior[i] += traits[j] * shared.weights[j, i]
+
+
+@kernel
+def _follow_penalties(settings: Record, shared: Record, user: Record, observed: int) -> None:
+    first, second = shared.penalty[USER], shared.noise / settings.trait_spread**2
+    moved = _far_apart(user.penalty[0], first) or _far_apart(user.penalty[1], second)
+    if moved or int(user.updates) % EXACT_INVERSE_EVERY == 0:
+        user.penalty[0], user.penalty[1] = first, second
+        _invert_penalised(user, observed, first, second)
+
+
+@kernel
+def _far_apart(held: float, wanted: float) -> bool:
+    return max(held, wanted) > PENALTY_TOLERANCE * min(held, wanted)
+
+
+@rare_kernel
+def _invert_penalised(record: Record, split: int, first: float, second: float) -> None:
+    """Invert `gram` with the `first` penalty on its diagonal before `split`, and the `second` from there on."""
+    matrix = scratch_like(record.gram)
+    for i in range(len(matrix)):
+        for j in range(len(matrix)):
+            matrix[i, j] = record.gram[i, j]
+        matrix[i, i] += first if i < split else second
+    invert(matrix, record.inverse)
+
+
+@kernel
+def _solve_user(user: Record, prior: Any, observed: int) -> None:
+    """θ = A⁻¹(b + Λ·prior)"""
+    total = scratch_like(user.moment)
+    for i in range(len(total)):
+        total[i] = user.moment[i] + prior[i] * user.penalty[0 if i < observed else 1]
+    multiply(user.inverse, total, user.theta)
+
+
+@kernel
+def _solve_item(item: Record) -> None:
+    """v is what the item's rewards add to those `expected` from μ and Wx, which its `moment` includes."""
+    total = scratch_like(item.moment)
+    multiply(item.gram, item.expected, total)
+    for i in range(len(total)):
+        total[i] = item.moment[i] - total[i]
+    multiply(item.inverse, total, item.hidden)
+
+
+@kernel
+def _invert_and_solve_item(item: Record) -> None:
+    _invert_penalised(item, 1, item.penalty[0], item.penalty[1])
+    _solve_item(item)
+
+
+@kernel
+def _learn_scales(
+    shared: Record, user: Record, item: Record, prior: Any, user_gain: Any, item_gain: Any, error: float, weight: float
+) -> None:
+    """Add the event to the sums behind σ² and the penalties. Event t counts t times, so early guesses fade."""
+    shared.late_count += shared.updates
+    shared.noise_sum += shared.updates * weight * error * error
+    user_slope, taste_slope = 0.0, 0.0
+    for i in range(len(item.features)):
+        user_slope += user_gain[i] * (prior[i] - user.theta[i])
+    for i in range(1, len(item.hidden)):
+        taste_slope -= item_gain[i] * item.hidden[i]
+    _learn_penalty(shared, USER, user.penalty[0], user_slope, error, weight)
+    _learn_penalty(shared, BIAS, item.penalty[0], -item_gain[0] * item.hidden[0], error, weight)
+    _learn_penalty(shared, TASTE, item.penalty[1], taste_slope, error, weight)
+
+
+@kernel
+def _learn_penalty(shared: Record, which: int, penalty: float, slope: float, error: float, weight: float) -> None:
+    """One Gauss–Newton term for ln λ, given the `slope` of the prediction in λ."""
+    log_slope, late_weight = slope * penalty, weight * shared.updates
+    shared.penalty_gram[which] += late_weight * log_slope * log_slope
+    shared.penalty_moment[which] += late_weight * log_slope * (log_slope * math.log(penalty) + error)
+
+
+@kernel
+def _learn_means(
+    shared: Record, user: Record, item: Record, traits: Any, user_gain: Any, error: float, weight: float
+) -> None:
+    """Add the event to the regressions for μ and W, as far as the item and the user still lean on their priors."""
+    share = item.penalty[0] * item.inverse[0, 0]
+    shared.level_gram += weight * share * share
+    shared.level_moment += weight * share * (share * shared.level + error)
+
+    if int(shared.updates) % EXACT_INVERSE_EVERY == 0:
+        _solve_weights(shared)
+    pull, gain = scratch_like(item.features), scratch_like(item.features)
+    for i in range(len(pull)):
+        pull[i] = share * user.penalty[0] * user_gain[i]
+    multiply(shared.inverse, pull, gain)
+    variance = weight * max(dot(pull, gain), 0.0)
+    # Traits are standardised, so all rows of W can share one `gram`. The step is damped as if they did not.
+    step, slope = weight * error / (1.0 + variance * dot(traits, traits)), 0.0
+    for j in range(len(traits)):
+        fitted = 0.0
+        for i in range(len(pull)):
+            fitted += pull[i] * shared.weights[j, i]
+            slope -= traits[j] * gain[i] * shared.weights[j, i]
+        for i in range(len(pull)):
+            shared.moment[j, i] += pull[i] * (weight * fitted + (1.0 + variance) * step * traits[j])
+            shared.weights[j, i] += gain[i] * step * traits[j]
+    add_outer(shared.gram, pull, weight)
+    add_outer(shared.inverse, gain, -weight / (1.0 + variance))
+    _learn_penalty(shared, SHARED, shared.weights_penalty, slope, error, weight)
+
+
+@rare_kernel
+def _solve_scalars(settings: Record, shared: Record) -> None:
+    shared.level = shared.level_moment / (1.0 + shared.level_gram)
+    shared.noise = (1.0 + shared.noise_sum) / (1.0 + shared.late_count)
+    size = (1.0 + shared.size_sum) / (1.0 + shared.late_count)
+    stiffness = settings.stiffness * shared.noise * max(shared.updates, 1.0)
+    spreads = (settings.user_spread, settings.bias_spread, settings.taste_spread, settings.shared_spread)
+    for which in range(len(shared.penalty)):
+        guess = math.log(shared.noise / (spreads[which] * size) ** 2)
+        logarithm = (shared.penalty_moment[which] + stiffness * guess) / (shared.penalty_gram[which] + stiffness)
+        shared.penalty[which] = math.exp(min(max(logarithm, MIN_LOG_PENALTY), MAX_LOG_PENALTY))
+
+
+@rare_kernel
+def _solve_weights(shared: Record) -> None:
+    shared.weights_penalty = shared.penalty[SHARED]
+    _invert_penalised(shared, 0, shared.weights_penalty, shared.weights_penalty)
+    for j in range(len(shared.weights)):
+        multiply(shared.inverse, shared.moment[j], shared.weights[j])
