@@ -1,0 +1,1 @@
+"""The paper's experiments: their files, data sets, trials, tables and figures."""

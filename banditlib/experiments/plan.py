@@ -1,0 +1,99 @@
+"""From an experiment's file to its trials. docs/paper.md describes the file."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from banditlib.config import Config, ConfigSource, Variant, load_config, read_settings
+from banditlib.errors import BanditError
+from banditlib.experiments.clicks import GeneratedClicks, Yahoo
+from banditlib.experiments.dataset import Dataset
+from banditlib.experiments.hetrec import Delicious, LastFM
+from banditlib.experiments.simulation import Simulation
+from banditlib.experiments.summary import MAIN_STUDY
+from banditlib.settings import Settings, suggestion
+
+DATASETS: dict[str, type[Dataset]] = {
+    "simulation": Simulation,
+    "clicks": GeneratedClicks,
+    "yahoo": Yahoo,
+    "lastfm": LastFM,
+    "delicious": Delicious,
+}
+
+
+class Study(Settings):
+    """One comparison, with one figure. Any other key in its section is a setting of the run."""
+
+    title: str = ""
+    max_seeds: int | None = Field(None, ge=1)  # Use only the first of the file's seeds.
+    figure: Literal["curves", "finals"] = "curves"
+    x: str | None = None  # The swept setting to plot final values against.
+    reference: str | None = None  # The policy that `relative` divides by.
+    data: dict[str, Any] = Field(default_factory=dict)
+
+
+class _Outline(Settings):
+    dataset: str
+    studies: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+
+class Trial(NamedTuple):
+    """All of a study's policies on the events of one seed, under one value of each swept setting."""
+
+    name: str
+    study: Study
+    condition: dict[str, Any]
+    dataset: Dataset
+    config: Config
+    variants: list[Variant]
+
+
+def plan_trials(
+    file: ConfigSource, overrides: Mapping[str, Any] | None = None, policies: Sequence[str] | None = None
+) -> list[Trial]:
+    """With `policies`, only the main study is run, on those."""
+    main = read_settings(file, overrides)
+    if "dataset" not in main:
+        raise BanditError(f"{file} is not an experiment: it needs dataset = one of {', '.join(DATASETS)}")
+    outline = _Outline.parse({key: main.pop(key) for key in _Outline.model_fields if key in main})
+    if outline.dataset not in DATASETS:
+        raise BanditError(f"unknown dataset '{outline.dataset}'; {suggestion(outline.dataset, DATASETS)}")
+    trials = list(_study_trials(MAIN_STUDY, DATASETS[outline.dataset], main, policies))
+    inherited = {key: value for key, value in main.items() if key not in Study.model_fields}
+    for name, section in {} if policies else outline.studies.items():
+        if name == MAIN_STUDY or not name.replace("-", "").replace("_", "").isalnum():
+            raise BanditError(f"studies.{name}: use letters, digits, '-' and '_', and another name than {MAIN_STUDY}")
+        try:
+            own_data = Study.parse({"data": section.get("data", {})}).data
+            values = inherited | section | {"data": trials[0].study.data | own_data}
+            trials += _study_trials(name, DATASETS[outline.dataset], values, None)
+        except BanditError as error:
+            raise BanditError(f"studies.{name}: {error}") from None
+    return trials
+
+
+def _study_trials(
+    name: str, dataset_type: type[Dataset], values: dict[str, Any], policies: Sequence[str] | None
+) -> Iterator[Trial]:
+    study = Study.parse({key: value for key, value in values.items() if key in Study.model_fields})
+    settings = {key: value for key, value in values.items() if key not in Study.model_fields}
+    seeds = Config.parse({"seed": settings.pop("seed", 0)}).seed[: study.max_seeds]
+    for data_point, settings_point in itertools.product(_grid(study.data), _grid(settings)):
+        dataset = dataset_type.parse(study.data | data_point, "data")
+        for seed in dict.fromkeys(seeds):
+            config = load_config(settings | settings_point | {"seed": seed}, policies=policies)
+            variants = config.variants()
+            if study.reference and not policies and study.reference not in (variant.label for variant in variants):
+                raise BanditError(f"reference: '{study.reference}' is not one of the study's policies")
+            yield Trial(name, study, data_point | settings_point, dataset, config, variants)
+
+
+def _grid(values: Mapping[str, Any]) -> list[dict[str, Any]]:
+    swept = {key: choices for key, choices in values.items() if isinstance(choices, list)}
+    for key, choices in swept.items():
+        if not choices or any(choices.count(choice) > 1 for choice in choices):
+            raise BanditError(f"{key}: a sweep needs at least one value, and none twice")
+    return [dict(zip(swept, point, strict=True)) for point in itertools.product(*swept.values())]
