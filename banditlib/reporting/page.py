@@ -3,6 +3,7 @@
 import html
 import io
 import warnings
+from base64 import b64encode
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from banditlib.errors import BanditError
 from banditlib.reporting import plots
 from banditlib.reporting.run import Run
 from banditlib.reporting.sections import Section, Summary, headline, printable, ranked, sections
-from banditlib.storage.paths import PathLike
+from banditlib.storage.paths import PathLike, normalise
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -31,7 +32,7 @@ th, td { padding: .2rem .7rem; border-bottom: 1px solid #ddd; text-align: right;
 .name { text-align: left }
 .warning { background: #fff6e0; border-left: 4px solid #e0a100; padding: .5rem .8rem; overflow-wrap: anywhere }
 figure { margin: 2rem 0 }
-svg { width: 100%; height: auto }
+svg, img { width: 100%; height: auto }
 </style>
 <h1>banditlib report</h1>"""
 
@@ -46,8 +47,14 @@ def write_run_page(path: PathLike, run: Run, summary: Summary) -> None:
     _write(path, [f"<p>{_text(headline(summary))}</p>", *cautions, first, *figures, *others])
 
 
-def write_text_page(path: PathLike, text: str) -> None:
-    _write(path, [f"<pre>{html.escape(text)}</pre>"])
+def write_experiment_page(path: PathLike, experiment: PathLike, tables: str) -> None:
+    """With the figures that the experiment drew."""
+    figures = [
+        f'<figure><img alt="{_text(file.stem)}" src="data:image/png;base64,{b64encode(file.read_bytes()).decode()}">'
+        "</figure>"
+        for file in sorted(Path(normalise(experiment), "figures").glob("*.png"))
+    ]
+    _write(path, [f"<pre>{html.escape(tables)}</pre>", *figures])
 
 
 def _figures(run: Run, summary: Summary) -> Iterator[Figure]:

@@ -15,6 +15,7 @@ from banditlib.evaluation.cautions import cautions, listing
 from banditlib.evaluation.comparison import Comparison
 from banditlib.evaluation.estimates import ESTIMATORS, describe, weights
 from banditlib.evaluation.totals import Sums, rewards_are_clicks, totals, with_kept_weights
+from banditlib.experiments import summary as experiments
 from banditlib.reporting.run import Run, busiest_users, current_users, open_run, pair_sums
 from banditlib.storage.paths import PathLike
 
@@ -32,12 +33,23 @@ def report(run: PathLike | Run, *, html: PathLike | None = None, choose_share: f
     choose_share = sweeps.DEFAULT_CHOOSE_SHARE if choose_share is None else choose_share
     if not 0 < choose_share < 1:
         raise BanditError(f"the share of the log to choose settings on must be between 0 and 1, not {choose_share}")
+    if not isinstance(run, Run) and experiments.is_experiment(run):
+        return _report_experiment(run, html)
     opened = run if isinstance(run, Run) else open_run(run)
     summary = dict(_json_safe(_summarise(opened, choose_share)))
     if html is not None:
         from banditlib.reporting.page import write_run_page  # Only a page waits for matplotlib to load.
 
         write_run_page(html, opened, summary)
+    return summary
+
+
+def _report_experiment(path: PathLike, html: PathLike | None) -> dict[str, Any]:
+    summary = dict(_json_safe(experiments.summarise(path)))
+    if html is not None:
+        from banditlib.reporting.page import write_experiment_page
+
+        write_experiment_page(html, path, experiments.render(summary))
     return summary
 
 

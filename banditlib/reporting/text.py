@@ -1,9 +1,13 @@
 """A report for the terminal."""
 
+from banditlib.experiments import summary as experiments
 from banditlib.reporting.sections import Section, Summary, headline, printable, sections
 
 
 def render(summary: Summary) -> str:
+    """What `report` returned, for a run or an experiment, as text."""
+    if "studies" in summary:
+        return experiments.render(summary)
     blocks = [[headline(summary)], *map(_table, sections(summary, everything=False))]
     blocks.append([f"Warning: {warning}" for warning in summary["warnings"]])
     return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks if lines)
