@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 
 from banditlib.config import Config, ConfigSource, load_config
 from banditlib.errors import BanditError
-from banditlib.ingestion.inputs import Inputs
+from banditlib.ingestion.inputs import Input, Inputs
 from banditlib.ingestion.log import LogWriter
 from banditlib.storage.listing import Source
 from banditlib.storage.paths import PathLike, normalise
@@ -21,20 +21,20 @@ from banditlib.streaming.run_writer import RunWriter
 
 
 def replay(
-    inputs: PathLike | Sequence[PathLike],
+    inputs: "Input | Sequence[Input]",
     out: PathLike,
     *,
     policies: Sequence[str] | None = None,
     config: ConfigSource = None,
     overrides: dict[str, Any] | None = None,
     format: str | None = None,
-    items: PathLike | None = None,
+    items: "Input | None" = None,
     follow: bool = False,
     stop: threading.Event | None = None,
     master: str | None = None,
     progress: bool = False,
 ) -> None:
-    """Replay files, folders, globs or an ingested log through `policies`, into the run at `out`.
+    """Replay files, folders, globs, DataFrames or an ingested log through `policies`, into the run at `out`.
 
     Running it again resumes. With `follow` it keeps watching for new input. Setting `stop` ends it after the commit
     in hand. `report(out)` gives the results.
