@@ -8,13 +8,25 @@ from banditlib.errors import BanditError
 if TYPE_CHECKING:
     from banditlib.experiments.run import experiment
     from banditlib.ingestion.inputs import ingest
+    from banditlib.live.job import learn
     from banditlib.reporting.run import open_run
     from banditlib.reporting.summary import report
+    from banditlib.serving.frame import score_frame
     from banditlib.serving.model import load_model
     from banditlib.streaming.replay import replay
     from banditlib.synthetic.writer import generate
 
-__all__ = ["BanditError", "experiment", "generate", "ingest", "load_model", "open_run", "replay", "report"]
+__all__ = [
+    "BanditError",
+    "experiment",
+    "generate",
+    "ingest",
+    "load_model",
+    "open_run",
+    "replay",
+    "report",
+    "score_frame",
+]
 
 # Imported on first use, so that reading a run does not wait for Spark and Numba to load.
 _MODULES = {
@@ -22,9 +34,11 @@ _MODULES = {
     "generate": "synthetic.writer",
     "ingest": "ingestion.inputs",
     "load_model": "serving.model",
+    "learn": "live.job",
     "open_run": "reporting.run",
     "replay": "streaming.replay",
     "report": "reporting.summary",
+    "score_frame": "serving.frame",
 }
 
 

@@ -35,12 +35,9 @@ class Description(NamedTuple):
 def describe(run: Run, policy: str | None) -> Description:
     variant = _variant(run, policy)
     encodings = committed_rows(run, "progress", ["segment", "encoding"], pc.field("encoding").is_valid()).to_table()
-    items = committed_rows(run, "item_state", ["features"]).head(1)
-    if not len(encodings) or not len(items):
-        raise BanditError(f"{run.path} has not learnt from any event yet")
     encoding = json.loads(encodings.sort_by("segment")["encoding"][0].as_py())
     merged = run.settings["shards"] > 1 or run.settings["item_updates"] == "frozen"
-    return Description(variant, Shape(len(items["features"][0]), encoding["user_features"], merged), encoding)
+    return Description(variant, Shape(encoding["item_features"], encoding["user_features"], merged), encoding)
 
 
 def marks_from(run: Run, segment: int) -> list[Mark]:

@@ -44,6 +44,8 @@ class Model:
         # Compile now, so that the first visitor does not wait for it.
         scorer, context = self._scorer, self._scorer.features.encode(None)[0]
         scorer.rank(self._shared, scorer.users(["0"], [None]), scorer.items(["0"], [None]), context, 0, 0, 0.0, 1)
+        if scorer.features.centres is not None:
+            scorer.features.cluster(context)
 
     def __repr__(self) -> str:
         return f"<Model {self._scorer.label} at segment {self.segment} of {self._path}>"
@@ -61,13 +63,11 @@ class Model:
         given, item_ids = _distinct(candidates)
         if (type(k) is not int and not _is_whole(k)) or not 1 <= k <= len(item_ids):
             raise BanditError(f"k must be a whole number from 1 to the {len(item_ids)} distinct candidates, not {k!r}")
-        context, logged_features = scorer.features.encode(features)
-        if user is not None:
-            user_id = _text(user, "user")
-        elif features is None:
+        if user is None and features is None and scorer.features.names:
             raise BanditError("give a user, or the features of one")
-        else:
-            user_id = scorer.features.cluster(context)
+        user_id = None if user is None else _text(user, "user")
+        context, logged_features = scorer.features.encode(features, user_id)
+        user_id = user_id or scorer.features.cluster(context)
 
         with self._state_lock:
             shared, stored_user = self._shared, self._users.get(user_id)

@@ -28,10 +28,11 @@ class Scorer:
     """Records are kept as immutable bytes, so a thread that holds some can never see them change."""
 
     def __init__(self, description: Description) -> None:
-        self.label, self.features = description.variant.label, Features(description)
+        self.label, self.features = description.variant.label, Features.of(description.encoding)
         self._origin = origin = Origin(description.variant, description.shape)
         self._rank = _compile(kernels.rank_candidates, type(origin.policy), origin.layout)
         self._score = _compile(kernels.score_pools, type(origin.policy), origin.layout)
+        self._average_item = np.eye(1, description.shape.item_features)  # The constant alone, as when a log is read.
         self._unseen_item = lru_cache(_UNSEEN_ITEMS_KEPT)(self._start_item)
 
     def check(self, kind: str, record: bytes | None) -> None:
@@ -96,4 +97,4 @@ class Scorer:
         return self._score(self._origin.settings, shared, users, items, contexts, time, keys, offsets, pool_items)
 
     def _start_item(self, item_id: str) -> bytes:
-        return self._origin.items(Items(pa.array([item_id]), self.features.of_unseen_item(item_id))).tobytes()
+        return self._origin.items(Items(pa.array([item_id]), self._average_item)).tobytes()
