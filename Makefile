@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= out
+DATA ?= data
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help install java demo test test-slow lint bench clean
+.PHONY: help install java demo paper test test-slow lint bench clean
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -27,6 +28,17 @@ demo: install ## Generate a synthetic log, replay it and print the CTR ratios
 	rm -rf $(OUT)/demo
 	$(BIN)/banditlib generate $(OUT)/demo/log --events 2000000 --days 2
 	$(BIN)/banditlib replay $(OUT)/demo/log --out $(OUT)/demo/run --config conf/demo.toml
+
+paper: install ## Run the paper's experiments, on the real sets that DATA holds in lastfm/, delicious/ and yahoo/
+	@set -e; for name in synthetic lastfm delicious yahoo yahoo-pretraining clicks; do \
+		folder="$(DATA)/$${name%-*}"; \
+		if [ -d "$$folder" ]; then set -- --data "$$folder"; else set --; fi; \
+		case $$#,$$name in \
+			0,lastfm | 0,delicious) echo "Skipping $$name: $$folder is missing (see docs/paper.md)"; continue;; \
+			0,yahoo*) echo "Using a generated log for $$name: $$folder is missing (see docs/paper.md)";; \
+		esac; \
+		$(BIN)/banditlib experiment conf/paper/$$name.toml --out "$(OUT)/paper/$$name" "$$@"; \
+	done
 
 test: install ## Run the tests
 	$(BIN)/pytest
