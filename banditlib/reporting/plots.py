@@ -180,7 +180,7 @@ def _heat_map(axes: Axes, grid: np.ndarray) -> None:
     cells = axes.imshow(grid, aspect="auto", cmap="viridis", interpolation="none")
     for (row, column), value in np.ndenumerate(grid):
         if np.isfinite(value) and grid.shape[1] <= 8:
-            colour = "black" if cells.norm(value) > 0.6 else "white"
+            colour = "black" if np.asarray(cells.norm(value)) > 0.6 else "white"
             axes.text(column, row, f"{value:#.3g}", ha="center", va="center", color=colour)
     if grid.shape[1] > 8:
         axes.figure.colorbar(cells)

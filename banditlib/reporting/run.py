@@ -1,7 +1,8 @@
 """A run's tables as pandas frames, read without a JVM and safely while its job is writing."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,7 @@ class Run:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The configuration, with defaults spelt out and sweeps expanded under `policies`."""
-        last = self._scan("progress", ["settings"], pc.field("segment") == self._last_segment).to_table()
+        last = self._read("progress", ["settings"], pc.field("segment") == self._last_segment)
         return dict(json.loads(last["settings"][0].as_py()))
 
     @property
@@ -77,13 +78,13 @@ class Run:
         committed = pc.field("segment") <= self._last_segment
         return self._tables[name].scanner(list(columns), committed if where is None else committed & where)
 
+    def _read(self, name: str, columns: Sequence[str], where: pc.Expression | None = None) -> pa.Table:
+        with _reading(self.path):
+            return self._scan(name, columns, where).to_table()
+
     def _frame(self, name: str, order: list[str], where: pc.Expression | None = None) -> pd.DataFrame:
         columns = [column for column in self._tables[name].schema.names if column not in _BULKY]
-        try:
-            rows = self._scan(name, columns, where).to_table()
-        except (OSError, pa.ArrowInvalid) as error:
-            raise _unreadable(self.path, error) from None
-        return rows.sort_by([(column, "ascending") for column in order]).to_pandas()
+        return self._read(name, columns, where).sort_by([(column, "ascending") for column in order]).to_pandas()
 
     def _current(self, name: str, key: str, where: pc.Expression | None = None) -> pd.DataFrame:
         rows = self._frame(name, ["policy", key, "segment"], where)
@@ -131,20 +132,18 @@ def busiest_users(run: Run, count: int) -> list[str]:
     one_policy = pc.field("policy") == next(iter(run.settings["policies"]))
     scanner = run._scan("user_state", ["user_id", "events"], one_policy)
     busiest = scanner.projected_schema.empty_table().to_pandas()
-    try:
+    with _reading(run.path):
         for batch in scanner.to_batches():
             # A user's count only grows, so the largest is the current one.
             both = pd.concat([busiest, batch.to_pandas()])
             both = both.sort_values(["events", "user_id"], ascending=[False, True])
             busiest = both.drop_duplicates("user_id").head(count)
-    except (OSError, pa.ArrowInvalid) as error:
-        raise _unreadable(run.path, error) from None
     return list(busiest["user_id"])
 
 
 def pair_sums(run: Run) -> dict[frozenset[str], list[float]]:
     """The `pairs` of `progress`, added over segments."""
-    pairs = run._scan("progress", ["segment", "pairs"]).to_table().sort_by("segment")["pairs"]
+    pairs = run._read("progress", ["segment", "pairs"]).sort_by("segment")["pairs"]
     rows = pa.Table.from_struct_array(pc.list_flatten(pairs).combine_chunks()).to_pandas()
     sums = rows.groupby(["policy", "other"]).sum()
     return dict(zip(map(frozenset, sums.index), sums.to_numpy().tolist(), strict=True))
@@ -156,15 +155,19 @@ def _read_progress(root: str) -> tuple[ds.Dataset, int]:
         raise BanditError(f"{root} holds a log but no run yet; replay it, or wait for the job's first commit")
     if progress is None or "format_version" not in progress.schema.names:
         raise BanditError(f"{root} is not a run, or its job has not committed anything yet")
-    try:
+    with _reading(root):
         check_version(progress.to_table(["format_version"]), root)
         segments = progress.to_table(["segment"])["segment"].to_pylist()
-    except (OSError, pa.ArrowInvalid) as error:
-        raise _unreadable(root, error) from None
     if not segments or sorted(segments) != list(range(len(segments))):
         raise BanditError(f"{root}/progress skips or repeats a segment: it was edited, or had two writers")
     return progress, len(segments) - 1
 
 
-def _unreadable(root: str, error: Exception) -> BanditError:
-    return BanditError(f"cannot read the tables of {root}: {str(error).strip().splitlines()[0]}")
+@contextmanager
+def _reading(root: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowInvalid) as error:
+        advice = "; if its job has cleaned up since the run was opened, open it again"
+        cause = str(error).strip().splitlines()[0] + advice * isinstance(error, FileNotFoundError)
+        raise BanditError(f"cannot read the tables of {root}: {cause}") from None
