@@ -11,13 +11,14 @@ from banditlib.config import ConfigSource
 from banditlib.errors import BanditError
 from banditlib.experiments.figures import draw_figures
 from banditlib.experiments.plan import Trial, plan_trials
-from banditlib.experiments.summary import summarise_rows
-from banditlib.experiments.trials import RESULTS, Rows, run_trial, to_tables
+from banditlib.experiments.summary import is_experiment, summarise, summarise_rows
+from banditlib.experiments.trials import Rows, run_trial, to_tables
 from banditlib.progress import Progress
+from banditlib.storage.locks import sole_writer
 from banditlib.storage.paths import PathLike, is_local, normalise
 from banditlib.storage.session import spark_session
 from banditlib.storage.snapshot import open_table
-from banditlib.storage.tables import Tables, sole_writer
+from banditlib.storage.tables import Tables
 
 
 def experiment(
@@ -41,13 +42,13 @@ def experiment(
     if any(open_table(root, name) is not None for name in ("progress", "segments")):
         raise BanditError(f"{root} holds a run or a log; choose another --out")
     loaded = trials[0].dataset.load(None if data is None else Path(normalise(data)))
-    with sole_writer(root), spark_session(master) as spark:
+    with sole_writer(root, master), spark_session(master) as spark:
         results, curves = to_tables(_run_as_tasks(spark.sparkContext, trials, loaded, progress))
         tables = Tables(spark, root)
-        earlier = tables.collect("results", RESULTS)["study"].to_pylist()
+        earlier = summarise(root)["studies"] if is_experiment(root) else {}
         tables.overwrite("curves", curves)
         tables.overwrite("results", results)
-        for name in set(earlier):
+        for name in earlier:
             Path(root, "figures", f"{name}.png").unlink(missing_ok=True)
         draw_figures(trials, results, curves, Path(root, "figures"))
     return summarise_rows(results.to_pylist())

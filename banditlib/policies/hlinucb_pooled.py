@@ -61,7 +61,7 @@ class PooledHLinUCB(Policy):
         ridge = {"inverse": (size, size), "gram": (size, size), "moment": (size,)}
         return Layout(
             user={"theta": (size,), **ridge, "start": (hidden,), "penalty": (2,)},
-            item={"hidden": (hidden,), "inverse": (hidden, hidden), "expected": (hidden,), "penalty": (2,)},
+            item={"hidden": (hidden,), "inverse": (hidden, hidden)},
             item_sums={"gram": (hidden, hidden), "moment": (hidden,)},
             shared={
                 "noise": (),
@@ -69,6 +69,7 @@ class PooledHLinUCB(Policy):
                 "penalty": (4,),
                 "weights": (hidden, observed),
                 "weights_penalty": (),
+                "merged_at": (),
                 "inverse": (observed, observed),
                 "projection": (context, hidden),
             },
@@ -126,17 +127,14 @@ class PooledHLinUCB(Policy):
         observed, above_level = len(item.features), reward - shared.level
         for j in range(len(shared.context_sum)):
             shared.context_sum[j] += event.context[j]
-            shared.context_squares[j] += float(event.context[j]) ** 2
+            shared.context_squares[j] += np.float64(event.context[j]) ** 2
 
         # The user and the item were last solved under older priors.
-        prior, traits = scratch_like(user.theta), scratch_like(item.hidden)
+        prior, traits, expected = scratch_like(user.theta), scratch_like(item.hidden), scratch_like(item.hidden)
         _prior_mean(shared, user, event.context, traits, prior)
         _follow_penalties(settings, shared, user, observed)
         _solve_user(user, prior, observed)
-        multiply(shared.weights, item.features, item.expected)
-        item.expected[0] += shared.level
-        item.penalty[0], item.penalty[1] = shared.penalty[BIAS], shared.penalty[TASTE]
-        _invert_and_solve_item(item)
+        _follow_shared(shared, item, expected)
 
         z, theta_hidden = scratch_like(user.theta), scratch_like(item.hidden)
         join_features(item, z)
@@ -154,10 +152,10 @@ class PooledHLinUCB(Policy):
         _solve_scalars(settings, shared)
 
         add_outer(item.gram, theta_hidden, 1.0)
-        target = above_level - dot(item.features, user.theta) + dot(theta_hidden, item.expected)
+        target = above_level - dot(item.features, user.theta) + dot(theta_hidden, expected)
         add_scaled(item.moment, theta_hidden, target)
         add_outer(item.inverse, item_gain, -1.0 / (1.0 + item_variance))
-        _solve_item(item)
+        _solve_item(item, expected)
 
         add_outer(user.gram, z, 1.0)
         add_scaled(user.moment, z, above_level)
@@ -166,15 +164,15 @@ class PooledHLinUCB(Policy):
 
     @staticmethod
     @kernel
-    def refresh_item(settings: Record, item: Record) -> None:
+    def fold_item(settings: Record, shared: Record, item: Record) -> None:
+        _solve_merged(settings, shared)
         if item.updates > 0:
-            _invert_and_solve_item(item)
+            _follow_shared(shared, item, scratch_like(item.hidden))
 
     @staticmethod
     @kernel
     def refresh_shared(settings: Record, shared: Record) -> None:
-        _solve_scalars(settings, shared)
-        _solve_weights(shared)
+        _solve_merged(settings, shared)
 
 
 @kernel
@@ -240,19 +238,22 @@ def _solve_user(user: Record, prior: Any, observed: int) -> None:
 
 
 @kernel
-def _solve_item(item: Record) -> None:
+def _solve_item(item: Record, expected: Any) -> None:
     """v is what the item's rewards add to those `expected` from μ and Wx, which its `moment` includes."""
     total = scratch_like(item.moment)
-    multiply(item.gram, item.expected, total)
+    multiply(item.gram, expected, total)
     for i in range(len(total)):
         total[i] = item.moment[i] - total[i]
     multiply(item.inverse, total, item.hidden)
 
 
 @kernel
-def _invert_and_solve_item(item: Record) -> None:
-    _invert_penalised(item, 1, item.penalty[0], item.penalty[1])
-    _solve_item(item)
+def _follow_shared(shared: Record, item: Record, expected: Any) -> None:
+    """Set `expected` to Wx plus μ in its first entry, and solve the item under the current penalties."""
+    multiply(shared.weights, item.features, expected)
+    expected[0] += shared.level
+    _invert_penalised(item, 1, shared.penalty[BIAS], shared.penalty[TASTE])
+    _solve_item(item, expected)
 
 
 @kernel
@@ -268,8 +269,8 @@ def _learn_scales(
     for i in range(1, len(item.hidden)):
         taste_slope -= item_gain[i] * item.hidden[i]
     _learn_penalty(shared, USER, user.penalty[0], user_slope, error, weight)
-    _learn_penalty(shared, BIAS, item.penalty[0], -item_gain[0] * item.hidden[0], error, weight)
-    _learn_penalty(shared, TASTE, item.penalty[1], taste_slope, error, weight)
+    _learn_penalty(shared, BIAS, shared.penalty[BIAS], -item_gain[0] * item.hidden[0], error, weight)
+    _learn_penalty(shared, TASTE, shared.penalty[TASTE], taste_slope, error, weight)
 
 
 @kernel
@@ -285,7 +286,7 @@ def _learn_means(
     shared: Record, user: Record, item: Record, traits: Any, user_gain: Any, error: float, weight: float
 ) -> None:
     """Add the event to the regressions for μ and W, as far as the item and the user still lean on their priors."""
-    share = item.penalty[0] * item.inverse[0, 0]
+    share = shared.penalty[BIAS] * item.inverse[0, 0]
     shared.level_gram += weight * share * share
     shared.level_moment += weight * share * (share * shared.level + error)
 
@@ -309,6 +310,15 @@ def _learn_means(
     add_outer(shared.gram, pull, weight)
     add_outer(shared.inverse, gain, -weight / (1.0 + variance))
     _learn_penalty(shared, SHARED, shared.weights_penalty, slope, error, weight)
+
+
+@kernel
+def _solve_merged(settings: Record, shared: Record) -> None:
+    """Solve the shared record once for each merge, however many items ask."""
+    if shared.merged_at != shared.updates:
+        shared.merged_at = shared.updates
+        _solve_scalars(settings, shared)
+        _solve_weights(shared)
 
 
 @rare_kernel

@@ -9,7 +9,7 @@ from banditlib.errors import BanditError
 from banditlib.policies.base import Policy
 from banditlib.settings import suggestion
 
-DEFAULT_POLICY = "hlinucb"
+DEFAULT_POLICY = "hlinucb-pooled"
 
 
 @cache

@@ -1,0 +1,67 @@
+import pyarrow as pa
+import pytest
+
+import banditlib
+from banditlib.config import load_config
+from banditlib.engine.local import LocalRun
+from banditlib.experiments.summary import is_experiment, summarise
+from banditlib.ingestion.base import Format
+from banditlib.ingestion.log_writer import LogWriter
+from banditlib.ingestion.parts import PARTS_TYPE, to_parts
+from banditlib.storage.listing import Source
+from banditlib.storage.snapshot import open_table
+from banditlib.storage.tables import Tables
+from tests.experiments.trials import small_simulation, summary_of
+from tests.logs import stored
+from tests.worlds import random_world
+
+
+def test_trials_on_spark_equal_those_in_process_and_a_rerun_replaces_them(spark, tmp_path):
+    finals = {"figure": "finals", "max_seeds": 2, "policies": {"linucb": {"alpha": [0.01, 1]}, "random": {}}}
+    file = small_simulation(studies={"sweep": finals | {"x": "alpha"}, "ranking": finals})
+
+    returned = banditlib.experiment(file, tmp_path)
+
+    assert is_experiment(tmp_path)
+    assert returned == summarise(tmp_path) == summary_of(file)
+    assert sorted(path.name for path in (tmp_path / "figures").iterdir()) == ["main.png", "ranking.png", "sweep.png"]
+
+    banditlib.experiment(file, tmp_path, policies=["random"], overrides={"seed": 5})
+
+    assert summarise(tmp_path) == summary_of(file, policies=["random"], overrides={"seed": 5})
+    assert open_table(str(tmp_path), "curves").count_rows() == 50
+    assert [path.name for path in (tmp_path / "figures").iterdir()] == ["main.png"]
+
+
+def test_a_trials_error_reaches_the_caller_as_it_is_and_nothing_is_written(spark, tmp_path):
+    with pytest.raises(banditlib.BanditError, match=r"^the log has 2 day"):
+        banditlib.experiment({"dataset": "clicks", "data": {"training_days": 2}}, tmp_path)
+
+    assert not is_experiment(tmp_path)
+
+
+def test_a_stored_simulation_is_learnt_on_spark_as_it_is_in_process(spark, tmp_path):
+    items, events = random_world(2, count=900, users=9, simulated=True)
+    settings = {"shards": 3, "window": 200, "tasks": 2, "policies": {"hlinucb-pooled": {}}}
+
+    class Simulated(Format):
+        def fit(self, sources):
+            return {}
+
+        def parse(self, segments, encoding):
+            return spark.createDataFrame(pa.Table.from_batches(to_parts(0, [items, events])), PARTS_TYPE)
+
+    config = load_config(settings)
+    log = LogWriter(Tables(spark, str(tmp_path / "log")), Simulated(spark, config), {"clusters": config.clusters})
+    log.add([Source("simulation", size=1, modified=0)])
+    local = LocalRun(config, items)
+    local.feed(events)
+
+    banditlib.replay(tmp_path / "log", tmp_path / "run", config=settings)
+
+    assert stored(tmp_path / "run", "metrics").equals(local.metrics)
+    for table, key, records in (("user_state", "user_id", local.users), ("item_state", "item_id", local.items)):
+        found = {row[key]: row["state"] for row in stored(tmp_path / "run", table).to_pylist()}
+        assert found == {id_: record.tobytes() for id_, record in records("hlinucb-pooled").items()}
+    with pytest.raises(banditlib.BanditError, match="holds a run or a log"):
+        banditlib.experiment(small_simulation(), tmp_path / "run")
