@@ -18,7 +18,7 @@ from banditlib.formats.records import Reject
 from banditlib.formats.table import order, text
 from banditlib.formats.table.columns import Raw, log_columns
 from banditlib.formats.table.encoding import ONE_USER, UNIFORM_ASSUMED, UNLISTED_ITEM
-from banditlib.formats.table.features import MISSING_FEATURE, RARE_CATEGORY, encode_user
+from banditlib.formats.table.features import ALIKE_CATEGORIES, MISSING_FEATURE, RARE_CATEGORY, encode_user
 from banditlib.formats.table.files import read_text
 from banditlib.formats.table.local import read_log
 from banditlib.formats.table.settings import TableSettings
@@ -348,6 +348,13 @@ def test_numbers_with_units_are_not_taken_for_categories_unless_the_settings_say
     assert len(read(content, user_features="x").rejects) == 3
     log = read(content, user_features="x", categorical="x", max_categories=1)
     assert log.encoding["user_columns"] == [{"name": "x", "categories": ["$6"]}]
+
+
+def test_categories_that_read_the_same_are_one_and_near_misses_are_noticed():
+    rows = clicks(5).assign(device=["é tv", "e\u0301\xa0tv ", "phone", "Phone.", "phone"])
+    log = read_log([rows], load_config(FEATURES))
+    assert log.encoding["user_columns"][1]["categories"] == ["Phone.", "phone", "é tv"]
+    assert log.notices == [(ALIKE_CATEGORIES, "device: 'Phone.' and 'phone'", 2)]
 
 
 def test_features_wider_than_the_limit_are_refused(read):

@@ -1,5 +1,6 @@
 """Feature columns as vectors: a constant 1, then numbers standardised and categories one-hot."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ MAX_WIDTH = 256
 MAX_RAW_FEATURE = 1e15
 MISSING_FEATURE = "a feature had no value, and counted as its mean or as no category"
 RARE_CATEGORY = "a value was not among its feature's commonest at the start of the log, and counted as no category"
+ALIKE_CATEGORIES = "categories that differ only in letter case or a full stop were kept apart"
 
 # {"name", "mean", "scale"} or {"name", "categories"}, as the log stores it.
 Feature = dict[str, Any]
@@ -51,7 +53,7 @@ def _fit(key: str, text: pa.Array, settings: TableSettings) -> Feature:
             if not len(usable) or usable.min() == usable.max():
                 return {"name": name, "mean": float(usable[0]) if len(usable) else 0.0, "scale": 1.0}
             return {"name": name, "mean": float(usable.mean()), "scale": float(usable.std()) or 1.0}
-    counts = Counter(text.drop_null().to_pylist())
+    counts = Counter(_as_categories(text).drop_null().to_pylist())
     commonest = sorted(counts, key=lambda value: (-counts[value], value))[: settings.max_categories]
     return {"name": name, "categories": sorted(commonest)}
 
@@ -66,7 +68,7 @@ def feature_faults(features: Sequence[Feature], columns: Columns) -> Iterator[tu
         if "mean" in feature:
             name, text = feature["name"], columns[FEATURE + feature["name"]]
             numbers = as_numbers(text)
-            advice = "see table.decimal and table.categorical"
+            advice = "no units or thousands marks; see table.decimal and table.categorical"
             yield np.isnan(numbers) & ~_lacks_number(text), f"the feature '{name}' is not a number ({advice})", text
             far = np.abs(numbers - feature["mean"]) > MAX_FEATURE * feature["scale"]
             yield far | (np.abs(numbers) > MAX_RAW_FEATURE), f"the feature '{name}' is too large", text
@@ -95,6 +97,17 @@ def feature_notices(features: Sequence[Feature], columns: Columns) -> Iterator[N
         for message, count in ((MISSING_FEATURE, missing), (RARE_CATEGORY, rare)):
             if count:
                 yield Notice(message, name, count)
+        if "categories" in feature:
+            yield from _alike_categories(feature, text)
+
+
+def _alike_categories(feature: Feature, text: pa.Array) -> Iterator[Notice]:
+    """They may be slips of typing or true codes, such as "m" and "M", so they are not merged."""
+    first_spellings: dict[str, str] = {}
+    for place, category in enumerate(feature["categories"]):
+        first = first_spellings.setdefault(category.casefold().rstrip("."), category)
+        if first != category and (count := int((_category_places(feature, text) == place).sum())):
+            yield Notice(ALIKE_CATEGORIES, f"{feature['name']}: '{first}' and '{category}'", count)
 
 
 def encode_user(encoding: Mapping[str, Any], values: Mapping[str, Any]) -> np.ndarray:
@@ -112,5 +125,12 @@ def _lacks_number(text: pa.Array) -> np.ndarray:
     return as_mask(text.is_null()) | matching(text, _NO_NUMBER)
 
 
+def _as_categories(text: pa.Array) -> pa.Array:
+    """Texts that read the same are one category, whatever their spacing or Unicode form."""
+    encoded = text.dictionary_encode()
+    forms = [" ".join(unicodedata.normalize("NFKC", value).split()) or None for value in encoded.dictionary.to_pylist()]
+    return pa.array(forms, pa.string()).take(encoded.indices)
+
+
 def _category_places(feature: Feature, text: pa.Array) -> np.ndarray:
-    return pc.index_in(text, pa.array(feature["categories"], pa.string())).fill_null(-1).to_numpy()
+    return pc.index_in(_as_categories(text), pa.array(feature["categories"], pa.string())).fill_null(-1).to_numpy()
