@@ -43,7 +43,7 @@ class TableFormat(Format):
 
     def sources(self, inputs: Sequence[str]) -> list[Source]:
         """The items table may lie in the same folder as the log."""
-        return self._sources.find(inputs, {source.path for source in self._item_files()}) + self._frames
+        return self._sources.find(inputs, {source.path for source in self.item_files()}) + self._frames
 
     def segments(self, sources: list[Source]) -> list[list[Source]]:
         surveys = self._survey(sources)
@@ -64,16 +64,21 @@ class TableFormat(Format):
         start = start_of_log(
             [tasks.load_table(part["block"]) for part in self._sources.collect(jobs if total.rows else {})]
         )
-        catalogue = self._catalogue()
+        catalogue = self.catalogue()
         if start and catalogue and not pc.any(pc.is_in(start["item_id"], catalogue.ids)).as_py():
             raise BanditError(
                 f"{catalogue.name} lists none of the items that the log starts with: "
                 f"it has ids such as '{catalogue.ids[0]}', and the log such as '{start['item_id'][0]}'"
             )
-        return fit_encoding(start, catalogue, self._settings, self.config.clusters)
+        encoding = fit_encoding(start, catalogue, self._settings, self.config.clusters)
+        return encoding | {"has_candidates": total.entries > 0}
 
     def parse(self, segments: Mapping[int, list[Source]], encoding: Encoding) -> DataFrame:
         surveys = self._survey([source for sources in segments.values() for source in sources])
+        expected = encoding.get("has_candidates")  # An encoding taken over from another run may not say.
+        for source, found in surveys.items():
+            if (found.shown and expected is True) or (found.entries and expected is False):
+                raise BanditError(f"{source.path}: either all of a log has a column of candidates, or none of it")
         listed, stored = self._listed(encoding), self._log.collect("items", ITEMS)
         plans, task_count = [], 0
         jobs: dict[Source, Job] = {}
@@ -125,17 +130,17 @@ class TableFormat(Format):
             self._surveys[new[part["segment"]]].add(tasks.load_survey(part))
         return {source: self._surveys[source] for source in sources}
 
-    def _item_files(self) -> list[Source]:
+    def item_files(self) -> list[Source]:
         return self._item_sources.find([self._items]) if isinstance(self._items, str) else self._item_frame
 
-    def _catalogue(self) -> Catalogue | None:
+    def catalogue(self) -> Catalogue | None:
         if self._items is None:
             return None
         job = Job(0, partial(tasks.table_parts, item_rows))
-        parts = self._item_sources.collect(dict.fromkeys(self._item_files(), job))
+        parts = self._item_sources.collect(dict.fromkeys(self.item_files(), job))
         name = self._items if isinstance(self._items, str) else "the items DataFrame"
         return Catalogue(name, [tasks.load_table(part["block"]) for part in parts])
 
     def _listed(self, encoding: Encoding) -> Items | None:
-        catalogue = self._catalogue()
+        catalogue = self.catalogue()
         return catalogue.encode(encoding["item_columns"]) if catalogue else None
