@@ -74,7 +74,8 @@ def _summarise(run: Run, choose_share: float) -> dict[str, Any]:
     }
     if metrics.empty:
         summary["policies"] = dict.fromkeys(settings["policies"], _UNEVALUATED)
-        summary["warnings"].append("No event has been evaluated yet: all of them fall within pretrain_days.")
+        cause = "all of them fall within pretrain_days" if summary["events"] else "none has arrived"
+        summary["warnings"].append(f"No event has been evaluated yet: {cause}.")
         return summary
 
     pairs, points, found = pair_sums(run), sweeps.grid_points(settings["policies"]), totals(metrics)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
@@ -120,6 +121,6 @@ def test_the_documented_sql_reads_what_open_run_reads(spark, copy):
 
 def test_every_stored_column_is_documented():
     page = TABLES_PAGE.read_text()
-    tables = (schemas.EVENTS, schemas.ITEMS, schemas.REJECTS, schemas.SEGMENTS, schemas.PROGRESS)
-    columns = {name for table in (*tables, schemas.USER_STATE, schemas.ITEM_STATE, METRICS) for name in table.names}
+    tables = [METRICS, *(value for value in vars(schemas).values() if isinstance(value, pa.Schema))]
+    columns = {name for table in tables for name in table.names}
     assert {name for name in columns if f"`{name}`" not in page} == set()

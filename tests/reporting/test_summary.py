@@ -2,11 +2,13 @@ import json
 import re
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 import banditlib
 from banditlib import BanditError
 from banditlib.cli import main
+from banditlib.experiments.trials import RESULTS
 from banditlib.reporting.text import render
 from tests.reporting.edits import change, read, with_column, write
 
@@ -114,3 +116,15 @@ def test_a_run_that_is_still_pretraining_says_so(copy, tmp_path):
 def test_an_unwritable_page_is_an_error(swept, tmp_path):
     with pytest.raises(BanditError, match="cannot write the report"):
         banditlib.report(swept, html=tmp_path)
+
+
+def test_an_experiment_is_reported_with_its_figures(tmp_path):
+    trial = {"study": "main", "policy": "linucb", "settings": "{}", "metric": "regret", "events": 9, "title": "a < b"}
+    rows = [trial | {"seed": seed, "row": seed, "value": 10.0 * seed} for seed in (1, 2, 3)]
+    write(tmp_path, "results", pa.Table.from_pylist(rows, RESULTS))
+    (tmp_path / "figures").mkdir()
+    (tmp_path / "figures" / "main.png").write_bytes(b"PNG")
+    summary = banditlib.report(tmp_path, html=tmp_path / "page.html")
+    assert summary["policies"]["linucb"]["regret"] == 20
+    assert "linucb  20.000" in render(summary)
+    assert all(part in (tmp_path / "page.html").read_text() for part in ("a &lt; b", "data:image/png;base64,UE5H"))

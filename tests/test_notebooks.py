@@ -1,0 +1,51 @@
+"""The notebooks run in this process, which saves each a JVM of its own."""
+
+import shutil
+from pathlib import Path
+
+import nbformat
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+# What each must print, and how many plots it must show.
+EXPECTED = {
+    "1-ctr-ratios.ipynb": ("600,000 synthetic events, 0 rejected", 4),
+    "2-learnt-model.ipynb": ("items and 40 users", 1),
+    "3-your-own-log.ipynb": ("Importance weights", 2),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Shared, so that the second notebook finds the first one's run."""
+    folder = tmp_path_factory.mktemp("notebooks")
+    shutil.copy(NOTEBOOKS / "example.toml", folder)
+    return folder
+
+
+@pytest.fixture
+def shell(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("IPYTHONDIR", str(folder))
+    shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
+    yield shell
+    shell.restore_sys_module_state()
+    InteractiveShell.clear_instance()
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in NOTEBOOKS.glob("*.ipynb")))
+def test_notebook_is_stored_clean_and_runs(spark, shell, capsys, name):
+    notebook = nbformat.read(NOTEBOOKS / name, as_version=4)
+    nbformat.validate(notebook)
+    shown = []
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            assert (cell.outputs, cell.execution_count) == ([], None)
+            outcome = shell.run_cell(cell.source)
+            outcome.raise_error()
+            shown += shell.display_formatter.format(outcome.result)[0]
+    printed, plots = EXPECTED[name]
+    assert printed in capsys.readouterr().out
+    assert shown.count("image/png") == plots
