@@ -21,6 +21,7 @@ __all__ = [
     "experiment",
     "generate",
     "ingest",
+    "learn",
     "load_model",
     "open_run",
     "replay",

@@ -38,12 +38,22 @@ def _ingest(options: argparse.Namespace) -> None:
 
 
 def _replay(options: argparse.Namespace) -> None:
-    stop = threading.Event()
-    if options.follow:
-        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    stop = _stop_on_sigterm() if options.follow else None
     shared = _input_options(options) | _spark_options(options)
     banditlib.replay(options.inputs, options.out, policies=options.policy, follow=options.follow, stop=stop, **shared)
     _show_finished(options.out)
+
+
+def _learn(options: argparse.Namespace) -> None:
+    banditlib.learn(
+        options.config, options.out, drain=options.drain, stop=_stop_on_sigterm(), **_spark_options(options)
+    )
+
+
+def _stop_on_sigterm() -> threading.Event:
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    return stop
 
 
 def _experiment(options: argparse.Namespace) -> None:
@@ -116,6 +126,10 @@ def _parser() -> argparse.ArgumentParser:
 
     replay = command("replay", _replay, "evaluate policies on files or an ingested log", reading, spark, choosing)
     replay.add_argument("--follow", action="store_true", help="keep watching for new input")
+
+    learn = command("learn", _learn, "learn from live traffic until stopped", spark)
+    learn.add_argument("--config", required=True, metavar="FILE", help="a TOML configuration with a [live] section")
+    learn.add_argument("--drain", action="store_true", help="learn what is there now, and stop")
 
     experiment = command("experiment", _experiment, "run one of the paper's experiments", spark, choosing)
     experiment.add_argument("file", metavar="FILE")

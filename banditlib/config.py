@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from banditlib.errors import BanditError
 from banditlib.events import BUCKETS
 from banditlib.formats.table.settings import TableSettings
+from banditlib.live.settings import LiveSettings
 from banditlib.policies.base import Policy
 from banditlib.policies.registry import DEFAULT_POLICY, find_policy
 from banditlib.settings import Settings
@@ -56,6 +57,19 @@ class Config(Settings):
     tasks: int | None = Field(None, ge=1)
     commit_events: int = Field(25_000_000, ge=1)
     poll_seconds: float = Field(5.0, gt=0)
+    upkeep_commits: int = Field(50, ge=1)
+    keep_seconds: float = Field(3600.0, ge=0)
+
+    start_from: str | None = None
+    live: LiveSettings | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _learn_from_all_live_traffic(cls, values: Any) -> Any:
+        """These go with the `[live]` section and not the command, so one file also replays what was recorded."""
+        if isinstance(values, Mapping) and values.get("live") is not None:
+            return {"learn_from": "all", "doubly_robust": False, **values}
+        return values
 
     @field_validator("seed", mode="before")
     @classmethod

@@ -12,15 +12,16 @@ from banditlib.errors import BanditError
 from banditlib.formats.table.files import is_table
 from banditlib.formats.table.settings import OPEN_BANDIT_ITEMS
 from banditlib.ingestion.base import Format
-from banditlib.ingestion.log import LogWriter
+from banditlib.ingestion.log_writer import LogWriter
 from banditlib.ingestion.table import TableFormat
 from banditlib.ingestion.table_sources import is_frame, snapshot_files
 from banditlib.ingestion.yahoo import YahooFormat
 from banditlib.settings import suggestion
 from banditlib.storage.listing import Source, children, exists, matches
+from banditlib.storage.locks import sole_writer
 from banditlib.storage.paths import PathLike, normalise
 from banditlib.storage.session import spark_session, start_spark
-from banditlib.storage.tables import Tables, sole_writer
+from banditlib.storage.tables import Tables
 
 if TYPE_CHECKING:
     import pandas
@@ -134,7 +135,7 @@ def ingest(
     settings, root = load_config(config, overrides), normalise(out)
     given = Inputs(inputs, format, items, master)
     given.require()
-    with sole_writer(root), spark_session(master) as spark:
+    with sole_writer(root, master), spark_session(master) as spark:
         log = given.open(Tables(spark, root), settings, progress)
         log.add(given.sources())
     totals = {key: sum(row[key] for row in log.segments) for key in ("events", "rejected")}

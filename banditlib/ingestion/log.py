@@ -1,8 +1,7 @@
 """A log: the tables `events`, `items` and `rejects`, made whole by a row in `segments`."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,158 +10,110 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import from_arrow_schema
 
+from banditlib.config import Config
 from banditlib.errors import BanditError
 from banditlib.events import Items
 from banditlib.formats.records import CHANGED_FEATURES
-from banditlib.ingestion.base import Encoding, Format
+from banditlib.ingestion.base import Encoding
 from banditlib.ingestion.parts import EVENT_PART, REJECT_PART
-from banditlib.ingestion.summary import Summary, summarise
-from banditlib.progress import Progress
+from banditlib.ingestion.summary import Summary
 from banditlib.settings import first_difference
 from banditlib.storage.arrays import to_matrix
-from banditlib.storage.listing import Source
-from banditlib.storage.schemas import EVENTS, FORMAT_VERSION, ITEMS, REJECTS, SEGMENTS
-from banditlib.storage.tables import Tables, computed_once
-from banditlib.storage.watch import finished_tasks
+from banditlib.storage.paths import normalise
+from banditlib.storage.schemas import EVENTS, FORMAT_VERSION, ITEMS, PROGRESS, REJECTS, SEGMENTS
+from banditlib.storage.tables import Tables, restored_error
 
 MAX_ITEMS = 1_000_000
-_SEGMENTS_PER_CORE = 8  # In one commit.
+LOG_TABLES = ("events", "items", "rejects")
 
 
-def read_items(tables: Tables, last_segment: int) -> tuple[Items, np.ndarray]:
-    """A log's items up to a segment, and the segment that first had each."""
+def read_items(tables: Tables, last_segment: int, features: int = 1) -> tuple[Items, np.ndarray]:
+    """A log's items up to a segment, and the segment that first had each. `features` is the width if there is none."""
     rows = tables.collect("items", ITEMS).sort_by([("segment", "ascending"), ("item_id", "ascending")])
     rows = rows.filter(rows["segment"].to_numpy() <= last_segment)
-    return Items(rows["item_id"].combine_chunks(), to_matrix(rows["features"])), rows["segment"].to_numpy()
+    vectors = to_matrix(rows["features"]) if len(rows) else np.empty((0, features))
+    return Items(rows["item_id"].combine_chunks(), vectors), rows["segment"].to_numpy()
 
 
-class LogWriter:
-    def __init__(self, tables: Tables, reader: Format, settings: dict[str, Any], show_progress: bool = False) -> None:
+def check_whole(tables: Tables, segments: list[dict[str, Any]]) -> None:
+    """Refuse a log whose tables lack what its markers promise."""
+    for name, column, promised in (("events", "events", "events"), ("items", "segment", "items")):
+        rows = tables.collect(name, pa.schema(dict.fromkeys(("segment", column), pa.int64())))
+        committed = rows[column].to_numpy()[rows["segment"].to_numpy() < len(segments)]
+        if (committed.sum() if name == "events" else len(committed)) != sum(row[promised] for row in segments):
+            raise restored_error(tables.root, name, "segments")
+
+
+def starting_encoding(tables: Tables, config: Config) -> Encoding | None:
+    """How the run named by `start_from` encodes users and items. Its model makes sense with no other encoding."""
+    if config.start_from is None:
+        return None
+    rows = Tables(tables.spark, normalise(config.start_from)).markers("progress", PROGRESS)
+    if not rows:
+        raise BanditError(f"start_from: {config.start_from} is not a run, or its job has not committed anything yet")
+    return dict(json.loads(rows[0]["encoding"]))
+
+
+class Log:
+    def __init__(self, tables: Tables, settings: dict[str, Any], config: Config) -> None:
         """`settings` are all that decide how input becomes events; a log keeps them for life."""
-        self._tables, self._reader, self._settings, self._show_progress = tables, reader, settings, show_progress
+        self._tables, self._settings = tables, settings
         self.segments = tables.markers("segments", SEGMENTS)
-        self._verified: set[Source] = set()
         self._items: dict[str, np.ndarray] = {}
+        self._new_items: list[dict[str, Any]] = []
+        self.encoding: Encoding | None
         if self.segments:
             if difference := first_difference(json.loads(self.segments[0]["settings"]), settings):
                 raise BanditError(f"{tables.root} was ingested with {difference}; use the same or another --out")
+            check_whole(tables, self.segments)
+            if rejected := sum(row["rejected"] for row in self.segments):
+                kept = tables.read("rejects").where(sql.col("segment") < len(self.segments))
+                if kept.count() != rejected:
+                    raise restored_error(tables.root, "rejects", "segments")
             items, _ = read_items(tables, len(self.segments) - 1)
             self._items = dict(zip(items.ids.to_pylist(), items.features, strict=True))
-        for name in ("events", "items", "rejects"):
+            self.encoding = json.loads(self.segments[0]["encoding"])
+        else:
+            self.encoding = starting_encoding(tables, config)
+        for name in LOG_TABLES:
             tables.discard_from(name, len(self.segments))
 
-    def add(self, sources: Sequence[Source]) -> None:
-        """Ingest the sources that are new. A faulty segment is an error, after those before it are stored."""
-        groups = self._reader.segments(new) if (new := self._new_sources(sources)) else []
-        if not groups:
-            return
-        step = _SEGMENTS_PER_CORE * self._tables.spark.sparkContext.defaultParallelism
-        megabytes = [sum(source.size for source in group) / 1e6 for group in groups]
-        with Progress("Reading", sum(megabytes), "MB", self._show_progress) as bar:
-            for first in range(0, len(groups), step):
-                before, size = sum(megabytes[:first]), sum(megabytes[first : first + step])
-                self._commit(groups[first : first + step], lambda share, a=before, b=size: bar.reach(a + share * b))  # type: ignore[misc]
-                bar.reach(before + size)
-
-    def _new_sources(self, sources: Sequence[Source]) -> list[Source]:
-        stored = {file["name"]: (row, file) for row in self.segments for file in row["files"]}
-        by_name = {source.name: source for source in sources}
-        touched = {}
-        for source in sources:
-            row, file = stored.get(source.name, (None, None))
-            if row and file and (file["size"], file["modified"]) != (source.size, source.modified):  # noqa: SIM102
-                if source not in self._verified:
-                    touched[row["segment"]] = [by_name[f["name"]] for f in row["files"] if f["name"] in by_name]
-        if touched:
-            # A copied or gunzipped file is still the same input, which only its events can show.
-            with self._parsed(touched, self._stored_encoding(), lambda share: None) as (_, summaries):
-                for number, summary in summaries.items():
-                    summary.raise_failure()
-                    if summary.checksum != self.segments[number]["checksum"]:
-                        raise BanditError(
-                            f"{summary.label} differs from the {self.segments[number]['name']} that "
-                            f"{self._tables.root} already holds; restore it, or use another --out"
-                        )
-                    self._verified.update(touched[number])
-        return [source for source in sources if source.name not in stored]
-
-    def _stored_encoding(self) -> Encoding:
-        return dict(json.loads(self.segments[0]["encoding"]))
-
-    @contextmanager
-    def _parsed(
-        self, segments: dict[int, list[Source]], encoding: Encoding, on_share: Callable[[float], None]
-    ) -> Iterator[tuple[DataFrame, dict[int, Summary]]]:
-        labels = {number: _label([source.path for source in group]) for number, group in segments.items()}
-        with computed_once(self._reader.parse(segments, encoding)) as parts:
-            notes = parts.where(~sql.col("kind").isin(EVENT_PART, REJECT_PART)).drop("context")
-            with finished_tasks(self._tables.spark, on_share):
-                collected = notes.toArrow()
-            yield parts, summarise(labels, collected)
-
-    def _commit(self, groups: list[list[Source]], on_share: Callable[[float], None]) -> None:
-        first = len(self.segments)
-        encoding = self._stored_encoding() if first else self._reader.fit(groups[0])
-        rows: list[dict[str, Any]] = []
-        new_items: list[dict[str, Any]] = []
-        with self._parsed(dict(enumerate(groups, first)), encoding, on_share) as (parts, summaries):
-            try:
-                for number, summary in summaries.items():
-                    summary.check(self._reader.config.max_reject_share)
-                    row = self._describe(number, groups[number - first], summary, encoding)
-                    self._check_order(row, summary.label, self.segments + rows)
-                    new_items += self._add_items(number, summary)
-                    rows.append(row | summary.facts())
-            finally:
-                if rows:
-                    self._write(parts.where(sql.col("segment") < first + len(rows)), new_items, rows)
-
-    def _describe(self, number: int, group: list[Source], summary: Summary, encoding: Encoding) -> dict[str, Any]:
+    def describe(self, number: int, summary: Summary, encoding: Encoding) -> dict[str, Any]:
+        """Most of a segment's marker. Its new items are held for `write`."""
+        unseen = sorted(summary.items.keys() - self._items.keys())
+        if len(self._items) + len(unseen) > MAX_ITEMS:
+            raise BanditError(f"{summary.label} takes the log past the limit of {MAX_ITEMS:,} items")
+        for item_id, features in summary.items.items():
+            if not np.array_equal(features, self._items.setdefault(item_id, features)):
+                summary.notices[CHANGED_FEATURES, item_id] += 0
+        self._new_items += [{"segment": number, "item_id": id_, "features": self._items[id_]} for id_ in unseen]
+        if not number:
+            self.encoding = {"item_features": len(next(iter(self._items.values()), ()))} | encoding
         return summary.facts() | {
             "segment": number,
             "format_version": FORMAT_VERSION,
-            "name": _label([source.name for source in group]),
-            "files": [{"name": source.name, "size": source.size, "modified": source.modified} for source in group],
-            "encoding": None if number else json.dumps(encoding | {"user_features": summary.user_features}),
+            "items": len(unseen),
+            "encoding": None if number else json.dumps(self.encoding),
             "settings": None if number else json.dumps(self._settings),
         }
 
-    def _check_order(self, row: dict[str, Any], label: str, earlier: list[dict[str, Any]]) -> None:
-        for other in earlier:
-            if other["checksum"] == row["checksum"]:
-                raise BanditError(f"{label} holds the same events as {other['name']}, which is already in the log")
-        if earlier and (cause := self._reader.older(row, earlier[-1])):
-            raise BanditError(
-                f"{label} is older than {earlier[-1]['name']}, which is already in the log ({cause}); "
-                "give all files to a new --out, or leave this one out"
-            )
-
-    def _add_items(self, number: int, summary: Summary) -> list[dict[str, Any]]:
-        if len(self._items.keys() | summary.items.keys()) > MAX_ITEMS:
-            raise BanditError(f"{summary.label} takes the log past the limit of {MAX_ITEMS:,} items")
-        new = []
-        for item_id, features in sorted(summary.items.items()):
-            if item_id not in self._items:
-                self._items[item_id] = features
-                new.append({"segment": number, "item_id": item_id, "features": features})
-            elif not np.array_equal(features, self._items[item_id]):
-                summary.notices[CHANGED_FEATURES, item_id] += 0
-        return new
-
-    def _write(self, parts: DataFrame, items: list[dict[str, Any]], rows: list[dict[str, Any]]) -> None:
-        tables = self._tables
-        tables.append("events", parts.where(sql.col("kind") == EVENT_PART).select(*EVENTS.names))
-        if items:
-            tables.append("items", pa.Table.from_pylist(items, ITEMS))
-        if any(row["rejected"] for row in rows):
-            note = sql.from_json("note", from_arrow_schema(REJECTS.remove(0))).alias("note")
-            rejects = parts.where(sql.col("kind") == REJECT_PART).select("segment", note).select("segment", "note.*")
-            tables.append("rejects", rejects)
-        elif not tables.exists("rejects"):
-            tables.append("rejects", REJECTS.empty_table())
-        tables.append("segments", pa.Table.from_pylist(rows, SEGMENTS))
+    def write(
+        self, parts: DataFrame, rows: list[dict[str, Any]], others: Mapping[str, DataFrame] | None = None
+    ) -> None:
+        """Commit segments: their parts and rows for any `others` tables, and then their markers."""
+        note = sql.from_json("note", from_arrow_schema(REJECTS.remove(0))).alias("note")
+        rejects = parts.where(sql.col("kind") == REJECT_PART).select("segment", note).select("segment", "note.*")
+        data: dict[str, DataFrame | pa.Table] = dict(others or {})
+        for name, counted, content, schema in (
+            ("events", "events", parts.where(sql.col("kind") == EVENT_PART).select(*EVENTS.names), EVENTS),
+            ("items", "items", pa.Table.from_pylist(self._new_items, ITEMS), ITEMS),
+            ("rejects", "rejected", rejects, REJECTS),
+        ):
+            if any(row[counted] for row in rows):
+                data[name] = content
+            elif not self.segments:
+                data[name] = schema.empty_table()
+        self._tables.append_all(data)
+        self._tables.append("segments", pa.Table.from_pylist(rows, SEGMENTS))
         self.segments += rows
-
-
-def _label(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+        self._new_items = []

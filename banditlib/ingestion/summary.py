@@ -44,6 +44,9 @@ class Summary:
     def user_features(self) -> int:
         return int(self._chunks("user_features")[0])
 
+    def _time(self, pick: Any, key: str) -> datetime | None:
+        return EPOCH + timedelta(microseconds=pick(self._chunks(key))) if self.events else None
+
     @property
     def checksum(self) -> int:
         items = sum(zlib.crc32(item_id.encode() + row.tobytes()) for item_id, row in self.items.items())
@@ -80,10 +83,10 @@ class Summary:
             "events": self.events,
             "rejected": self.rejected,
             "logged_reward": math.fsum(self._chunks("logged_reward")),
-            "first_time": EPOCH + timedelta(microseconds=min(self._chunks("first_time"))),
-            "last_time": EPOCH + timedelta(microseconds=max(self._chunks("last_time"))),
-            "min_propensity": min(self._chunks("min_propensity")),
-            "max_propensity": max(self._chunks("max_propensity")),
+            "first_time": self._time(min, "first_time"),
+            "last_time": self._time(max, "last_time"),
+            "min_propensity": min(self._chunks("min_propensity"), default=None),
+            "max_propensity": max(self._chunks("max_propensity"), default=None),
             "checksum": self.checksum,
             "notices": notices,
         }

@@ -28,8 +28,8 @@ def matches(spark: Callable[[], SparkSession], pattern: str) -> list[Source]:
     if is_local(pattern):
         paths = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
         return [_local(Path(path)) for path in paths]
-    path = _hadoop_path(spark(), pattern)
-    return [_remote(status) for status in _file_system(spark(), path).globStatus(path) or ()]
+    path = hadoop_path(spark(), pattern)
+    return [_remote(status) for status in file_system(spark(), path).globStatus(path) or ()]
 
 
 def children(spark: Callable[[], SparkSession], folder: str) -> list[Source]:
@@ -37,16 +37,16 @@ def children(spark: Callable[[], SparkSession], folder: str) -> list[Source]:
     if is_local(folder):
         found = [_local(path) for path in Path(folder).iterdir() if not path.name.startswith(".")]
     else:
-        path = _hadoop_path(spark(), folder)
-        found = [_remote(status) for status in _file_system(spark(), path).listStatus(path)]
+        path = hadoop_path(spark(), folder)
+        found = [_remote(status) for status in file_system(spark(), path).listStatus(path)]
     return [source for source in found if not source.name.startswith((".", "_"))]
 
 
 def exists(spark: Callable[[], SparkSession], path: str) -> bool:
     if is_local(path):
         return Path(path).exists()
-    remote = _hadoop_path(spark(), path)
-    return bool(_file_system(spark(), remote).exists(remote))
+    remote = hadoop_path(spark(), path)
+    return bool(file_system(spark(), remote).exists(remote))
 
 
 def list_files(spark: Callable[[], SparkSession], inputs: Sequence[str]) -> list[Source]:
@@ -75,9 +75,9 @@ def _remote(status: Any) -> Source:
     return Source(status.getPath().toString(), status.getLen(), status.getModificationTime(), status.isDirectory())
 
 
-def _hadoop_path(spark: Any, path: str) -> Any:
+def hadoop_path(spark: Any, path: str) -> Any:
     return spark._jvm.org.apache.hadoop.fs.Path(path)
 
 
-def _file_system(spark: Any, path: Any) -> Any:
+def file_system(spark: Any, path: Any) -> Any:
     return path.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf())

@@ -38,6 +38,12 @@ SEGMENT_FACTS = {
 SEGMENTS = pa.schema(
     SEGMENT_FACTS
     | {"files": pa.list_(pa.struct({"name": _TEXT, "size": _COUNT, "modified": _COUNT})), "settings": _TEXT}
+    | {"items": _COUNT, "stream": _TEXT}
+)
+MESSAGES = pa.schema(
+    {"segment": _COUNT, "time": _TIME, "event_id": _TEXT, "is_reward": pa.bool_(), "file": _TEXT, "line": _COUNT}
+    | {"reward": _NUMBER, "user_id": _TEXT, "item_id": _TEXT, "propensity": _NUMBER}
+    | {"candidates": pa.list_(_TEXT), "features": pa.list_(_TEXT)}
 )
 
 _PAIR = {"policy": _TEXT, "other": _TEXT, "weight2": _NUMBER, "weight2_reward": _NUMBER, "weight2_reward2": _NUMBER}
@@ -50,6 +56,8 @@ PROGRESS = pa.schema(
         "shared_state": pa.list_(pa.struct({"policy": _TEXT, "state": _BYTES})),
         "committed_at": _TIME,
         "seconds": _NUMBER,
+        "events_per_second": _NUMBER,
+        "lag_seconds": _NUMBER,
     }
 )
 USER_STATE = pa.schema(

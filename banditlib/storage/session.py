@@ -4,8 +4,9 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from py4j.protocol import Py4JError, Py4JJavaError
@@ -15,9 +16,10 @@ from pyspark.java_gateway import launch_gateway
 from pyspark.sql import SparkSession
 
 from banditlib.errors import BanditError
-from banditlib.storage.jars import DELTA_PACKAGE, delta_jars, require_java
+from banditlib.storage.jars import DELTA_PACKAGE, delta_jars, kafka_jars, require_java
 
 _DELTA_EXTENSION = "io.delta.sql.DeltaSparkSessionExtension"
+SPARK_ERRORS = (PySparkException, Py4JError, ConnectionError)
 _LOG_LEVEL = "BANDITLIB_SPARK_LOG"
 
 # For a session that banditlib creates, unless spark-submit or spark-defaults.conf says otherwise.
@@ -46,7 +48,7 @@ def spark_session(master: str | None = None) -> Iterator[SparkSession]:
         spark = start_spark(master)
         with session_settings(spark, _WHILE_RUNNING):
             yield spark
-    except (PySparkException, Py4JError, ConnectionError) as error:
+    except SPARK_ERRORS as error:
         raise BanditError(f"Spark failed: {root_cause(error)} ({_LOG_LEVEL}=warn shows its log)") from error
 
 
@@ -117,14 +119,24 @@ def _launch_settings(master: str) -> SparkConf:
 
 def _load_delta(jvm: Any, settings: SparkConf) -> None:
     """Add Delta to a JVM that was started without it, so that spark-submit needs no --packages."""
+    uris = _load_on_driver(jvm, _DELTA_EXTENSION, delta_jars)
+    if uris and not re.fullmatch(r"local(\[.*\])?", settings.get("spark.master", "local") or ""):
+        _add_to_list(settings, "spark.jars", uris)
+
+
+def load_kafka(spark: Any) -> None:
+    for uri in _load_on_driver(spark._jvm, "org.apache.spark.sql.kafka010.KafkaSourceProvider", kafka_jars):
+        spark._jsc.addJar(uri)
+
+
+def _load_on_driver(jvm: Any, class_name: str, jars: Callable[[], list[Path]]) -> list[str]:
     loader = jvm.Thread.currentThread().getContextClassLoader()
-    if loader.getResource(_DELTA_EXTENSION.replace(".", "/") + ".class") is not None:
-        return
-    uris = [jar.as_uri() for jar in delta_jars()]
+    if loader.getResource(class_name.replace(".", "/") + ".class") is not None:
+        return []
+    uris = [jar.as_uri() for jar in jars()]
     for uri in uris:
         loader.addURL(jvm.java.net.URL(uri))
-    if not re.fullmatch(r"local(\[.*\])?", settings.get("spark.master", "local") or ""):
-        _add_to_list(settings, "spark.jars", uris)
+    return uris
 
 
 def _add_to_list(settings: SparkConf, key: str, values: list[str]) -> None:

@@ -1,20 +1,21 @@
 """The Delta tables under one folder. Spark writes them all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from filelock import FileLock, Timeout
-from pyspark import StorageLevel
+from pyspark import StorageLevel, inheritable_thread_target
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from banditlib.errors import BanditError
 from banditlib.storage import listing
+from banditlib.storage.locks import check_still_writer
 from banditlib.storage.paths import for_spark, is_local
 from banditlib.storage.schemas import check_version
 from banditlib.storage.snapshot import open_table
@@ -36,20 +37,32 @@ class Tables:
     def read(self, name: str) -> DataFrame:
         return self.spark.read.format("delta").load(self.location(name))
 
-    def collect(self, name: str, schema: pa.Schema) -> pa.Table:
-        """A small table on the driver, empty if it does not exist. A local one is read without a Spark job."""
+    def collect(self, name: str, schema: pa.Schema, first_segment: int = -1) -> pa.Table:
+        """Some columns of a small table, which may not exist. A local one is read without a Spark job."""
         if not self.exists(name):
             return schema.empty_table()
-        snapshot = open_table(self.root, name) if is_local(self.root) else None
-        return (snapshot.to_table() if snapshot else self.read(name).toArrow()).select(schema.names).cast(schema)
+        if is_local(self.root) and (snapshot := open_table(self.root, name)):
+            return snapshot.to_table(schema.names, pc.field("segment") >= first_segment).cast(schema)
+        return self.read(name).where(sql.col("segment") >= first_segment).select(*schema.names).toArrow().cast(schema)
 
-    def markers(self, name: str, schema: pa.Schema) -> list[dict[str, Any]]:
-        """The rows of `segments` or `progress`, in order."""
-        check_version(self.collect(name, pa.schema([schema.field("format_version")])), self.root)
-        rows = self.collect(name, schema).sort_by("segment").to_pylist()
-        if [row["segment"] for row in rows] != list(range(len(rows))):
+    def markers(self, name: str, schema: pa.Schema, first: int = 0) -> list[dict[str, Any]]:
+        """The rows of `segments` or `progress` from segment `first` on, in order."""
+        if not first:
+            check_version(self.collect(name, pa.schema([schema.field("format_version")])), self.root)
+        rows = self.collect(name, schema, first).sort_by("segment").to_pylist()
+        if [row["segment"] for row in rows] != list(range(first, first + len(rows))):
             raise BanditError(f"{self.root}/{name} skips or repeats a segment: it was edited, or had two writers")
         return rows
+
+    def delta(self, name: str) -> Any:
+        """The JVM's DeltaTable. It takes the path as a value, where SQL would need it quoted."""
+        jvm: Any = self.spark._jvm
+        return jvm.io.delta.tables.DeltaTable.forPath(self.spark._jsparkSession, self.location(name))
+
+    def append_all(self, rows: Mapping[str, DataFrame | pa.Table]) -> None:
+        """Append to several tables at once. Each commit keeps about one core of the driver busy."""
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(inheritable_thread_target(self.spark)(self.append), rows.keys(), rows.values()))
 
     def append(self, name: str, rows: DataFrame | pa.Table) -> None:
         self._write(name, rows, "append")
@@ -63,31 +76,14 @@ class Tables:
             return
         snapshot = open_table(self.root, name) if is_local(self.root) else None
         if snapshot is None or snapshot.count_rows(filter=pc.field("segment") >= segment):
-            jvm: Any = self.spark._jvm
-            table = jvm.io.delta.tables.DeltaTable.forPath(self.spark._jsparkSession, self.location(name))
-            table.delete((sql.col("segment") >= segment)._jc)
+            self.delta(name).delete((sql.col("segment") >= segment)._jc)
 
     def _write(self, name: str, rows: DataFrame | pa.Table, mode: str) -> None:
+        check_still_writer(self.root)
         if isinstance(rows, pa.Table):
+            rows = rows if len(rows) else rows.schema.empty_table()  # PySpark fails on a table with no chunks.
             rows = self.spark.createDataFrame(rows, from_arrow_schema(rows.schema)).coalesce(1)
         rows.write.format("delta").mode(mode).save(self.location(name))
-
-
-@contextmanager
-def sole_writer(root: str) -> Iterator[None]:
-    """Refuse a second writer to a local folder. The system frees the lock however the process ends."""
-    if not is_local(root):
-        yield
-        return
-    try:
-        Path(root).mkdir(parents=True, exist_ok=True)
-        lock = FileLock(Path(root, ".lock")).acquire(timeout=0)
-    except Timeout:
-        raise BanditError(f"another job is writing to {root}; stop it or choose another folder") from None
-    except OSError as error:
-        raise BanditError(f"cannot write to {root}: {error.strerror}") from None
-    with lock:
-        yield
 
 
 @contextmanager
@@ -98,3 +94,10 @@ def computed_once(frame: DataFrame) -> Iterator[DataFrame]:
         yield kept
     finally:
         kept._jdf.queryExecution().analyzed().rdd().unpersist(False)
+
+
+def restored_error(root: str, name: str, marker: str) -> BanditError:
+    return BanditError(
+        f"{root}/{name} does not agree with {marker}: a table was restored, edited or deleted. "
+        "Restore all tables to one moment, or use another --out"
+    )

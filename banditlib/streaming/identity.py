@@ -9,14 +9,8 @@ from banditlib.settings import first_difference
 
 # These decide how input is read or how work is divided, and the log checks its own.
 _NOT_COMPARED = {
-    "policies",
-    "clusters",
-    "max_reject_share",
-    "table",
-    "tasks",
-    "commit_events",
-    "poll_seconds",
-    "report",
+    *("policies", "clusters", "max_reject_share", "table", "live", "report"),
+    *("tasks", "commit_events", "poll_seconds", "upkeep_commits", "keep_seconds", "start_from"),
 }
 
 

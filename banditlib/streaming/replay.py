@@ -5,18 +5,19 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from pyspark.errors import StreamingQueryException
 from pyspark.sql import DataFrame
 
 from banditlib.config import Config, ConfigSource, load_config
 from banditlib.errors import BanditError
 from banditlib.ingestion.inputs import Input, Inputs
-from banditlib.ingestion.log import LogWriter
+from banditlib.ingestion.log_writer import LogWriter
 from banditlib.storage.listing import Source
+from banditlib.storage.locks import sole_writer
 from banditlib.storage.paths import PathLike, normalise
 from banditlib.storage.schemas import SEGMENTS
 from banditlib.storage.session import spark_session
-from banditlib.storage.tables import Tables, sole_writer
+from banditlib.storage.tables import Tables
+from banditlib.streaming.query import Query
 from banditlib.streaming.run_writer import RunWriter
 
 
@@ -42,7 +43,7 @@ def replay(
     settings, root, stop = load_config(config, overrides, policies), normalise(out), stop or threading.Event()
     given = Inputs(inputs, format, items, master)
     given.require(follow)
-    with sole_writer(root), spark_session(master) as spark:
+    with sole_writer(root, master), spark_session(master) as spark:
         run = Tables(spark, root)
         ingested = _ingested_log(given, run, settings)
         stream = _Stream(RunWriter(run, ingested or run, settings, progress), ingested or run, stop)
@@ -93,45 +94,33 @@ class _Stream:
 
     def __init__(self, writer: RunWriter, log: Tables, stop: threading.Event) -> None:
         self._writer, self._log, self._stop = writer, log, stop
-        self._query: Any = None
-        self._failure: Exception | None = None
+        self._query: Query | None = None
 
     def keep_running(self, seconds: float) -> None:
         if self._query is None:
-            self._start(processingTime=f"{max(1, round(seconds * 1000))} milliseconds")
-        elif not self._query.isActive:
-            self._wait(self._query.awaitTermination)
+            self._query = self._start(seconds)
+        else:
+            self._query.ended(within=0.001)
 
     def drain(self) -> None:
         if self._query is not None:
-            self._wait(self._query.processAllAvailable)
-        elif self._start(availableNow=True):
-            self._wait(self._query.awaitTermination)
+            self._query.catch_up()
+        elif query := self._start(None):
+            self._query = query
+            query.ended()
         self.close()
         self._writer.compact()
 
     def close(self) -> None:
-        if self._query is not None and self._query.isActive:
-            self._query.stop()
+        if self._query is not None:
+            self._query.close()
 
-    def _start(self, **trigger: Any) -> bool:
-        if self._log.exists("segments"):
-            source = self._log.spark.readStream.format("delta").load(self._log.location("segments")).select("segment")
-            self._query = source.writeStream.foreachBatch(self._learn).trigger(**trigger).start()
-        return self._query is not None
+    def _start(self, poll_seconds: float | None) -> Query | None:
+        if not self._log.exists("segments"):
+            return None
+        source = self._log.spark.readStream.format("delta").load(self._log.location("segments"))
+        return Query(source.select("segment"), self._learn, poll_seconds)
 
-    def _learn(self, batch: DataFrame, batch_id: int) -> None:
-        try:
-            if segments := [row.segment for row in batch.collect()]:
-                self._writer.learn_through(max(segments), self._stop.is_set)
-        except Exception as error:
-            self._failure = error
-            raise
-
-    def _wait(self, until: Any) -> None:
-        try:
-            until()
-        except StreamingQueryException:
-            if self._failure is not None:
-                raise self._failure from None
-            raise
+    def _learn(self, batch: DataFrame, number: int) -> None:
+        if segments := [row.segment for row in batch.collect()]:
+            self._writer.learn_through(max(segments), self._stop.is_set)

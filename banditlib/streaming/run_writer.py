@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame, Window
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import from_arrow_schema
 
@@ -21,67 +21,81 @@ from banditlib.engine.plan import Plan, Segment
 from banditlib.engine.sums import SUMS, TRAFFIC
 from banditlib.engine.worker import ShardSums
 from banditlib.errors import BanditError
-from banditlib.ingestion.log import read_items
+from banditlib.ingestion.log import LOG_TABLES, check_whole, read_items
 from banditlib.ingestion.summary import EPOCH
 from banditlib.progress import Progress
 from banditlib.storage.arrays import unpack
 from banditlib.storage.schemas import FORMAT_VERSION, ITEM_STATE, PROGRESS, SEGMENT_FACTS, SEGMENTS, USER_STATE
 from banditlib.storage.tables import Tables, computed_once
+from banditlib.storage.upkeep import drop_replaced_state, merge_and_vacuum
 from banditlib.streaming import task as results
 from banditlib.streaming.exchange import PeerLostError, Relay
 from banditlib.streaming.identity import check_log, check_settings, run_settings
+from banditlib.streaming.integrity import check_run
 from banditlib.streaming.partitions import count_tasks, task_input
+from banditlib.streaming.start import copy_model
 from banditlib.streaming.state_rows import saved_state
 from banditlib.streaming.task import RESULTS, Task
 
 _ATTEMPTS = 3
-_COMMITS_PER_COMPACTION = 20
+RUN_TABLES = ("user_state", "item_state", "metrics")
 
 
 class RunWriter:
     def __init__(self, run: Tables, log: Tables, config: Config, show_progress: bool = False) -> None:
         self._run, self._log, self._config, self._show_progress = run, log, config, show_progress
         self._labels = [variant.label for variant in config.variants()]
-        self._learnt = run.markers("progress", PROGRESS)
-        if self._learnt:
-            check_settings(run.root, self._learnt[-1]["settings"], config)
-            check_log(run.root, self._learnt, log.root, log.markers("segments", SEGMENTS))
-        for name in ("user_state", "item_state", "metrics"):
-            run.discard_from(name, len(self._learnt))
+        learnt, segments = run.markers("progress", PROGRESS), log.markers("segments", SEGMENTS)
+        if learnt:
+            check_settings(run.root, learnt[-1]["settings"], config)
+            check_log(run.root, learnt, log.root, segments)
+            check_run(run, learnt, config)
+        if log is not run:
+            check_whole(log, segments)
+        for name in RUN_TABLES:
+            run.discard_from(name, len(learnt))
+        self.learnt = len(learnt)
+        self._commits = sum(row["shared_state"] is not None for row in learnt)
+        self._shared = {entry["policy"]: entry["state"] for entry in learnt[-1]["shared_state"]} if learnt else {}
+        self._encoding = json.loads(learnt[0]["encoding"]) if learnt else {}
+        self._first_events = next((_segment(row) for row in learnt if row["events"]), None)
+        self._events_learnt = sum(row["events"] for row in learnt)
+        self._started = 0.0
 
-    def learn_through(self, last_segment: int, stopping: Callable[[], bool]) -> None:
-        """`progress`, not the stream's checkpoint, says where to start. So a repeated micro-batch learns nothing."""
-        log = self._log.markers("segments", SEGMENTS)
-        pending = log[len(self._learnt) : last_segment + 1]
+    def learn_through(self, last_segment: int, stopping: Callable[[], bool], started: float | None = None) -> None:
+        """`progress`, not a stream's checkpoint, says where to start. So a repeated micro-batch learns nothing."""
+        pending = [
+            row for row in self._log.markers("segments", SEGMENTS, self.learnt) if row["segment"] <= last_segment
+        ]
         if not pending:
             return
-        items, _ = read_items(self._log, 0)
-        user_features = json.loads(log[0]["encoding"])["user_features"]
-        plan = Plan(self._config, items.features.shape[1], user_features, _segment(log[0]))
-        done = 0
+        if not self.learnt:
+            self._encoding = json.loads(pending[0]["encoding"])
+            self._shared = copy_model(self._run, self._config, self._encoding) if self._config.start_from else {}
+        self._first_events = self._first_events or next((_segment(row) for row in pending if row["events"]), None)
+        widths = self._encoding["item_features"], self._encoding["user_features"]
+        plan, done = Plan(self._config, *widths, self._first_events or _segment(pending[0])), 0
         with Progress("Learning", sum(row["events"] for row in pending), "events", self._show_progress) as bar:
             while pending and not stopping():
                 sizes = np.cumsum([row["events"] for row in pending])
                 count = max(1, int((sizes <= self._config.commit_events).sum()))
+                self._started, started = started or time.monotonic(), None
                 self._commit_with_retries(plan, pending[:count], bar, done)
                 pending, done = pending[count:], done + int(sizes[count - 1])
                 bar.reach(done)
-                if self._commits() % _COMMITS_PER_COMPACTION == 0:
-                    self.compact()
+                if self._commits % self._config.upkeep_commits == 0:
+                    self._upkeep()
 
     def compact(self) -> None:
-        """Drop the rows of state that later commits have replaced."""
-        if self._commits() < 2:
-            return
-        for name, key in (("user_state", "user_id"), ("item_state", "item_id")):
-            rows = self._run.read(name)
-            if rows.groupBy("policy", key).count().where(sql.col("count") > 1).isEmpty():
-                continue
-            age = sql.row_number().over(Window.partitionBy("policy", key).orderBy(sql.desc("segment")))
-            self._run.overwrite(name, rows.withColumn("age", age).where(sql.col("age") == 1).drop("age"))
+        """Leave one row for each user and item."""
+        if self._commits > 1 or (self._commits and self._config.start_from):
+            drop_replaced_state(self._run)
 
-    def _commits(self) -> int:
-        return sum(row["shared_state"] is not None for row in self._learnt)
+    def _upkeep(self) -> None:
+        # Waiting for a share of replaced rows keeps the rewriting in proportion to what was learnt.
+        drop_replaced_state(self._run, tolerated_share=0.5)
+        own_log = [*LOG_TABLES, "segments", "messages"] if self._log is self._run else []
+        merge_and_vacuum(self._run, [*RUN_TABLES, "progress", *own_log], self._config.keep_seconds)
 
     def _commit_with_retries(self, plan: Plan, rows: list[dict[str, Any]], bar: Progress, done: int) -> None:
         for attempts_left in reversed(range(_ATTEMPTS)):
@@ -94,12 +108,11 @@ class RunWriter:
         return None
 
     def _commit(self, plan: Plan, rows: list[dict[str, Any]], bar: Progress) -> None:
-        started, spark = time.monotonic(), self._run.spark
-        segments = [_segment(row) for row in rows]
-        items, item_segments = read_items(self._log, segments[-1].number)
-        shared = {entry["policy"]: entry["state"] for entry in self._learnt[-1]["shared_state"]} if self._learnt else {}
-        saved = saved_state(items, self._run.collect("item_state", ITEM_STATE), shared)
-        tasks = count_tasks(spark, self._config, sum(segment.events for segment in segments))
+        spark, segments = self._run.spark, [_segment(row) for row in rows]
+        items, item_segments = read_items(self._log, segments[-1].number, plan.item_features)
+        saved = saved_state(items, self._run.collect("item_state", ITEM_STATE), self._shared)
+        events = sum(segment.events for segment in segments)
+        tasks = count_tasks(spark, self._config, events)
         task = Task(plan, segments, items, item_segments, saved, tasks, None)
 
         window = self._config.window
@@ -111,11 +124,13 @@ class RunWriter:
         bind_host = settings.get("spark.driver.bindAddress", host)
         with Relay(host, bind_host, tasks, lambda: bar.advance(next(sizes))) if tasks > 1 else nullcontext() as relay:
             task = replace(task, relay=relay.address if relay else None)
-            source = task_input(self._log, self._run if self._learnt else None, task)
+            # A batch that is small beside what came before may touch few of the stored users.
+            few_users = self._config.start_from is not None or events < self._events_learnt / 10
+            source = task_input(self._log, self._run if self._shared else None, task, few_users)
             with computed_once(source.mapInArrow(task, from_arrow_schema(RESULTS), barrier=tasks > 1)) as output:
-                self._write(plan, rows, output, started)
+                self._write(plan, rows, output)
 
-    def _write(self, plan: Plan, rows: list[dict[str, Any]], output: DataFrame, started: float) -> None:
+    def _write(self, plan: Plan, rows: list[dict[str, Any]], output: DataFrame) -> None:
         for_driver = output.where(sql.col("kind") != results.USER).select(
             "kind", "segment", "bucket", "policy", "state"
         )
@@ -130,15 +145,22 @@ class RunWriter:
         item_state = [
             pa.ipc.read_record_batch(pa.py_buffer(row["state"]), ITEM_STATE) for row in returned[results.ITEMS]
         ]
-        self._run.append("user_state", output.where(sql.col("kind") == results.USER).select(*USER_STATE.names))
-        self._run.append("item_state", pa.Table.from_batches(item_state, ITEM_STATE))
-        self._run.append("metrics", pa.concat_tables(metrics))
-        markers[-1]["shared_state"] = [
-            {key: row[key] for key in ("policy", "state")} for row in returned[results.SHARED]
-        ]
-        markers[-1].update(committed_at=datetime.now(UTC), seconds=time.monotonic() - started)
+        data: dict[str, DataFrame | pa.Table] = {}
+        events = sum(row["events"] for row in rows)
+        if events or not self.learnt:
+            data["user_state"] = output.where(sql.col("kind") == results.USER).select(*USER_STATE.names)
+            data["metrics"] = pa.concat_tables(metrics)
+        if item_state or not self.learnt:
+            data["item_state"] = pa.Table.from_batches(item_state, ITEM_STATE)
+        self._run.append_all(data)
+
+        shared = {row["policy"]: row["state"] for row in returned[results.SHARED]}
+        now, seconds, newest = datetime.now(UTC), time.monotonic() - self._started, rows[-1]["last_time"]
+        markers[-1].update(shared_state=list(shared.items()), committed_at=now, seconds=seconds)
+        markers[-1].update(events_per_second=events / seconds, lag_seconds=newest and (now - newest).total_seconds())
         self._run.append("progress", pa.Table.from_pylist(list(markers), PROGRESS))
-        self._learnt += markers
+        self._shared, self.learnt, self._commits = shared, self.learnt + len(rows), self._commits + 1
+        self._events_learnt += events
 
     def _measure(
         self, plan: Plan, row: dict[str, Any], returned: list[dict[str, Any]]
@@ -148,7 +170,9 @@ class RunWriter:
         for result in returned:
             if result["segment"] == row["segment"]:
                 columns = unpack(result["state"])
-                periods = columns["periods"].to_numpy().view(SUMS).reshape(count, -1, len(TRAFFIC))
+                periods = (
+                    columns["periods"].to_numpy().view(SUMS).reshape(count, plan.periods(_segment(row)), len(TRAFFIC))
+                )
                 shards[result["bucket"]] = ShardSums(periods, columns["pairs"].to_numpy().reshape(count, count, 3))
         metrics, pairs = segment_metrics(row["segment"], self._labels, shards)
         return metrics, {name: row[name] for name in SEGMENT_FACTS} | {
@@ -165,5 +189,7 @@ class RunWriter:
 
 
 def _segment(row: dict[str, Any]) -> Segment:
+    if not row["events"]:
+        return Segment(row["segment"], 0, 0, 1.0, 1.0, 0)
     first, last = ((row[key] - EPOCH) // timedelta(microseconds=1) for key in ("first_time", "last_time"))
     return Segment(row["segment"], row["events"], first, row["min_propensity"], row["max_propensity"], last)

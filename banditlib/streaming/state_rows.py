@@ -38,7 +38,9 @@ def restore_users(worker: Worker, rows: pa.RecordBatch) -> None:
         own = rows.filter(pc.equal(rows["policy"], learner.label))
         ids = own["user_id"].dictionary_encode()
         places = worker.rows_of(ids.dictionary)[ids.indices.to_numpy()]
-        records = np.frombuffer(b"".join(own["block"].to_pylist()), learner.records.user)
+        records = np.frombuffer(b"".join(own["block"].to_pylist()), learner.records.user).copy()
+        for tally in USER_TALLIES:  # A model copied from another run does not bring that run's counts.
+            records[tally][own["segment"].to_numpy() < 0] = 0.0
         places, from_end = np.unique(places[::-1], return_index=True)
         learner.users[places] = records[::-1][from_end]
 
@@ -61,7 +63,7 @@ def saved_state(items: Items, stored: pa.Table, shared: dict[str, bytes]) -> dic
     saved = {}
     stored = stored.sort_by([("segment", "descending")])
     for label, state in shared.items():
-        own = stored.filter(pc.equal(stored["policy"], label))
+        own = stored.filter(pc.and_(pc.equal(stored["policy"], label), pc.is_in(stored["item_id"], items.ids)))
         rows, latest = np.unique(pc.index_in(own["item_id"], value_set=items.ids).to_numpy(), return_index=True)
         saved[label] = Saved(rows, b"".join(own["state"].take(latest).to_pylist()), state)
     return saved

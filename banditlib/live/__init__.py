@@ -1,0 +1,1 @@
+"""Learning from live traffic: messages become events, and the replay's engine learns them."""

@@ -1,0 +1,86 @@
+"""Joining rewards to impressions, and counting each once.
+
+Accepted messages are only ever appended. What happens to one follows from its time and from the clock before and
+after the micro-batch, so no state is rewritten. Spark's own stream join would drop late rows without a trace.
+"""
+
+from typing import NamedTuple
+
+from pyspark.sql import Column, DataFrame, Window
+from pyspark.sql import functions as sql
+
+# A reward may be a wait away from its impression, and is an orphan after two more.
+MEMORY_WAITS = 3
+
+DUPLICATE = "a duplicate of an earlier message"
+LATE_IMPRESSION = "the impression came too late"
+LATE_REWARD = "the reward came after its impression's waiting time"
+ORPHAN = "the reward has no impression within the waiting time"
+
+
+class Clock(NamedTuple):
+    """Event time in microseconds, before and after a micro-batch."""
+
+    before: int
+    after: int
+    wait: int
+
+    @property
+    def forgotten(self) -> int:
+        """Messages up to this time can no longer matter."""
+        return self.before - MEMORY_WAITS * self.wait
+
+    def passes(self, time: Column, waits: int) -> Column:
+        return (time + waits * self.wait > self.before) & (time + waits * self.wait <= self.after)
+
+
+def decide(new: DataFrame, stored: DataFrame | None, clock: Clock, joined: bool) -> DataFrame:
+    """The messages with `reason` (why it is rejected now), `keep` (store it) and `due` (learn it now, with `reward`)."""
+    time, is_new, is_reward = sql.unix_micros("time"), sql.col("is_new"), sql.col("is_reward")
+    messages = new.withColumn("is_new", sql.lit(True))
+    if stored is not None:
+        remembered = stored.where(sql.col("time") > sql.timestamp_micros(sql.lit(clock.forgotten))).drop("segment")
+        # Only an impression that falls due needs its bulk.
+        bulk = {name: sql.when(clock.passes(time, 1), sql.col(name)) for name in ("candidates", "features")}
+        messages = messages.unionByName(remembered.withColumns(bulk | {"is_new": sql.lit(False)}))
+
+    # Messages without an id are spread out by their content, and are never duplicates.
+    messages = messages.withColumn("content", sql.xxhash64(*(name for name in new.columns if name != "file")))
+    has_id = sql.col("event_id").isNotNull()
+    same_event = Window.partitionBy("event_id", sql.when(~has_id, sql.col("content")))
+    in_order = same_event.orderBy(is_reward, is_new, time.asc_nulls_last(), "file", "line", "content")
+    messages = messages.withColumn(
+        "first", ~has_id | sql.coalesce(sql.lag(is_reward).over(in_order) != is_reward, sql.lit(True))
+    )
+    first = sql.col("first")
+
+    if not joined:
+        reason = sql.when(~first, DUPLICATE).when(has_id & (time <= clock.forgotten), LATE_IMPRESSION)
+        return messages.where(is_new).withColumns(
+            {"reason": reason, "due": reason.isNull(), "keep": reason.isNull() & has_id}
+        )
+
+    late = is_new & ~is_reward & (time + clock.wait <= clock.before)
+    messages = messages.withColumn("shown_at", sql.max(sql.when(first & ~is_reward & ~late, time)).over(same_event))
+    shown_at = sql.col("shown_at")
+    # A reward without a time of its own is on time if its impression is still waiting.
+    messages = messages.withColumn("time", sql.timestamp_micros(sql.coalesce(time, shown_at, sql.lit(clock.after))))
+    fits = sql.coalesce(sql.abs(time - shown_at) <= clock.wait, sql.lit(False))
+    missed = is_new & shown_at.isNotNull() & (~fits | (shown_at + clock.wait <= clock.before))
+    expired = sql.when(is_new, time + 2 * clock.wait <= clock.after).otherwise(clock.passes(time, 2))
+    reason = (
+        sql.when(is_new & ~first, DUPLICATE)
+        .when(late, LATE_IMPRESSION)
+        .when(is_reward & missed, LATE_REWARD)
+        .when(is_reward & ~fits & expired, ORPHAN)
+    )
+    messages = messages.withColumn("reason", reason)
+    accepted = sql.col("reason").isNull()
+    earned = sql.max(sql.when(is_reward & accepted & fits, sql.col("reward"))).over(same_event)
+    return messages.withColumns(
+        {
+            "keep": is_new & accepted,
+            "due": ~is_reward & accepted & clock.passes(time, 1),
+            "reward": sql.when(is_reward, sql.col("reward")).otherwise(sql.coalesce(earned, sql.lit(0.0))),
+        }
+    )

@@ -1,0 +1,43 @@
+"""Starting a run from another run's model."""
+
+import json
+from typing import Any
+
+from pyspark.sql import functions as sql
+
+from banditlib.config import Config
+from banditlib.engine.records import USER_TALLIES
+from banditlib.errors import BanditError
+from banditlib.settings import first_difference
+from banditlib.storage.paths import normalise
+from banditlib.storage.schemas import PROGRESS
+from banditlib.storage.tables import Tables
+from banditlib.storage.upkeep import STATE_KEYS, current_rows
+from banditlib.streaming.identity import run_settings
+
+COPIED = -1  # The segment of rows that came from the other run.
+
+
+def copy_model(run: Tables, config: Config, encoding: dict[str, Any]) -> dict[str, bytes]:
+    """Fill a new run's state tables from `start_from`, and return each policy's shared record."""
+    source = Tables(run.spark, normalise(config.start_from or ""))
+    markers = source.markers("progress", PROGRESS)
+    if not markers:
+        raise BanditError(f"start_from: {source.root} is not a run, or its job has not committed anything yet")
+    if json.loads(markers[0]["encoding"]) != encoding:
+        raise BanditError(f"start_from: {source.root} encodes users or items otherwise than this log; ingest with it")
+    theirs, ours = json.loads(markers[-1]["settings"])["policies"], run_settings(config)["policies"]
+    for label, settings in ours.items():
+        if label not in theirs:
+            raise BanditError(f"start_from: {source.root} has the policies {', '.join(theirs)}, and not {label}")
+        if difference := first_difference(theirs[label], settings | {"seed": theirs[label]["seed"]}):
+            raise BanditError(f"start_from: {label} in {source.root} has {difference}")
+
+    for name, key in STATE_KEYS.items():
+        rows = source.read(name).where((sql.col("segment") < len(markers)) & sql.col("policy").isin(list(ours)))
+        fresh = {"segment": COPIED} | (dict.fromkeys(USER_TALLIES, 0) if name == "user_state" else {})
+        changes = {column: sql.lit(value).cast(rows.schema[column].dataType) for column, value in fresh.items()}
+        run.overwrite(name, current_rows(rows, key).withColumns(changes))
+    if source.markers("progress", PROGRESS, len(markers)):
+        raise BanditError(f"start_from: {source.root} changed while it was copied; stop its job and run this again")
+    return {entry["policy"]: entry["state"] for entry in markers[-1]["shared_state"] if entry["policy"] in ours}
