@@ -19,6 +19,7 @@ from banditlib.policies.registry import DEFAULT_POLICY, find_policy
 from banditlib.settings import Settings
 
 MAX_VARIANTS = 256
+MIN_HALF_LIFE_HOURS = 1e-6
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -33,6 +34,7 @@ class Variant(NamedTuple):
     policy: Policy
     seed: int
     swept: dict[str, Any]
+    half_life_hours: float = 0.0  # 0 forgets nothing.
 
 
 class Config(Settings):
@@ -48,6 +50,7 @@ class Config(Settings):
     learn_from: Literal["auto", "matches", "rejection", "all"] = "auto"
     rejection_floor: float = Field(0.0, ge=0, le=1)
     doubly_robust: bool | None = None
+    half_life_hours: float = Field(0.0, ge=0, le=1e6)
     policies: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
     clusters: int = Field(160, ge=1, le=10_000)
@@ -76,6 +79,13 @@ class Config(Settings):
     def _list_seeds(cls, seed: Any) -> Any:
         return seed if isinstance(seed, list | tuple) else [seed]
 
+    @field_validator("half_life_hours")
+    @classmethod
+    def _refuse_instant_forgetting(cls, hours: float) -> float:
+        if 0 < hours < MIN_HALF_LIFE_HOURS:
+            raise ValueError(f"expected 0, which forgets nothing, or at least {MIN_HALF_LIFE_HOURS:g}, not {hours:g}")
+        return hours
+
     def variants(self) -> list[Variant]:
         """The policies to run. Every list among their settings, and a list of seeds, expands to a grid."""
         variants: list[Variant] = []
@@ -92,11 +102,14 @@ class Config(Settings):
                 swept = dict(zip(grid, point, strict=True))
                 chosen = values | swept
                 seed = Config.parse({"seed": chosen.pop("seed")}, f"policies.{group}").seed[0]
+                forgetting = {"half_life_hours": chosen.pop("half_life_hours", self.half_life_hours)}
+                half_life = Config.parse(forgetting, f"policies.{group}").half_life_hours
                 policy = find_policy(type_name).parse(chosen, f"policies.{group}")
+                if half_life and not policy.can_forget:
+                    raise BanditError(f"{type_name} cannot forget; set policies.{group}.half_life_hours = 0")
                 suffix = ",".join(f"{key}={value}" for key, value in swept.items())
-                variants.append(
-                    Variant(f"{group}[{suffix}]" if swept else group, group, type_name, policy, seed, swept)
-                )
+                label = f"{group}[{suffix}]" if swept else group
+                variants.append(Variant(label, group, type_name, policy, seed, swept, half_life))
         return variants
 
 

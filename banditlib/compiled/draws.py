@@ -40,7 +40,8 @@ def text_keys(texts: pa.Array, salt: int = 0) -> np.ndarray:
 
 
 def text_key(text: str, salt: int = 0) -> int:
-    return int(text_keys(pa.array([text]), salt)[0])
+    data = np.frombuffer(bytearray(text.encode()), np.uint8)
+    return int(_hash_texts(np.array([0, len(data)]), data, salt)[0])
 
 
 @routine

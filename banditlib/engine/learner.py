@@ -1,23 +1,19 @@
 """One policy's state, and the compiled loop over it."""
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from banditlib.compiled.draws import text_key, text_keys
-from banditlib.compiled.jit import specialise
 from banditlib.config import Variant
 from banditlib.engine import loop
+from banditlib.engine.forgetting import Forgetting
 from banditlib.engine.mergeable import Changes, Mergeable
-from banditlib.engine.records import Records
+from banditlib.engine.origin import Origin
 from banditlib.errors import BanditError
 from banditlib.events import Items
-from banditlib.policies.base import Policy, Shape
-
-_KERNELS = ("score", "update", "refresh_item", "fold_item", "refresh_shared")
+from banditlib.policies.base import Shape
 
 
 class Saved(NamedTuple):
@@ -28,27 +24,16 @@ class Saved(NamedTuple):
     shared: bytes
 
 
-@cache
-def _compile(template: Any, policy_type: type[Policy], layout: str) -> Any:
-    return specialise(template, layout, **{name: getattr(policy_type, name) for name in _KERNELS})
-
-
 class Learner:
     def __init__(self, variant: Variant, shape: Shape, items: Items, frozen: bool, saved: Saved | None = None) -> None:
         self.label, self.policy = variant.label, variant.policy
-        # The key leaves out the settings, so that the variants of a sweep differ by their settings alone.
-        self.key = text_key(self.policy.name, variant.seed)
-        self.records = Records.of(self.policy, shape)
-        constants = {"unused": 0.0} | self.policy.constants(shape)
-        self._settings = np.array(
-            [tuple(constants.values())], np.dtype([(name, np.float64) for name in constants], align=True)
-        )
+        self._origin = origin = Origin(variant, shape)
+        self.key, self.records, self._settings = origin.key, origin.records, origin.settings
+        self.forgetting = Forgetting(origin, variant.half_life_hours, items) if variant.half_life_hours else None
+        # Forgetting must tell a window's additions from what came before, even with one shard.
+        self.merges = shape.merged or self.forgetting is not None
 
-        item_records, shared = np.zeros(len(items.ids), self.records.item), np.zeros(1, self.records.shared)
-        item_records["features"] = items.features
-        self._item_keys = text_keys(items.ids, text_key("item", self.key))
-        self.policy.start_items(item_records, self._item_keys)
-        self.policy.start_shared(shared, np.array([text_key("shared", self.key)]))
+        item_records, shared, self._item_keys = origin.items(items), origin.shared(), origin.item_keys(items.ids)
         if saved is not None:
             item_records[saved.item_rows] = np.frombuffer(saved.items, self.records.item)
             shared[:] = np.frombuffer(saved.shared, self.records.shared)
@@ -58,9 +43,7 @@ class Learner:
         self.users = np.zeros(0, self.records.user)
         self._favourites = np.zeros((0, 2), np.int32)
 
-        layout = repr((self._settings.dtype, self.records.user, self.records.item, self.records.shared))
-        self._run_events = _compile(loop.run_events, type(self.policy), layout)
-        self._refresh_merged = _compile(loop.refresh_merged, type(self.policy), layout)
+        self._run_events, self._refresh_merged = origin.compile(loop.run_events), origin.compile(loop.refresh_merged)
 
     def add_users(self, first_row: int, ids: pa.Array) -> None:
         """Start new users in the rows from `first_row` on."""
@@ -69,7 +52,12 @@ class Learner:
             grown = np.zeros(max(stop, 2 * len(self.users)), self.records.user)
             grown[:first_row] = self.users[:first_row]
             self.users, self._favourites = grown, np.zeros((len(grown), 2), np.int32)
-        self.policy.start_users(self.users[first_row:stop], text_keys(ids, text_key("user", self.key)))
+        self.users[first_row:stop] = self._origin.users(ids)
+
+    def fade_users(self, rows: np.ndarray, time: float) -> None:
+        """Users fade only when they come, so a window's cost does not grow with the number stored."""
+        if self.forgetting:
+            self.forgetting.fade_users(self.users, rows, self.forgetting.clock_at(time))
 
     def run(
         self, rules: loop.Rules, events: loop.Columns, first: int, stop: int, sums: np.ndarray, outcomes: loop.Outcomes
@@ -87,13 +75,21 @@ class Learner:
     def take_changes(self) -> tuple[Changes, Changes]:
         return self.items.take_changes(), self.shared.take_changes()
 
-    def merge(self, shards: Sequence[tuple[Changes, Changes]], segment: int) -> None:
+    def merge(self, shards: Sequence[tuple[Changes, Changes]], segment: int, time: float) -> None:
+        """Fade what earlier windows taught, if the policy forgets, and then add this window's changes in full."""
+        faded = np.zeros(0, np.int64)
+        if self.forgetting:
+            clock = self.forgetting.clock_at(time)
+            faded = self.forgetting.fade_items(self.shared.records, self.items.records, clock)
+        clock = self.shared.records["clock"][0]
         items = self.items.merge([changes[0] for changes in shards])
-        shared = self.shared.merge([changes[1] for changes in shards])
-        if len(shared):
+        changed = len(self.shared.merge([changes[1] for changes in shards]))
+        self.shared.records["clock"] = clock  # The shards' copies have the old one.
+        if changed or len(faded):
+            items = np.union1d(items, faded) if len(faded) else items
             # `fold_item` may add floats, whose order must not depend on how the items happen to be listed.
             items = items[np.argsort(self._item_keys[items])]
             self._refresh_merged(self._settings, self.shared.records, self.items.records, items)
         self.items.settle(items)
-        self.shared.settle(shared)
+        self.shared.settle(np.arange(1))
         self.item_changed_in[items] = segment

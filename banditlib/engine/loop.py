@@ -169,9 +169,9 @@ def run_events(
             if rules.doubly_robust:
                 reward_model.fit(shared, user, item, reward)
             if learn:
-                shared.updates += 1.0
-                user.updates += 1.0
-                item.updates += 1.0
+                _count_update(shared)
+                _count_update(user)
+                _count_update(item)
                 update(settings, shared, user, item, event, reward)
             item_journal.touched[item_row] = shared_journal.touched[0] = True
             if rules.frozen:
@@ -209,6 +209,12 @@ def pick_best(scores: Any, count: int, key: int) -> tuple[int, float, int]:
                     break
                 skip -= 1
     return choice, best, ties
+
+
+@kernel
+def _count_update(record: Record) -> None:
+    record.updates += 1.0
+    record.evidence += 1.0
 
 
 @kernel

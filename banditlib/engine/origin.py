@@ -1,13 +1,27 @@
 """How one policy's records start. Learning and serving share this, so that they agree on whatever is new."""
 
+from functools import cache
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 
 from banditlib.compiled.draws import text_key, text_keys
+from banditlib.compiled.jit import specialise
 from banditlib.config import Variant
 from banditlib.engine.records import Records
 from banditlib.events import Items
-from banditlib.policies.base import Shape
+from banditlib.policies.base import Policy, Shape
+
+_KERNELS = (
+    *("score", "update", "refresh_item", "fold_item", "refresh_shared"),
+    *("forget_user", "forget_item", "forget_shared"),
+)
+
+
+@cache
+def _compile(template: Any, policy_type: type[Policy], layout: str) -> Any:
+    return specialise(template, layout, **{name: getattr(policy_type, name) for name in _KERNELS})
 
 
 class Origin:
@@ -15,23 +29,33 @@ class Origin:
         self.policy = variant.policy
         # The key leaves out the settings, so that the variants of a sweep differ by their settings alone.
         self.key = text_key(self.policy.name, variant.seed)
-        self.user_salt, self.item_salt = text_key("user", self.key), text_key("item", self.key)
+        self._user_salt, self._item_salt = text_key("user", self.key), text_key("item", self.key)
         self.records = Records.of(self.policy, shape)
         constants = {"unused": 0.0} | self.policy.constants(shape)
         self.settings = np.array(
             [tuple(constants.values())], np.dtype([(name, np.float64) for name in constants], align=True)
         )
-        self.layout = repr((self.settings.dtype, self.records.user, self.records.item, self.records.shared))
+        self._layout = repr((self.settings.dtype, self.records.user, self.records.item, self.records.shared))
 
-    def users(self, ids: pa.Array) -> np.ndarray:
-        records = np.zeros(len(ids), self.records.user)
-        self.policy.start_users(records, text_keys(ids, self.user_salt))
+    def compile(self, template: Any) -> Any:
+        """`template` for these records, calling this policy's kernels."""
+        return _compile(template, type(self.policy), self._layout)
+
+    def users(self, ids: pa.Array | str) -> np.ndarray:
+        """A service starts one user at a time, whose id is cheaper to hash without Arrow."""
+        salt = self._user_salt
+        keys = np.array([text_key(ids, salt)]) if isinstance(ids, str) else text_keys(ids, salt)
+        records = np.zeros(len(keys), self.records.user)
+        self.policy.start_users(records, keys)
         return records
+
+    def item_keys(self, ids: pa.Array) -> np.ndarray:
+        return text_keys(ids, self._item_salt)
 
     def items(self, items: Items) -> np.ndarray:
         records = np.zeros(len(items.ids), self.records.item)
         records["features"] = items.features
-        self.policy.start_items(records, text_keys(items.ids, self.item_salt))
+        self.policy.start_items(records, self.item_keys(items.ids))
         return records
 
     def shared(self) -> np.ndarray:

@@ -11,7 +11,7 @@ MAX_RECORD_VALUES = 200_000
 
 # What the report shows per user, then the reward model behind doubly robust estimates.
 USER_TALLIES = ("events", "logged_reward", "matched", "clicks", "match_weight", "match_weight_reward")
-_COMMON = ("updates", "model_count", "model_sum")
+_COMMON = ("updates", "evidence", "model_count", "model_sum")
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,10 @@ class Records:
     def of(cls, policy: Policy, shape: Shape) -> "Records":
         layout = policy.layout(shape)
         common: Fields = dict.fromkeys(_COMMON, ())
-        user = _record_type(policy, common, dict.fromkeys(USER_TALLIES, ()), layout.user)
+        clock: Fields = {"clock": ()}  # For forgetting. Items go by the shared record's.
+        user = _record_type(policy, common, clock, dict.fromkeys(USER_TALLIES, ()), layout.user)
         item = _record_type(policy, common, {"features": (shape.item_features,)}, layout.item, layout.item_sums)
-        shared = _record_type(policy, common, layout.shared, layout.shared_sums)
+        shared = _record_type(policy, common, clock, layout.shared, layout.shared_sums)
         return cls(user, item, shared, _mask(item, common, layout.item_sums), _mask(shared, common, layout.shared_sums))
 
 

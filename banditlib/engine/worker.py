@@ -1,5 +1,6 @@
 """Windows and shards: one worker runs some of the shards, and meets the others at the end of each window."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from banditlib.engine.forgetting import middle_time
 from banditlib.engine.learner import Learner, Saved
 from banditlib.engine.loop import Columns, Outcomes
 from banditlib.engine.mergeable import Changes
@@ -14,8 +16,15 @@ from banditlib.engine.plan import Plan, Segment
 from banditlib.engine.sums import add_pairs, empty_sums
 from banditlib.events import Events, Items
 
-# By shard, then by policy: the changes to items and to the shared record.
-WindowChanges = dict[int, list[tuple[Changes, Changes]]]
+
+class ShardChanges(NamedTuple):
+    """What one shard did in one window."""
+
+    time: float  # The middle of its events' times. NaN if it had none, or if no policy forgets.
+    policies: list[tuple[Changes, Changes]]  # To items and to the shared record, for each policy that merges.
+
+
+WindowChanges = dict[int, ShardChanges]  # By shard.
 # Receives positions, and each policy's choices and match weights as rows.
 Observer = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 
@@ -51,6 +60,8 @@ class Worker:
             Learner(variant, plan.shape, items, plan.frozen, (saved or {}).get(variant.label))
             for variant in plan.config.variants()
         ]
+        self._merging = [learner for learner in self.learners if learner.merges]
+        self._forgets = any(learner.forgetting for learner in self.learners)
         self.user_rows: dict[str, int] = {}
         self.user_seen_in = np.zeros(0, np.int64)
 
@@ -98,22 +109,33 @@ class Worker:
                 piece = next(upcoming, None)
             changes: WindowChanges = {}
             for shard in self.shards:
-                for events in held[shard]:
-                    first, stop = np.searchsorted(events.position, [start, start + window]).tolist()
+                bounds = [start, start + window]
+                spans = [(events, *np.searchsorted(events.position, bounds).tolist()) for events in held[shard]]
+                time = self._fade_users(spans) if self._forgets and spans else math.nan
+                for events, first, stop in spans:
                     for at in range(first, stop, _STRIDE):
                         run(shard, events, at, min(at + _STRIDE, stop))
                 held[shard] = [events for events in held[shard] if events.position[-1] >= start + window]
-                if self.plan.shape.merged:
-                    changes[shard] = [learner.take_changes() for learner in self.learners]
+                changes[shard] = ShardChanges(time, [learner.take_changes() for learner in self._merging])
             self._end_window(changes, segment)
         return sums
 
+    def _fade_users(self, spans: Sequence[tuple[Columns, int, int]]) -> float:
+        """Bring the users of one shard's part of a window to its time, and return that time."""
+        time = middle_time(np.concatenate([events.time[first:stop] for events, first, stop in spans]))
+        for events, first, stop in spans:
+            for learner in self.learners if stop > first else ():
+                learner.fade_users(events.user[first:stop], time)
+        return time
+
     def _end_window(self, own: WindowChanges, segment: Segment) -> None:
-        everyone = self._exchange(own) if self.plan.shape.merged else {}
-        for index, learner in enumerate(self.learners):
-            if everyone:
-                learner.merge([everyone[shard][index] for shard in sorted(everyone)], segment.number)
-            else:
+        everyone = self._exchange(own) if self.plan.shape.merged else own
+        shards = [everyone[shard] for shard in sorted(everyone)]
+        time = middle_time([shard.time for shard in shards if not math.isnan(shard.time)])
+        for index, learner in enumerate(self._merging):
+            learner.merge([shard.policies[index] for shard in shards], segment.number, time)
+        for learner in self.learners:
+            if not learner.merges:
                 learner.item_changed_in[learner.items.take_touched()] = segment.number
 
     def _bind(self, events: Events, segment: Segment) -> Columns:

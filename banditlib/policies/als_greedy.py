@@ -11,13 +11,14 @@ from banditlib.compiled.lanes import LANES, dot_lanes, four, lanes_like, scratch
 from banditlib.compiled.linalg import dot
 from banditlib.policies.base import Event, Layout, Policy, Shape
 from banditlib.policies.regression import regress, solve
-from banditlib.policies.ridge import join_feature_lanes, join_features, start_ridge
+from banditlib.policies.ridge import fade_hidden, fade_ridge, join_feature_lanes, join_features, start_ridge
 
 
 class ALSGreedy(Policy):
     """hLinUCB's model without its bounds: plays the best (x, v)ᵀθ, or uniformly with probability min(1, c/t)."""
 
     name: ClassVar[str] = "als-greedy"
+    can_forget: ClassVar[bool] = True
 
     hidden: int = Field(5, ge=0, le=64)
     epsilon_scale: NonNegativeFloat = 100.0  # c
@@ -51,7 +52,7 @@ class ALSGreedy(Policy):
             a, b, c, d = four(items, candidates, first)
             join_feature_lanes(a, b, c, d, z)
             store(scores, first, dot_lanes(user.theta, z))
-        return min(1.0, settings.epsilon_scale / (1.0 + shared.updates)) if event.explore else 0.0
+        return min(1.0, settings.epsilon_scale / (1.0 + shared.evidence)) if event.explore else 0.0
 
     @staticmethod
     @kernel
@@ -68,3 +69,14 @@ class ALSGreedy(Policy):
     def refresh_item(settings: Record, item: Record) -> None:
         if item.updates > 0:
             solve(item, item.hidden)
+
+    @staticmethod
+    @kernel
+    def forget_user(settings: Record, user: Record, keep: float) -> None:
+        fade_ridge(user, settings.lambda_user, keep)
+        solve(user, user.theta)
+
+    @staticmethod
+    @kernel
+    def forget_item(settings: Record, item: Record, start: Record, keep: float) -> None:
+        fade_hidden(item, start, settings.lambda_item, keep)

@@ -33,9 +33,10 @@ class Event(NamedTuple):
 class Layout:
     """The float64 fields of each record, by name and shape. `()` is a single number.
 
-    Every record also has `updates`, which the engine counts, and an item has its `features`. When shards are merged,
-    their changes to the `sums` are added; other fields come from the last shard that changed the record, and then
-    `refresh_item` and `refresh_shared` run. A user's `theta` and an item's `hidden` get columns in the tables.
+    Every record also has `updates`, which the engine counts, and `evidence`, the same count less what was forgotten.
+    An item has its `features`. When shards are merged, their changes to the `sums` are added; other fields come from
+    the last shard that changed the record, and then `refresh_item` and `refresh_shared` run. A user's `theta` and an
+    item's `hidden` get columns in the tables.
     """
 
     user: Fields = field(default_factory=dict)
@@ -50,6 +51,7 @@ class Policy(Settings):
 
     name: ClassVar[str]
     uses_context: ClassVar[bool] = False
+    can_forget: ClassVar[bool] = False  # Whether the `forget` kernels cover all that it learns.
 
     def layout(self, shape: Shape) -> Layout:
         return Layout()
@@ -98,3 +100,18 @@ class Policy(Settings):
     @kernel
     def refresh_shared(settings: Record, shared: Record) -> None:
         """Recompute whatever derives from the shared sums, after a merge."""
+
+    @staticmethod
+    @kernel
+    def forget_user(settings: Record, user: Record, keep: float) -> None:
+        """Keep only this share of what the user's sums hold beyond the prior, and recompute what derives from them."""
+
+    @staticmethod
+    @kernel
+    def forget_item(settings: Record, item: Record, start: Record, keep: float) -> None:
+        """The same for an item, which began as `start`. Change only sums: a merge and its refreshes follow."""
+
+    @staticmethod
+    @kernel
+    def forget_shared(settings: Record, shared: Record, keep: float) -> None:
+        """The same for the shared sums."""

@@ -12,6 +12,7 @@ class EpsilonGreedy(Policy):
     """Plays a uniform candidate with probability ε, and otherwise the best mean reward. An untried item's is 0."""
 
     name: ClassVar[str] = "epsilon-greedy"
+    can_forget: ClassVar[bool] = True
 
     epsilon: float = Field(0.1, ge=0, le=1)
 
@@ -25,10 +26,15 @@ class EpsilonGreedy(Policy):
     ) -> float:
         for k in range(len(candidates)):
             item = items[candidates[k]]
-            scores[k] = item.reward / max(item.updates, 1.0)
+            scores[k] = item.reward / max(item.evidence, 1.0)
         return settings.epsilon if event.explore else 0.0
 
     @staticmethod
     @kernel
     def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
         item.reward += reward
+
+    @staticmethod
+    @kernel
+    def forget_item(settings: Record, item: Record, start: Record, keep: float) -> None:
+        item.reward *= keep

@@ -21,7 +21,14 @@ from banditlib.compiled.lanes import (
 )
 from banditlib.compiled.linalg import add_outer, add_scaled, dot, invert, limit_norm, multiply, observe
 from banditlib.policies.base import Event, Layout, Policy, Shape
-from banditlib.policies.ridge import item_variance_lanes, join_feature_lanes, join_features, start_ridge
+from banditlib.policies.ridge import (
+    fade_hidden,
+    fade_ridge,
+    item_variance_lanes,
+    join_feature_lanes,
+    join_features,
+    start_ridge,
+)
 
 
 class HLinUCB(Policy):
@@ -32,6 +39,7 @@ class HLinUCB(Policy):
     """
 
     name: ClassVar[str] = "hlinucb"
+    can_forget: ClassVar[bool] = True
 
     hidden: int = Field(5, ge=0, le=64)
     alpha_user: NonNegativeFloat = 0.2
@@ -115,6 +123,18 @@ class HLinUCB(Policy):
             invert(item.gram, item.inverse)
             _solve_item(settings, item)
 
+    @staticmethod
+    @kernel
+    def forget_user(settings: Record, user: Record, keep: float) -> None:
+        fade_ridge(user, settings.lambda_user, keep)
+        invert(user.gram, user.inverse)
+        _solve_user(settings, user, len(user.theta) - int(settings.hidden))
+
+    @staticmethod
+    @kernel
+    def forget_item(settings: Record, item: Record, start: Record, keep: float) -> None:
+        fade_hidden(item, start, settings.lambda_item, keep)
+
 
 @kernel
 def _add_event(settings: Record, record: Record, vector: Any, target: float) -> bool:
@@ -144,7 +164,7 @@ def _solve_user(settings: Record, user: Record, observed: int) -> None:
     multiply(user.inverse, user.moment, user.theta)
     limit_norm(user.theta, settings.max_user_norm**2)  # Line 20.
     if settings.lemma1:
-        user.alpha = _user_bound(settings, observed, user.updates)
+        user.alpha = _user_bound(settings, observed, user.evidence)
 
 
 @kernel
@@ -152,7 +172,7 @@ def _solve_item(settings: Record, item: Record) -> None:
     multiply(item.inverse, item.moment, item.hidden)
     limit_norm(item.hidden, max(settings.max_item_norm**2 - dot(item.features, item.features), 0.0))  # Line 20.
     if settings.lemma1:
-        item.alpha = _item_bound(settings, item.updates)
+        item.alpha = _item_bound(settings, item.evidence)
 
 
 @kernel

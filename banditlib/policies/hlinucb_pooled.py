@@ -21,7 +21,7 @@ from banditlib.compiled.lanes import (
 )
 from banditlib.compiled.linalg import EXACT_INVERSE_EVERY, add_outer, add_scaled, dot, invert, multiply
 from banditlib.policies.base import Event, Layout, Policy, Shape
-from banditlib.policies.ridge import item_variance_lanes, join_feature_lanes, join_features
+from banditlib.policies.ridge import fade_ridge, item_variance_lanes, join_feature_lanes, join_features
 
 # The learnt penalties: on a user's observed weights, an item's bias, its other hidden features, and W.
 USER, BIAS, TASTE, SHARED = range(4)
@@ -43,6 +43,7 @@ class PooledHLinUCB(Policy):
 
     name: ClassVar[str] = "hlinucb-pooled"
     uses_context: ClassVar[bool] = True
+    can_forget: ClassVar[bool] = True
 
     hidden: int = Field(6, ge=1, le=64)
     alpha: NonNegativeFloat = 0.5
@@ -102,7 +103,7 @@ class PooledHLinUCB(Policy):
         settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
     ) -> float:
         theta = user.theta
-        if user.updates == 0:
+        if user.evidence == 0:
             theta = scratch_like(user.theta)
             _prior_mean(shared, user, event.context, scratch_like(user.start), theta)
         width = settings.alpha * math.sqrt(shared.noise)
@@ -174,11 +175,36 @@ class PooledHLinUCB(Policy):
     def refresh_shared(settings: Record, shared: Record) -> None:
         _solve_merged(settings, shared)
 
+    @staticmethod
+    @kernel
+    def forget_user(settings: Record, user: Record, keep: float) -> None:
+        # The prior mean needs the user's features, which are not at hand. But Λ·prior = (gram + Λ)θ − b.
+        observed, prior = len(user.theta) - len(user.start), scratch_like(user.theta)
+        multiply(user.gram, user.theta, prior)
+        for i in range(len(prior)):
+            prior[i] = user.theta[i] + (prior[i] - user.moment[i]) / user.penalty[0 if i < observed else 1]
+        fade_ridge(user, 0.0, keep)
+        _invert_penalised(user, observed, user.penalty[0], user.penalty[1])
+        _solve_user(user, prior, observed)
+
+    @staticmethod
+    @kernel
+    def forget_item(settings: Record, item: Record, start: Record, keep: float) -> None:
+        fade_ridge(item, 0.0, keep)
+
+    @staticmethod
+    @kernel
+    def forget_shared(settings: Record, shared: Record, keep: float) -> None:
+        # μ and W fade. σ² and the penalties are the prior that the rest fades to, and already favour late events.
+        fade_ridge(shared, 0.0, keep)
+        shared.level_gram *= keep
+        shared.level_moment *= keep
+
 
 @kernel
 def _novelty(item: Record) -> float:
     """Gaussian priors understate the chance that a new item is a hit, and would leave it untried."""
-    return 1.0 / (item.updates + NOVELTY_HEAD_START)
+    return 1.0 / (item.evidence + NOVELTY_HEAD_START)
 
 
 @rare_kernel
@@ -315,8 +341,8 @@ def _learn_means(
 @kernel
 def _solve_merged(settings: Record, shared: Record) -> None:
     """Solve the shared record once for each merge, however many items ask."""
-    if shared.merged_at != shared.updates:
-        shared.merged_at = shared.updates
+    if shared.merged_at != shared.evidence:
+        shared.merged_at = shared.evidence
         _solve_scalars(settings, shared)
         _solve_weights(shared)
 

@@ -9,13 +9,15 @@ from banditlib.compiled.jit import Record, kernel
 from banditlib.compiled.lanes import LANES, dot_lanes, four, lanes, lanes_like, quadratic_lanes, root, store
 from banditlib.compiled.linalg import add_scaled, multiply, observe
 from banditlib.policies.base import Event, Layout, Policy, Shape
-from banditlib.policies.ridge import start_ridge
+from banditlib.policies.regression import solve
+from banditlib.policies.ridge import fade_ridge, start_ridge
 
 
 class LinUCB(Policy):
     """Scores xᵀθ + α‖x‖_{A⁻¹}, where A = λI + Σ x xᵀ and θ = A⁻¹ Σ r x over the user's own events."""
 
     name: ClassVar[str] = "linucb"
+    can_forget: ClassVar[bool] = True
 
     alpha: NonNegativeFloat = 0.3
     lambda_user: PositiveFloat = 0.2
@@ -47,3 +49,9 @@ class LinUCB(Policy):
         observe(user.gram, user.inverse, item.features, user.updates)
         add_scaled(user.moment, item.features, reward)
         multiply(user.inverse, user.moment, user.theta)
+
+    @staticmethod
+    @kernel
+    def forget_user(settings: Record, user: Record, keep: float) -> None:
+        fade_ridge(user, settings.lambda_user, keep)
+        solve(user, user.theta)

@@ -13,6 +13,7 @@ class DisjointLinUCB(PerItemRidge):
     """Scores xᵀθₐ + α‖x‖_{Aₐ⁻¹}, where x is the user's features and each item has its own regression."""
 
     name: ClassVar[str] = "linucb-disjoint"
+    can_forget: ClassVar[bool] = True
 
     alpha: NonNegativeFloat = 0.3
 

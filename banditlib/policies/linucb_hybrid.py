@@ -38,6 +38,7 @@ class HybridLinUCB(PerItemRidge):
     """
 
     name: ClassVar[str] = "linucb-hybrid"
+    can_forget: ClassVar[bool] = True
 
     alpha: NonNegativeFloat = 0.3
     lambda_shared: PositiveFloat = 1.0

@@ -9,7 +9,7 @@ from banditlib.compiled.jit import Record, kernel
 from banditlib.compiled.lanes import LANES, dot_lanes, four, lanes, lanes_like, root, scratch_like, store
 from banditlib.policies.base import Layout, Policy, Shape
 from banditlib.policies.regression import copy, regress, solve
-from banditlib.policies.ridge import item_variance_lanes, start_ridge
+from banditlib.policies.ridge import fade_ridge, item_variance_lanes, start_ridge
 
 
 class PerItemRidge(Policy):
@@ -32,6 +32,11 @@ class PerItemRidge(Policy):
     @kernel
     def refresh_item(settings: Record, item: Record) -> None:
         solve(item, item.weights)
+
+    @staticmethod
+    @kernel
+    def forget_item(settings: Record, item: Record, start: Record, keep: float) -> None:
+        fade_ridge(item, settings.lambda_item, keep)
 
 
 @kernel

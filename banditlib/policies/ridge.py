@@ -6,6 +6,7 @@ import numpy as np
 
 from banditlib.compiled.jit import Record, kernel
 from banditlib.compiled.lanes import lanes
+from banditlib.compiled.linalg import add_scaled
 
 
 def start_ridge(records: np.ndarray, penalty: float) -> None:
@@ -13,6 +14,25 @@ def start_ridge(records: np.ndarray, penalty: float) -> None:
     identity = np.eye(records["gram"].shape[-1])
     records["gram"] = identity * penalty
     records["inverse"] = identity / penalty
+
+
+@kernel
+def fade_ridge(record: Record, penalty: float, keep: float) -> None:
+    """A ← λI + keep·(A − λI) and b ← keep·b. Scaling A itself would let its inverse grow without bound."""
+    for i in range(len(record.gram)):
+        for j in range(len(record.gram)):
+            prior = penalty if i == j else 0.0
+            record.gram[i, j] = prior + keep * (record.gram[i, j] - prior)
+    moment = record.moment
+    for index in np.ndindex(moment.shape):
+        moment[index] *= keep
+
+
+@kernel
+def fade_hidden(item: Record, start: Record, penalty: float, keep: float) -> None:
+    """Fade an item so that v returns to its seeded start. If every v faded to zero, none could ever leave it."""
+    fade_ridge(item, penalty, keep)
+    add_scaled(item.moment, start.hidden, (1.0 - keep) * penalty)
 
 
 @kernel

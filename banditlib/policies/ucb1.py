@@ -16,6 +16,7 @@ class UCB1(Policy):
     """Scores an item's mean reward + α√(2 ln t / n), after n of all t updates. Untried items come first."""
 
     name: ClassVar[str] = "ucb1"
+    can_forget: ClassVar[bool] = True
 
     alpha: NonNegativeFloat = 1.0
 
@@ -27,11 +28,11 @@ class UCB1(Policy):
     def score(
         settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
     ) -> float:
-        width = settings.alpha * math.sqrt(2.0 * math.log(max(shared.updates, 1.0))) if event.explore else 0.0
+        width = settings.alpha * math.sqrt(2.0 * math.log(max(shared.evidence, 1.0))) if event.explore else 0.0
         for k in range(len(candidates)):
             item = items[candidates[k]]
-            if item.updates > 0:
-                scores[k] = (item.reward + width * math.sqrt(item.updates)) / item.updates
+            if item.evidence > 0:
+                scores[k] = (item.reward + width * math.sqrt(item.evidence)) / item.evidence
             else:
                 scores[k] = _UNTRIED if event.explore else 0.0
         return 0.0
@@ -40,3 +41,8 @@ class UCB1(Policy):
     @kernel
     def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
         item.reward += reward
+
+    @staticmethod
+    @kernel
+    def forget_item(settings: Record, item: Record, start: Record, keep: float) -> None:
+        item.reward *= keep

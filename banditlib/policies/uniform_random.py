@@ -10,6 +10,7 @@ class UniformRandom(Policy):
     """Plays every candidate with equal probability. On a uniformly logged file its CTR ratio is 1."""
 
     name: ClassVar[str] = "random"
+    can_forget: ClassVar[bool] = True
 
     @staticmethod
     @kernel

@@ -140,10 +140,10 @@ def _score_batch(
     user_ids, numbered = users.fill_null("?"), entries.fill_null("?").dictionary_encode()
     item_ids, stored_users = numbered.dictionary.to_pylist(), states.to_pylist()
     scorer.check("user", next(filter(None, stored_users), None))
-    offsets = pools.offsets.to_numpy().astype(np.int64)
+    shared, offsets = scorer.shared(commit.shared), pools.offsets.to_numpy().astype(np.int64)
     scores = scorer.score(
-        scorer.shared(commit.shared),
-        scorer.users(user_ids.to_pylist(), stored_users),
+        shared,
+        scorer.users(user_ids, stored_users, shared),
         scorer.items(item_ids, list(map(commit.items.get, item_ids))),
         contexts,
         commit.time,

@@ -43,7 +43,9 @@ class Model:
         self._advance(run)
         # Compile now, so that the first visitor does not wait for it.
         scorer, context = self._scorer, self._scorer.features.encode(None)[0]
-        scorer.rank(self._shared, scorer.users(["0"], [None]), scorer.items(["0"], [None]), context, 0, 0, 0.0, 1)
+        scorer.rank(
+            self._shared, scorer.user("0", None, self._shared), scorer.items(["0"], [None]), context, 0, 0, 0.0, 1
+        )
         if scorer.features.centres is not None:
             scorer.features.cluster(context)
 
@@ -75,7 +77,7 @@ class Model:
         # The id is not seeded: two services with one seed must not log events that count as each other's duplicates.
         noise, now = os.urandom(16), time.time()
         key = self._seeded.getrandbits(_KEY_BITS) if self._seeded else int.from_bytes(noise) % 2**_KEY_BITS
-        state = shared, scorer.users([user_id], [stored_user]), scorer.items(item_ids, stored_items)
+        state = shared, scorer.user(user_id, stored_user, shared), scorer.items(item_ids, stored_items)
         places, scores, probability = scorer.rank(*state, context, int(now * MICROSECONDS), key, self._exploration, k)
         record = {
             **logged_features,

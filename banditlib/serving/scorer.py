@@ -1,27 +1,20 @@
 """One policy's compiled scoring over stored records, which starts the users and items that have none."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
 
-from banditlib.compiled.jit import specialise
+from banditlib.engine.forgetting import Forgetting
 from banditlib.engine.origin import Origin
 from banditlib.errors import BanditError
 from banditlib.events import Items
-from banditlib.policies.base import Policy
 from banditlib.serving import kernels
 from banditlib.serving.commits import Description
 from banditlib.serving.features import Features
 
 _UNSEEN_ITEMS_KEPT = 4096
-
-
-@cache
-def _compile(template: Any, policy_type: type[Policy], layout: str) -> Any:
-    return specialise(template, layout, score=policy_type.score)
 
 
 class Scorer:
@@ -30,8 +23,9 @@ class Scorer:
     def __init__(self, description: Description) -> None:
         self.label, self.features = description.variant.label, Features.of(description.encoding)
         self._origin = origin = Origin(description.variant, description.shape)
-        self._rank = _compile(kernels.rank_candidates, type(origin.policy), origin.layout)
-        self._score = _compile(kernels.score_pools, type(origin.policy), origin.layout)
+        self._rank, self._score = origin.compile(kernels.rank_candidates), origin.compile(kernels.score_pools)
+        half_life = description.variant.half_life_hours
+        self._forgetting = Forgetting(origin, half_life) if half_life else None
         self._average_item = np.eye(1, description.shape.item_features)  # The constant alone, as when a log is read.
         self._unseen_item = lru_cache(_UNSEEN_ITEMS_KEPT)(self._start_item)
 
@@ -44,15 +38,16 @@ class Scorer:
         self.check("shared", stored)
         return np.frombuffer(stored or self._origin.shared().tobytes(), self._origin.records.shared)
 
-    def users(self, ids: Sequence[str], stored: list[bytes | None]) -> np.ndarray:
-        if None in stored:
-            unseen = pa.array([id_ for id_, record in zip(ids, stored, strict=True) if record is None], pa.string())
-            started = self._origin.users(unseen)
-            if len(started) == len(ids):
-                return started
-            fresh = (record.tobytes() for record in started)
-            stored = [record or next(fresh) for record in stored]
-        return np.frombuffer(bytearray().join(stored), self._origin.records.user)  # type: ignore[arg-type]
+    def user(self, id_: str, stored: bytes | None, shared: np.ndarray) -> np.ndarray:
+        return self._faded(self._origin.users(id_) if stored is None else self._copy(stored), shared)
+
+    def users(self, ids: pa.Array, stored: list[bytes | None], shared: np.ndarray) -> np.ndarray:
+        unseen = np.array([record is None for record in stored])
+        users = np.empty(len(ids), self._origin.records.user)
+        users[~unseen] = self._copy(b"".join(filter(None, stored)))
+        if unseen.any():
+            users[unseen] = self._origin.users(ids.filter(unseen))
+        return self._faded(users, shared)
 
     def items(self, ids: Sequence[str], stored: list[bytes | None]) -> np.ndarray:
         try:
@@ -95,6 +90,15 @@ class Scorer:
     ) -> np.ndarray:
         """One score for each entry of `pool_items`, which `offsets` divides among the users."""
         return self._score(self._origin.settings, shared, users, items, contexts, time, keys, offsets, pool_items)
+
+    def _copy(self, users: bytes) -> np.ndarray:
+        return np.frombuffer(bytearray(users), self._origin.records.user)
+
+    def _faded(self, users: np.ndarray, shared: np.ndarray) -> np.ndarray:
+        """A stored user has faded only up to their last visit. The learner would bring them to its own time."""
+        if self._forgetting:
+            self._forgetting.fade_users(users, np.arange(len(users), dtype=np.uint32), shared["clock"][0])
+        return users
 
     def _start_item(self, item_id: str) -> bytes:
         return self._origin.items(Items(pa.array([item_id]), self._average_item)).tobytes()

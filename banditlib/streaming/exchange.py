@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from banditlib.engine.mergeable import Changes
-from banditlib.engine.worker import WindowChanges
+from banditlib.engine.worker import ShardChanges, WindowChanges
 
 
 class PeerLostError(Exception):
@@ -98,8 +98,8 @@ def _without_delay(connection: Connection) -> Connection:
 
 def _encode(changes: WindowChanges) -> bytes:
     parts = []
-    for shard, policies in changes.items():
-        parts.append(np.array([shard, len(policies)], np.float64))
+    for shard, (time, policies) in changes.items():
+        parts.append(np.array([shard, len(policies), time], np.float64))
         for rows, values in (one for pair in policies for one in pair):
             parts += [np.array(values.shape, np.float64), rows.astype(np.float64), values.reshape(-1)]
     return np.concatenate(parts).tobytes()
@@ -120,5 +120,5 @@ def _decode(message: bytes) -> WindowChanges:
     changes: WindowChanges = {}
     while at < len(numbers):
         shard, policies = take(2).astype(int).tolist()
-        changes[shard] = [(take_changes(), take_changes()) for _ in range(policies)]
+        changes[shard] = ShardChanges(float(take(1)[0]), [(take_changes(), take_changes()) for _ in range(policies)])
     return changes

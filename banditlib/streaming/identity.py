@@ -19,6 +19,7 @@ def run_settings(config: Config) -> dict[str, Any]:
     policies = {
         variant.label: variant.policy.model_dump(mode="json")
         | {"type": variant.type, "seed": variant.seed, "group": variant.group, "swept": variant.swept}
+        | {"half_life_hours": variant.half_life_hours}
         for variant in config.variants()
     }
     return config.model_dump(mode="json", exclude=_NOT_COMPARED) | {"policies": policies}

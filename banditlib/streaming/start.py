@@ -30,7 +30,8 @@ def copy_model(run: Tables, config: Config, encoding: dict[str, Any]) -> dict[st
     for label, settings in ours.items():
         if label not in theirs:
             raise BanditError(f"start_from: {source.root} has the policies {', '.join(theirs)}, and not {label}")
-        if difference := first_difference(theirs[label], settings | {"seed": theirs[label]["seed"]}):
+        binding = {key: value for key, value in settings.items() if key not in ("seed", "half_life_hours")}
+        if difference := first_difference(theirs[label], binding):
             raise BanditError(f"start_from: {label} in {source.root} has {difference}")
 
     for name, key in STATE_KEYS.items():

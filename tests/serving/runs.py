@@ -19,7 +19,7 @@ from tests.worlds import FEATURES, ids
 ITEM_IDS = ids(12).to_pylist()
 UNSEEN_ITEM = "12"
 CENTRES = np.random.default_rng(0).random((5, FEATURES))
-LISTED = {"dialect": "R6A", "centres": CENTRES.tolist(), "user_features": FEATURES}
+LISTED = {"dialect": "R6A", "centres": CENTRES.tolist(), "user_features": FEATURES, "item_features": FEATURES}
 CONTEXT = [1.0, 0.1, 0.4, 0.2, 0.05, 0.25]
 
 

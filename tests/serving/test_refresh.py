@@ -2,11 +2,13 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from banditlib import BanditError, load_model
 from banditlib.serving import model as serving
+from tests.policies.harness import LABEL
 from tests.serving.runs import StoredRun, served
 
 
@@ -125,3 +127,15 @@ def test_threads_only_ever_see_whole_commits(tmp_path):
         order = [commits.index(scores) for scores in ranker.result()]
         assert order == sorted(order)
         assert order[-1] == 5
+
+
+@pytest.mark.parametrize("name", ["hlinucb", "hlinucb-pooled"])
+def test_absent_users_fade_to_the_models_time_as_the_learner_would_fade_them(name, tmp_path):
+    run = StoredRun(tmp_path, name, half_life_hours=240, window=100).commit()
+    model = load_model(tmp_path)
+    run.commit(users=2, items=8)
+    model.refresh()
+    unfaded, learner = run.scores("4"), run.local.learner(LABEL)
+    learner.fade_users(np.arange(5, dtype=np.uint32), learner.shared.records["clock"][0])
+    assert_serves(model, run)
+    assert served(model, "4") != unfaded

@@ -1,0 +1,85 @@
+"""Forgetting by event time. docs/forgetting.md gives the rules.
+
+Time passes in steps of 1/32 of the half-life. A record's `clock` is the middle of the step that it has faded to, or 0
+before its first, and its `evidence` is the faded count of its updates.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from banditlib.compiled.jit import Record, kernel
+from banditlib.engine.origin import Origin
+from banditlib.events import Items
+from banditlib.policies.base import Policy
+
+# `specialise` binds these names to one policy's kernels.
+forget_user, forget_item, forget_shared = Policy.forget_user, Policy.forget_item, Policy.forget_shared
+
+STEPS_PER_HALF_LIFE = 32
+_HOUR = 3_600_000_000
+# Less than this is dropped. Otherwise a retired item would be rewritten for ever, and its sums would turn denormal.
+_LEAST_EVIDENCE = 1e-9
+
+
+def middle_time(times: Sequence[float] | np.ndarray) -> float:
+    """The lower median, which a few wrong clocks cannot move. NaN if there are no times."""
+    middle = (len(times) - 1) // 2
+    return float(np.partition(times, middle)[middle]) if len(times) else math.nan
+
+
+class Forgetting:
+    def __init__(self, origin: Origin, half_life_hours: float, items: Items | None = None) -> None:
+        """Only fading items needs `items`."""
+        self._settings, self._half_life = origin.settings, half_life_hours * _HOUR
+        self._starts = None if items is None else origin.items(items)
+        self._fade_users, self._fade_items = origin.compile(fade_users), origin.compile(fade_items)
+
+    def clock_at(self, time: float) -> float:
+        step = self._half_life / STEPS_PER_HALF_LIFE
+        return (math.floor(time / step) + 0.5) * step
+
+    def fade_users(self, users: np.ndarray, rows: np.ndarray, clock: float) -> None:
+        self._fade_users(self._settings, users, rows, clock, self._half_life)
+
+    def fade_items(self, shared: np.ndarray, items: np.ndarray, clock: float) -> np.ndarray:
+        """Fade the sums of all items and of the shared record, and return the rows of the items that changed."""
+        return np.flatnonzero(self._fade_items(self._settings, shared, items, self._starts, clock, self._half_life))
+
+
+def fade_users(settings_rows: Any, users: Any, rows: Any, clock: float, half_life: float) -> None:
+    for row in rows:
+        user = users[row]
+        keep = _advance(user, clock, half_life)
+        if keep < 1.0 and user.evidence > 0.0:
+            forget_user(settings_rows[0], user, _fade_evidence(user, keep))
+
+
+def fade_items(settings_rows: Any, shared_rows: Any, items: Any, starts: Any, clock: float, half_life: float) -> Any:
+    shared, faded = shared_rows[0], np.zeros(len(items), np.bool_)
+    keep = _advance(shared, clock, half_life)
+    if keep < 1.0 and shared.evidence > 0.0:
+        forget_shared(settings_rows[0], shared, _fade_evidence(shared, keep))
+        for row in range(len(items)):
+            if items[row].evidence > 0.0:
+                faded[row] = True
+                forget_item(settings_rows[0], items[row], starts[row], _fade_evidence(items[row], keep))
+    return faded
+
+
+@kernel
+def _advance(record: Record, clock: float, half_life: float) -> float:
+    """Move the record's clock forward, never back, and return the share of its past to keep."""
+    before = record.clock
+    if before == 0.0 or clock > before:
+        record.clock = clock
+    return 2.0 ** ((before - clock) / half_life) if before != 0.0 and clock > before else 1.0
+
+
+@kernel
+def _fade_evidence(record: Record, keep: float) -> float:
+    keep = keep if record.evidence * keep >= _LEAST_EVIDENCE else 0.0
+    record.evidence *= keep
+    return keep
