@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -110,7 +110,7 @@ class Worker:
             changes: WindowChanges = {}
             for shard in self.shards:
                 bounds = [start, start + window]
-                spans = [(events, *np.searchsorted(events.position, bounds).tolist()) for events in held[shard]]
+                spans: list[Any] = [(one, *np.searchsorted(one.position, bounds).tolist()) for one in held[shard]]
                 time = self._fade_users(spans) if self._forgets and spans else math.nan
                 for events, first, stop in spans:
                     for at in range(first, stop, _STRIDE):

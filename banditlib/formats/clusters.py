@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.compiled.jit import routine
+from banditlib.compiled.lanes import borrow
 from banditlib.events import Events
 
 FIT_EVENTS = 50_000
+_AT_ONCE = 6  # Features in one pass over a block of events. Padding with zeros changes no distance.
 
 
 def fit_centres(context: np.ndarray, clusters: int) -> np.ndarray:
@@ -29,7 +31,9 @@ def fit_centres(context: np.ndarray, clusters: int) -> np.ndarray:
 
 
 def nearest_centres(context: np.ndarray, centres: np.ndarray) -> np.ndarray:
-    return _nearest(np.require(context, np.float32, ["C", "W"]), np.array(centres, np.float64, order="C"))
+    padded = np.zeros((len(centres), -(-centres.shape[1] // _AT_ONCE) * _AT_ONCE))
+    padded[:, : centres.shape[1]] = centres
+    return _nearest(np.require(context, np.float32, ["C", "W"]), padded)
 
 
 def assign_clusters(events: Events, centres: np.ndarray) -> Events:
@@ -43,7 +47,7 @@ def _nearest(context: Any, centres: Any) -> Any:
     # Events run along the inner loops, which therefore need no reduction and become vector instructions.
     block = 256
     nearest = np.zeros(len(context), np.int32)
-    features, distance = np.zeros((context.shape[1], block)), np.empty(block)
+    features, distance = np.zeros((centres.shape[1], block)), np.empty(block)
     least, winner = np.empty(block), np.empty(block)
     for first in range(0, len(context), block):
         count = min(block, len(context) - first)
@@ -53,10 +57,17 @@ def _nearest(context: Any, centres: Any) -> Any:
         least[:], winner[:] = np.inf, 0.0
         for centre in range(len(centres)):
             distance[:] = 0.0
-            for feature in range(context.shape[1]):
-                coordinate = centres[centre, feature]
+            for at in range(0, centres.shape[1], _AT_ONCE):
+                c = borrow(centres)[centre]
+                c0, c1, c2, c3, c4, c5 = c[at], c[at + 1], c[at + 2], c[at + 3], c[at + 4], c[at + 5]
+                x = borrow(features)[at : at + _AT_ONCE]
                 for event in range(block):
-                    distance[event] += (features[feature, event] - coordinate) ** 2
+                    total = (
+                        distance[event] + (x[0, event] - c0) ** 2 + (x[1, event] - c1) ** 2 + (x[2, event] - c2) ** 2
+                    )
+                    distance[event] = (
+                        total + (x[3, event] - c3) ** 2 + (x[4, event] - c4) ** 2 + (x[5, event] - c5) ** 2
+                    )
             for event in range(block):
                 closer = distance[event] < least[event]
                 winner[event] = float(centre) if closer else winner[event]

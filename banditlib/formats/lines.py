@@ -22,10 +22,11 @@ def open_bytes(path: str | Path) -> Iterator[io.BufferedIOBase]:
     """Open a local file, inflating it if it is gzip. Faults met while reading it name the file."""
     try:
         with Path(path).open("rb") as file:
-            yield igzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            # The reader behind igzip.open, which would copy every block once more.
+            yield io.BufferedReader(isal_zlib._GzipReader(file, 2**19)) if file.peek(2)[:2] == b"\x1f\x8b" else file  # type: ignore
     except EOFError:
         raise BanditError(f"{path} is cut short: its gzip data ends early; copy or download it again") from None
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]  # Its stub has an instance.
         raise BanditError(f"{path} is not valid gzip ({error}); copy or download it again") from None
     except OSError as error:
         raise BanditError(f"cannot read {path}: {error.strerror or error}") from None

@@ -79,9 +79,9 @@ def scan(block: Any, ends: Any, user_features: int, valued: bool) -> Scan:
 
 
 @kernel
-def _digits(data: Any, at: int, most: int) -> tuple[int, int]:
+def _digits(data: Any, at: int, most: int) -> tuple[int, Any]:
     """Read up to `most` digits. A newline ends every line, so this cannot run off the block."""
-    stop, value = at + most, 0
+    stop, value = at + most, np.int64(0)
     while at < stop:
         digit = np.int64(data[np.uint64(at)]) - _ZERO
         if not 0 <= digit <= 9:

@@ -79,9 +79,8 @@ class _Job:
         self._log.add(payloads, batch, self._run.spark.sparkContext.getLocalProperty("sql.streaming.queryId") or "")
         self._learn(started)
         self.failures, last = 0, self._log.segments[-1]
-        self.say(
-            f"Batch {batch}: {last['events']:,} events, {last['rejected']:,} rejected, {time.monotonic() - started:.1f} s"
-        )
+        seconds = time.monotonic() - started
+        self.say(f"Batch {batch}: {last['events']:,} events, {last['rejected']:,} rejected, {seconds:.1f} s")
 
     def _learn(self, started: float) -> None:
         self._writer.learn_through(len(self._log.segments) - 1, lambda: False, started)

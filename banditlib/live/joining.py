@@ -35,7 +35,7 @@ class Clock(NamedTuple):
 
 
 def decide(new: DataFrame, stored: DataFrame | None, clock: Clock, joined: bool) -> DataFrame:
-    """The messages with `reason` (why it is rejected now), `keep` (store it) and `due` (learn it now, with `reward`)."""
+    """The messages with `reason` (to reject it now), `keep` (store it) and `due` (learn it now, with `reward`)."""
     time, is_new, is_reward = sql.unix_micros("time"), sql.col("is_new"), sql.col("is_reward")
     messages = new.withColumn("is_new", sql.lit(True))
     if stored is not None:

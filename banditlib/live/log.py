@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, Observation
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import from_arrow_schema
 
@@ -84,22 +85,17 @@ class LiveLog(Log):
             lanes = [json.loads(row.lane) for row in parsed.where(sql.col("lane").isNotNull()).select("lane").collect()]
             position = replace(self.position, query=query, batch=batch, **self.position.after(lanes, self._live))
             clock = Clock(self.position.clock, position.clock, round(self._live.wait_seconds * MICROSECONDS))
-            stored = self._tables.read("messages") if self.position.messages else None
+            # Delta's statistics round times down to the millisecond.
+            remembered = pc.field("time") >= pa.scalar(clock.forgotten - 1_000, MESSAGES.field("time").type)
+            stored = self._tables.read("messages", remembered) if self.position.messages else None
             with computed_once(decide(_messages(parsed), stored, clock, self._live.rewards is not None)) as decided:
-                kept = Observation()
-                rows = decided.observe(kept, sql.count_if("keep").alias("count"))
-                rows = rows.where(sql.col("due") | sql.col("reason").isNotNull()).select(
-                    *PARSED.names, "reason", "content"
-                )
-                rows = rows.unionByName(parsed.where(sql.col("reason").isNotNull()), allowMissingColumns=True)
-                ordered = rows.repartition(1).sortWithinPartitions("time", "event_id", "file", "line", "content")
+                others = {}
+                if count := decided.where("keep").count():
+                    position = replace(position, messages_segment=number, messages=count)
+                    others["messages"] = self._to_store(decided.where("keep"), number)
                 maker = EventMaker(number, encoding, self._listed_items())
-                with computed_once(ordered.mapInArrow(maker, PARTS_TYPE)) as parts:
+                with computed_once(_settled(decided, parsed).mapInArrow(maker, PARTS_TYPE)) as parts:
                     notes = parts.where(~sql.col("kind").isin(EVENT_PART, REJECT_PART)).toArrow().to_pylist()
-                    others = {}
-                    if count := kept.get["count"]:
-                        position = replace(position, messages_segment=number, messages=count)
-                        others["messages"] = self._to_store(decided.where("keep"), number)
                     self._commit(parts, notes, position, others)
         if self.position.messages and len(self.segments) % self._config.upkeep_commits == 0:
             old = sql.col("time") <= sql.timestamp_micros(sql.lit(clock.forgotten))
@@ -161,3 +157,11 @@ class LiveLog(Log):
 
 def _messages(parsed: DataFrame) -> DataFrame:
     return parsed.where(sql.col("reason").isNull() & sql.col("lane").isNull()).select(*PARSED.names)
+
+
+def _settled(decided: DataFrame, parsed: DataFrame) -> DataFrame:
+    """The impressions that are due and all rejects, in one partition and in an order that no retry can change."""
+    rejected = sql.col("reason").isNotNull()
+    rows = decided.where(sql.col("due") | rejected).select(*PARSED.names, "reason", "content")
+    rows = rows.unionByName(parsed.where(rejected), allowMissingColumns=True)
+    return rows.repartition(1).sortWithinPartitions("time", "event_id", "file", "line", "content")

@@ -62,7 +62,7 @@ class Position:
         planned, finished = (_last_batch(run, name) for name in ("offsets", "commits"))
         if finished > self.batch:
             raise BanditError(
-                f"the checkpoint of {run.root} has finished batch {finished}, but its tables end at batch {self.batch}: "
+                f"the checkpoint of {run.root} has finished batch {finished}, but its tables end at {self.batch}: "
                 f"they were restored, and events would be lost. {self.advice(run)}"
             )
         if planned < self.batch:

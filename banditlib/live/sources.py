@@ -42,9 +42,8 @@ def _read(spark: SparkSession, source: SourceSettings) -> DataFrame:
     if not exists(lambda: spark, f"{path}/_delta_log" if source.delta else path):
         raise BanditError(f"no such {'Delta table' if source.delta else 'folder'}: {path}")
     # By default Spark skips, in silence, a file that is a week older than the newest.
-    reader = spark.readStream.options(
-        **{"maxFilesPerTrigger": source.batch_limit, "maxFileAge": "36500d"} | source.options
-    )
+    limits = {"maxFilesPerTrigger": str(source.batch_limit), "maxFileAge": "36500d"}
+    reader = spark.readStream.options(**limits | source.options)
     if source.delta:
         rows = reader.format("delta").load(for_spark(path))
         message = sql.to_json(sql.struct("*"), _JSON_OPTIONS)

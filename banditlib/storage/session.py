@@ -28,6 +28,7 @@ _START_DEFAULTS = {
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
     "spark.ui.showConsoleProgress": "false",
     "spark.ui.enabled": "false",
+    "spark.sql.codegen.cache.maxEntries": "2000",  # One micro-batch generates more than the default of 100 classes.
 }
 # For the time of a command, in any session.
 _WHILE_RUNNING = {
@@ -37,7 +38,9 @@ _WHILE_RUNNING = {
     "spark.sql.execution.arrow.maxBytesPerBatch": "16m",
     "spark.sql.parquet.columnarReaderBatchSize": "128",  # A row of `events` is a block of many kilobytes.
     "spark.sql.streaming.forceDeleteTempCheckpointLocation": "true",
+    "spark.sql.sources.parallelPartitionDiscovery.threshold": "10000",
     "spark.databricks.delta.snapshotPartitions": "1",
+    "spark.databricks.delta.properties.defaults.checkpointInterval": "50",  # A checkpoint costs three commits' time.
 }
 
 
@@ -81,7 +84,7 @@ def start_spark(master: str | None = None) -> SparkSession:
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     if SparkContext._gateway is None and "PYSPARK_GATEWAY_PORT" not in os.environ:
         require_java()
-        quiet = {} if _LOG_LEVEL in os.environ else {"stderr": subprocess.DEVNULL}
+        quiet = {} if _LOG_LEVEL in os.environ else {"stderr": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
         SparkContext._ensure_initialized(gateway=launch_gateway(_launch_settings(master or "local[*]"), quiet))
     SparkContext._ensure_initialized()
     jvm: Any = SparkContext._jvm

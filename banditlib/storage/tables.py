@@ -16,7 +16,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from banditlib.errors import BanditError
 from banditlib.storage import listing
 from banditlib.storage.locks import check_still_writer
-from banditlib.storage.paths import for_spark, is_local
+from banditlib.storage.paths import for_spark, is_local, literal_for_spark
 from banditlib.storage.schemas import check_version
 from banditlib.storage.snapshot import open_table
 
@@ -34,8 +34,16 @@ class Tables:
             return any(Path(self.root, name, "_delta_log").glob("*.json"))
         return bool(listing.matches(lambda: self.spark, f"{self.root}/{name}/_delta_log/*.json"))
 
-    def read(self, name: str) -> DataFrame:
-        return self.spark.read.format("delta").load(self.location(name))
+    def read(self, name: str, may_match: pc.Expression | None = None) -> DataFrame:
+        """A table's rows. Files in which no row can meet `may_match` may be left out.
+
+        A local table's files are listed without Spark, which would replay the table's log in jobs of its own.
+        """
+        if not (is_local(self.root) and (snapshot := open_table(self.root, name))):
+            return self.spark.read.format("delta").load(self.location(name))
+        schema = from_arrow_schema(snapshot.schema)
+        files = [literal_for_spark(f"{self.root}/{name}/{file.path}") for file in snapshot.get_fragments(may_match)]
+        return self.spark.read.schema(schema).parquet(*files) if files else self.spark.createDataFrame([], schema)
 
     def collect(self, name: str, schema: pa.Schema, first_segment: int = -1) -> pa.Table:
         """Some columns of a small table, which may not exist. A local one is read without a Spark job."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
@@ -35,7 +36,8 @@ def task_input(log: Tables, run: Tables | None, task: Task, few_users: bool) -> 
     config = task.plan.config
     uses_context = any(variant.policy.uses_context for variant in config.variants())
     nothing = sql.lit(None)
-    rows = log.read("events").where(sql.col("segment").between(task.segments[0].number, task.segments[-1].number))
+    first, last = task.segments[0].number, task.segments[-1].number
+    rows = log.read("events", pc.field("segment") >= first).where(sql.col("segment").between(first, last))
     rows = rows.select(
         *("segment", "start", "bucket", "block"),
         (sql.col("context") if uses_context else nothing.cast("binary")).alias("context"),
