@@ -5,7 +5,7 @@ OUT ?= out
 DATA ?= data
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help install java demo paper test test-slow lint bench clean
+.PHONY: help install java demo paper test test-slow lint kafka live-demo bench bench-live clean
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -43,13 +43,26 @@ paper: install ## Run the paper's experiments, on the real sets that DATA holds 
 test: install ## Run the tests
 	$(BIN)/pytest
 
-test-slow: install ## Run the tests that start and kill JVMs, and that install the package
+test-slow: install ## Run the fault suite, and the tests that start JVMs or install the package
 	$(BIN)/pytest -m slow
 
 lint: install ## Run ruff on all code and mypy on the source
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+kafka: install ## Fetch a Kafka broker and run it on 127.0.0.1:9092
+	$(BIN)/python -m tests.live.broker
+
+live-demo: install ## Serve simulated visitors while a streaming job learns; KAFKA=127.0.0.1:9092 uses a broker
+	$(BIN)/python examples/live_demo.py $(OUT) $(if $(KAFKA),--kafka $(KAFKA))
+
+bench: install ## Replay a synthetic log of Yahoo's size beside Vowpal Wabbit
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/full.py $(OUT)/bench
+
+bench-live: install ## Measure the live job: Kafka, a million users, and a soak of 300 batches
+	$(BIN)/python benchmarks/live.py kafka users soak
 
 clean: ## Remove generated logs and runs
 	rm -rf $(OUT)

@@ -8,6 +8,7 @@ import pytest
 
 import banditlib
 from banditlib.config import load_config
+from banditlib.storage.locks import sole_writer
 from banditlib.storage.snapshot import open_table
 from banditlib.storage.tables import Tables
 from tests.logs import ORDER, assert_same_tables, replay_in_process, stored
@@ -81,3 +82,12 @@ def test_the_same_events_again_change_nothing_even_gunzipped(unbroken, days, tmp
     before = sorted(unbroken.rglob("*.json"))
     banditlib.replay([tmp_path, *days[1:]], unbroken, config=CONFIG)
     assert sorted(unbroken.rglob("*.json")) == before
+
+
+def test_a_run_on_another_file_system_has_one_writer(spark, unbroken, days, tmp_path):
+    spark.sparkContext._jsc.hadoopConfiguration().set("fs.viewfs.mounttable.store.link./runs", tmp_path.as_uri())
+    run = "viewfs://store/runs/run"
+    with sole_writer(run, None), pytest.raises(banditlib.BanditError, match="another job is writing"):
+        banditlib.replay(days, run, config=CONFIG)
+    banditlib.replay(days, run, config=CONFIG)
+    assert_same_tables(tmp_path / "run", unbroken)

@@ -1,0 +1,90 @@
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+
+from banditlib.live.joining import DUPLICATE, LATE_IMPRESSION, LATE_REWARD, ORPHAN, Clock, decide
+from banditlib.live.messages import PARSED
+
+WAIT = 10
+CLOCKS = (-1000, 20, 35, 200)
+
+
+def arrivals():
+    """(id, is_reward, time, reward, line) in three batches: out of order, repeated, early, late and alone."""
+    rng = np.random.default_rng(0)
+    batches = [[], [], []]
+    for line in range(1500):
+        is_reward, event = bool(rng.integers(2)), int(rng.integers(500))
+        time = event % 30 + 9 + (int(rng.integers(-3, 14)) if is_reward else 0)
+        batches[rng.integers(3)].append((f"e{event}", is_reward, time, float(line), line))
+    return batches
+
+
+def slow_join(batches):
+    """One message at a time, with dictionaries. Returns each impression's reward, and each reject's reason."""
+    impressions, rewards, learnt, rejects = {}, {}, {}, {}
+    for batch, before, after in zip(batches, CLOCKS, CLOCKS[1:], strict=False):
+        seen = {(event, False) for event in impressions} | {(event, True) for event in rewards}
+        for event, is_reward, time, value, line in sorted(batch, key=lambda row: (row[1], row[2], row[4])):
+            shown = impressions.get(event)
+            if (event, is_reward) in seen:
+                rejects[line] = DUPLICATE
+            elif not is_reward and time + WAIT <= before:
+                rejects[line] = LATE_IMPRESSION
+            elif not is_reward:
+                impressions[event] = time
+            elif shown is not None and (event in learnt or abs(time - shown) > WAIT):
+                rejects[line] = LATE_REWARD
+            else:
+                rewards[event] = time, value, line
+            seen.add((event, is_reward))
+        fitting = {e for e, (time, _, _) in rewards.items() if abs(time - impressions.get(e, np.inf)) <= WAIT}
+        for event, time in impressions.items():
+            if time + WAIT <= after and event not in learnt:
+                learnt[event] = rewards[event][1] if event in fitting else 0.0
+        for event, (time, _, line) in list(rewards.items()):
+            if event not in fitting and time + 2 * WAIT <= after:
+                rejects[line] = ORPHAN
+                if any(row[4] == line for row in batch):
+                    del rewards[event]  # What is rejected on arrival is not remembered.
+    return learnt, rejects
+
+
+def run_batches(spark, batches, joined):
+    stored, due, rejects = [], [], []
+    for batch, before, after in zip(batches, CLOCKS, CLOCKS[1:], strict=False):
+        rows = [
+            {
+                "event_id": event,
+                "is_reward": kind,
+                "time": datetime.fromtimestamp(time, UTC),
+                "reward": value,
+                "line": line,
+            }
+            for event, kind, time, value, line in batch
+        ]
+        new, old = (spark.createDataFrame(pa.Table.from_pylist(some, PARSED)) for some in (rows, stored))
+        decided = decide(new, old, Clock(before * 10**6, after * 10**6, WAIT * 10**6), joined).toArrow().to_pylist()
+        stored += [row for row in decided if row["keep"]]
+        due += [(row["event_id"], row["reward"]) for row in decided if row["due"]]
+        rejects += [(row["line"], row["reason"]) for row in decided if row["reason"]]
+    return due, rejects
+
+
+def test_the_join_matches_the_slow_reference_and_accounts_for_every_message(spark):
+    batches = arrivals()
+    learnt, rejects = slow_join(batches)
+    due, found = run_batches(spark, batches, joined=True)
+    assert sorted(due) == sorted(learnt.items())
+    assert sorted(found) == sorted(rejects.items())
+    assert set(rejects.values()) == {DUPLICATE, LATE_IMPRESSION, LATE_REWARD, ORPHAN}
+    assert len(due) + sum(value > 0 for _, value in due) + len(found) == 1500
+
+
+def test_one_stream_is_learnt_at_once_and_only_ids_make_duplicates(spark):
+    first = [("a", False, 19, 1.0, 0), ("a", False, 19, 1.0, 1), (None, False, 19, 2.0, 2), (None, False, 19, 2.0, 2)]
+    second = [("a", False, 19, 1.0, 3), ("old", False, -15, 1.0, 4), (None, False, -15, 3.0, 5)]
+    due, rejects = run_batches(spark, [first, second], joined=False)
+    assert sorted(value for _, value in due) == [1, 2, 2, 3]
+    assert sorted(rejects) == [(1, DUPLICATE), (3, DUPLICATE), (4, LATE_IMPRESSION)]

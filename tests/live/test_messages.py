@@ -1,0 +1,98 @@
+import gzip
+import json
+
+import pyarrow as pa
+import pytest
+
+from banditlib.formats.records import Reject
+from banditlib.formats.table.settings import TableSettings
+from banditlib.live.messages import PARSED, MessageParser, table_encoding
+from banditlib.live.position import Position
+from banditlib.live.settings import LiveSettings
+from tests.live.traffic import START, impression, reward
+
+PLAIN = {"user_columns": [], "item_columns": []}
+
+
+def parser(joined=True, encoding=PLAIN):
+    return MessageParser(TableSettings(), "event_id", joined, encoding, (START + 1000) * 10**6)
+
+
+def sort_out(parsed):
+    parsed = list(parsed)
+    rows = pa.concat_tables([PARSED.empty_table(), *(part for part in parsed if isinstance(part, pa.Table))])
+    return rows.sort_by("line").to_pylist(), {part.line: part.reason for part in parsed if isinstance(part, Reject)}
+
+
+def parse(messages, is_reward=False, **options):
+    payloads = [m if m is None or isinstance(m, bytes) else json.dumps(m, indent=1).encode() for m in messages]
+    return sort_out(parser(**options).parse_messages("topic/0", enumerate(payloads, 10), is_reward))
+
+
+@pytest.mark.parametrize(
+    ("message", "reason"),
+    [
+        (None, "not one JSON object"),
+        (b"\xff\xfe", "not one JSON object"),
+        (b"[1]", "not one JSON object"),
+        (b"[" * 100_000, "not one JSON object"),
+        ({"hello": 1}, "has no column"),
+        (impression(None, 0), "has no column 'event_id'"),
+        (impression("e", 0, user=None), "has no column 'user_id'"),
+        (impression("e", 0, item="c"), "not among its candidates"),
+        (impression("e", 0, propensity=2), "outside (0, 1]"),
+        (impression("e", 0, timestamp="soon"), "timestamp is not"),
+        (impression("e", 5000), "in the future"),
+        (impression("e", 0, candidates={"a": [1]}), "candidates"),
+    ],
+)
+def test_a_bad_message_is_rejected_and_its_neighbours_are_kept(message, reason):
+    rows, rejects = parse([impression("first", 0), message, impression("last", 1)])
+    assert [(row["line"], row["event_id"]) for row in rows] == [(10, "first"), (12, "last")]
+    assert list(rejects) == [11]
+    assert reason in rejects[11]
+
+
+def test_optional_keys_may_come_and_go():
+    rows, rejects = parse([impression("a", 0, reward=1), impression(None, 1, reward=0, candidates=None)], joined=False)
+    assert not rejects
+    assert [(row["event_id"], row["reward"], row["candidates"]) for row in rows] == [
+        ("a", 1, ["a", "b"]),
+        (None, 0, None),
+    ]
+
+
+def test_a_reward_needs_no_time_and_an_id_may_be_a_number():
+    rows, _ = parse([reward("a", 3, 2.5), {"event_id": 2**60 + 1, "reward": True}], is_reward=True)
+    assert [(row["event_id"], row["reward"]) for row in rows] == [("a", 2.5), (str(2**60 + 1), 1)]
+    assert (rows[0]["time"].timestamp(), rows[1]["time"]) == (START + 3, None)
+
+
+def test_a_yahoo_models_context_is_read_as_features():
+    encoding = table_encoding({"dialect": "R6A", "centres": [[1, 0, 0]], "user_features": 3, "item_features": 1})
+    (row,), _ = parse([impression("a", 0, context=[1, 0.25, 0.75])], encoding=encoding)
+    assert ([float(value) for value in row["features"]], row["user_id"]) == ([0.25, 0.75], None)
+
+
+def test_files_may_be_csv_or_gzipped_and_a_damaged_one_is_one_reject():
+    text = f"event_id;timestamp;reward\r\na;{START};1\r\nb;{START};x\r\n".encode()
+    rows, rejects = sort_out(parser().parse_file("file:/in/r.csv", text, True))
+    assert ([(row["file"], row["line"]) for row in rows], list(rejects)) == ([("file:/in/r.csv", 2)], [3])
+    packed = gzip.compress(json.dumps(reward("a", 0)).encode())
+    assert len(sort_out(parser().parse_file("r.jsonl.gz", packed, True))[0]) == 1
+    for name in ("r.jsonl.gz", "r.parquet"):
+        assert sort_out(parser().parse_file(name, packed[:-9], True)) == ([], {0: "the file cannot be read"})
+
+
+def test_the_clock_waits_for_a_source_with_a_backlog():
+    topic = {"kafka": "k", "topic": "t", "max_per_batch": 100}
+    live = LiveSettings.parse({"impressions": topic, "rewards": topic})
+
+    def clock(rewards_read):
+        lanes = [(False, "i/0", 10, 900), (True, "r/0", rewards_read, 500), (True, "r/1", rewards_read, 400)]
+        keys = ("is_reward", "file", "payloads", "newest")
+        return Position(clock=0).after([dict(zip(keys, lane, strict=True), last_line=0) for lane in lanes], live)[
+            "clock"
+        ]
+
+    assert (clock(5), clock(50)) == (900, 400)

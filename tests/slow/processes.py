@@ -1,0 +1,83 @@
+"""Running banditlib in processes of its own. As a script: the command, killed after its commit to one table."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+COMMAND = [BIN / "banditlib"]
+
+
+def environment():
+    import pyspark
+
+    spark = {"SPARK_HOME": str(Path(pyspark.__file__).parent), "SPARK_SCALA_VERSION": "2.13"}
+    return os.environ | spark | {"PYSPARK_PYTHON": sys.executable, "SPARK_LOCAL_IP": "127.0.0.1"}
+
+
+def submit(job):
+    """Two executors, each in a JVM of its own."""
+    options = "-XX:TieredStopAtLevel=1"
+    command = [BIN / "spark-submit", "--master", "local-cluster[2,1,1024]", "--driver-java-options", options]
+    return [*command, "--conf", f"spark.executor.extraJavaOptions={options}", ROOT / "jobs" / job]
+
+
+def killed_after(table):
+    return [sys.executable, __file__, table]
+
+
+@contextmanager
+def started(*command):
+    process = psutil.Popen(list(map(str, command)), env=environment(), start_new_session=True)
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run(*command):
+    with started(*command) as process:
+        return process.wait(900)
+
+
+def output_of(*command):
+    return subprocess.run(list(map(str, command)), env=environment(), capture_output=True, text=True, timeout=900)
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 600
+    while not (found := condition()):
+        assert process.poll() is None, "the job ended too soon"
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def commits(run_folder, table):
+    return len(list(Path(run_folder, table, "_delta_log").glob("*.json")))
+
+
+if __name__ == "__main__":
+    from banditlib.cli import main
+    from banditlib.storage.tables import Tables
+
+    append = Tables.append
+
+    def append_then_die(tables, name, rows):
+        append(tables, name, rows)
+        if name == sys.argv[1]:
+            os.killpg(0, signal.SIGKILL)
+
+    Tables.append = append_then_die
+    # One table at a time, so that there is a moment between each pair of commits.
+    Tables.append_all = lambda tables, rows: [tables.append(name, content) for name, content in rows.items()]
+    main(sys.argv[2:])

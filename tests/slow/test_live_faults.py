@@ -1,0 +1,99 @@
+"""After each kind of fault, a live run ends with the tables of an unbroken one."""
+
+import random
+import signal
+import time
+
+import pytest
+
+import banditlib
+from tests.live.broker import Broker
+from tests.live.traffic import split_rewards, visits
+from tests.logs import assert_same_tables, stored
+from tests.slow.processes import COMMAND, commits, killed_after, run, started, submit, wait_for
+
+pytestmark = pytest.mark.slow
+
+# In the order in which one micro-batch commits them.
+TABLES = ("messages", "events", "items", "rejects", "segments", "user_state", "metrics", "item_state", "progress")
+
+
+@pytest.fixture(scope="module")
+def broker(tmp_path_factory):
+    with Broker(tmp_path_factory.mktemp("kafka")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def config(broker, tmp_path_factory):
+    """Four micro-batches of two topics. Each has new items, duplicates and garbage, so it commits to every table."""
+    impressions, clicks = split_rewards(visits(1_480, items=3_000))
+    for at in range(1_400, 0, -200):
+        impressions[at:at] = [b"garbage", impressions[at - 1]]
+    topics = broker.create_topic(), broker.create_topic()
+    broker.send(topics[0], impressions)
+    broker.send(topics[1], clicks)
+    file = tmp_path_factory.mktemp("config") / "live.toml"
+    file.write_text(
+        f"""tasks = 2
+        window = 100
+        poll_seconds = 0.2
+        [live]
+        wait_seconds = 20
+        impressions = {{ kafka = "{broker.address}", topic = "{topics[0]}", max_per_batch = 400 }}
+        rewards = {{ kafka = "{broker.address}", topic = "{topics[1]}" }}
+        """
+    )
+    return file
+
+
+@pytest.fixture(scope="module")
+def unbroken(spark, config, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    banditlib.learn(config, folder, drain=True)
+    assert stored(folder, "progress")["events"].to_pylist().count(0) == 1
+    assert banditlib.report(folder)["events"] == 1_460
+    return folder
+
+
+def assert_same_run(folder, unbroken):
+    assert_same_tables(folder, unbroken)
+    assert banditlib.open_run(folder).rejects.equals(banditlib.open_run(unbroken).rejects)
+    assert sum(stored(folder, "events")["events"].to_pylist()) == 1_460
+
+
+def test_sigkill_after_each_table_commit_and_at_random_moments(config, unbroken, tmp_path):
+    command, moments = ["learn", "--config", config, "--out", tmp_path, "--drain"], random.Random(0)
+    for table in TABLES:
+        assert run(*killed_after(table), *command) == -signal.SIGKILL, table
+    for _ in range(3):
+        before = commits(tmp_path, "messages")
+        with started(*COMMAND, *command) as process:
+            wait_for(lambda before=before: commits(tmp_path, "messages") > before, process)
+            time.sleep(moments.uniform(0, 5))
+    banditlib.learn(config, tmp_path, drain=True)
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_killed_executor(config, unbroken, tmp_path):
+    with started(*submit("learn.py"), "--config", config, "--out", tmp_path, "--drain") as process:
+        wait_for(lambda: commits(tmp_path, "segments") > 2, process)
+        executors = [one for one in process.children(True) if "ExecutorBackend" in " ".join(one.cmdline())]
+        assert len(executors) == 2
+        executors[0].kill()
+        assert process.wait(900) == 0
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_broker_restart_a_second_writer_and_sigterm(broker, config, unbroken, tmp_path):
+    with started(*COMMAND, "learn", "--config", config, "--out", tmp_path) as process:
+        wait_for(lambda: commits(tmp_path, "progress") > 1, process)
+        with pytest.raises(banditlib.BanditError, match="another job is writing"):
+            banditlib.learn(config, tmp_path, drain=True)
+        broker.restart()
+        wait_for(lambda: commits(tmp_path, "segments") > 3, process)
+        process.terminate()
+        assert process.wait(300) == 0
+    assert commits(tmp_path, "progress") == len(stored(tmp_path, "segments"))
+    banditlib.learn(config, tmp_path, drain=True)
+    assert_same_run(tmp_path, unbroken)

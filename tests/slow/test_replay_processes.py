@@ -1,0 +1,51 @@
+"""A replay's tables are the same, to the bit, however it is run."""
+
+import signal
+
+import pytest
+
+import banditlib
+from tests.logs import assert_same_tables
+from tests.slow.processes import COMMAND, commits, killed_after, output_of, run, started, submit, wait_for
+from tests.worlds import DATA
+
+pytestmark = pytest.mark.slow
+
+POLICIES = ["hlinucb", "hlinucb-pooled", "linucb", "random"]
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return banditlib.generate(tmp_path_factory.mktemp("log"), 600_000, days=2)[0].parent
+
+
+@pytest.fixture(scope="module")
+def two_cores(spark, log, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two-cores")
+    banditlib.replay(log, folder, policies=POLICIES)
+    return folder
+
+
+def arguments(log, out):
+    return [log, "--out", out, *(f"--policy={name}" for name in POLICIES)]
+
+
+def test_two_executors_under_spark_submit(two_cores, log, tmp_path):
+    assert run(*submit("replay.py"), *arguments(log, tmp_path)) == 0
+    assert_same_tables(tmp_path, two_cores)
+
+
+def test_one_core_and_sigkill_in_the_middle_of_commits(two_cores, log, tmp_path):
+    command = ["replay", *arguments(log, tmp_path), "--master", "local[1]", "--set", "commit_events=1"]
+    with started(*COMMAND, *command) as process:
+        wait_for(lambda: commits(tmp_path, "events"), process)
+    assert run(*killed_after("item_state"), *command) == -signal.SIGKILL
+    assert run(*COMMAND, *command) == 0
+    assert_same_tables(tmp_path, two_cores)
+
+
+def test_a_fault_is_one_line_with_no_stack_trace(tmp_path):
+    done = output_of(*COMMAND, "replay", DATA / "r6a-cut-short.gz", "--out", tmp_path)
+    lines = [line for line in done.stderr.splitlines() if not line.startswith("Reading")]
+    assert (done.returncode, len(lines)) == (1, 1)
+    assert "r6a-cut-short.gz is cut short" in lines[0]
