@@ -69,7 +69,7 @@ class HetRec(Dataset):
             for label in rewards.keys() - {RIVAL}:
                 lead = np.bincount(events.user, rewards[label] - rewards[RIVAL])[active]
                 policies[label].values.update(
-                    active_users_ahead=np.mean(lead > 0), active_users_behind=np.mean(lead < 0)
+                    active_users_ahead=float(np.mean(lead > 0)), active_users_behind=float(np.mean(lead < 0))
                 )
         return len(events), policies
 
