@@ -65,6 +65,7 @@ class Bench:
             self.replay(tiny, "start-up-1", one_core=True),
             self.replay(full, "raw-1", one_core=True),
         )
+        scaling = (raw_alone.seconds - start_alone.seconds) / (raw.seconds - start.seconds)
         compiled = loop.loop_rate("hlinucb", self.world.items, self.first_day)
         learning = banditlib.open_run(self.folder / "raw").progress["seconds"].sum()
         for name, figure in {
@@ -72,7 +73,7 @@ class Bench:
             "Ingested log, over VW from its cache": f"{self.events / ingested.seconds / theirs.cache:.1f}×",
             "Compiled loop per CPU-second, over VW from its cache": f"{compiled / theirs.cache_per_cpu_second:.0f}×",
             "A sweep of 16 settings, in time of one": f"{swept.seconds / ingested.seconds:.2f}×",
-            "All cores over one, after start-up": f"{(raw_alone.seconds - start_alone.seconds) / (raw.seconds - start.seconds):.2f}×",
+            "All cores over one, after start-up": f"{scaling:.2f}×",
             "Peak memory": f"{raw.peak_bytes / 1e9:.2f} GB, {raw.peak_bytes / tenth.peak_bytes:.2f}× that of a tenth",
             "Learning and its commits, of the raw run": f"{learning:.1f} s",
             "Inflating alone": f"{DAYS * inflate_seconds(min(full.glob('*.gz'))):.0f} CPU-seconds",
@@ -111,9 +112,8 @@ class Bench:
                 for _ in YahooReader(name).read(stream):
                     pass
             reading = world.events / (time.process_time() - started)
-            print(
-                f"| Reading, {name} | {reading:,.0f} lines per CPU-second; inflating alone {world.events / inflate_seconds(file):,.0f} |"
-            )
+            inflating = world.events / inflate_seconds(file)
+            print(f"| Reading, {name} | {reading:,.0f} lines per CPU-second; inflating alone {inflating:,.0f} |")
         wide = World(300_000, 1, seed=0, pool_size=1_000)
         users = np.random.default_rng(0).integers(100_000, size=len(self.first_day), dtype=np.int32)
         crowd = replace(self.first_day, user=users, user_ids=pa.array([f"user-{n}" for n in range(100_000)]))

@@ -123,9 +123,8 @@ def soak(root: Path) -> None:
     gaps = batches(root)["committed_at"].diff().dt.total_seconds()
     early, late = gaps.iloc[15:25].median(), gaps.iloc[288:298].median()
     print(f"Median of the ten batches around batch 20: {early:.2f} s; of batches 289 to 298: {late:.2f} s")
-    print(
-        f"Ratio: {late / early:.2f}. Batch 20 alone {gaps.iloc[19]:.2f} s, batch 300 alone {batches(root)['seconds'].iloc[299]:.2f} s"
-    )
+    print(f"Ratio: {late / early:.2f}")
+    print("Batches 20 and 300 alone, without upkeep:", batches(root)["seconds"].iloc[[19, 299]].round(2).tolist())
     print(
         "MB of state and messages on disk:", ", ".join(f"{size / 1e6:.0f} at commit {at}" for at, size in sizes.items())
     )

@@ -1,4 +1,4 @@
-"""The whole loop on one machine: a service ranks for simulated visitors, `learn` follows its logs, and the CTR rises."""
+"""The whole loop on one machine: a service ranks for simulated visitors, and `learn` follows its logs."""
 
 import argparse
 import json
