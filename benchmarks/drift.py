@@ -16,6 +16,7 @@ from banditlib.engine.local import LocalRun
 from banditlib.events import DAY, Events, Items
 
 POLICIES = ["hlinucb-pooled", "hlinucb", "linucb"]
+SETTINGS = {"hlinucb": {"alpha_user": 0.2, "lambda_user": 0.2, "lambda_item": 0.2, "start": "normal"}}
 HALF_LIVES = [12, 24, 48, 96, 192]
 TUNING_SEEDS, REPORTED_SEEDS = (100, 101), (0, 1, 2, 3, 4)
 
@@ -71,7 +72,8 @@ def true_ctr_ratios(policy: str, half_lives: list[int], seeds: tuple[int, ...], 
     ratios = []
     for seed in seeds:
         world = DriftingWorld(seed, drifts)
-        config = load_config({"seed": seed, "window": WINDOW, "policies": {policy: {"half_life_hours": half_lives}}})
+        settings = SETTINGS.get(policy, {}) | {"half_life_hours": half_lives}
+        config = load_config({"seed": seed, "window": WINDOW, "policies": {policy: settings}})
         run, sums, logged = LocalRun(config, world.items), np.zeros((2, len(half_lives))), 0.0
         for events, truth in world.days():
             weights = np.array(list(run.feed(events).weight.values()))

@@ -129,7 +129,8 @@ def learning_policy(kind: str, logs: int, events: int = EVENTS) -> pd.DataFrame:
     for seed in range(logs):
         log = world.log(seed, events)
         seeds = [len(_SEEDS) * seed + offset for offset in _SEEDS]
-        comparison, choices = evaluate(world, log, {"hlinucb": {"seed": seeds}}, seed)
+        learner = {"alpha_user": 0.2, "lambda_user": 0.2, "lambda_item": 0.2, "start": "normal", "seed": seeds}
+        comparison, choices = evaluate(world, log, {"hlinucb": learner}, seed)
         runs.append((comparison, {label: world.true_ctr(log, choice) for label, choice in choices.choice.items()}))
     expected = np.mean([list(truths.values()) for _, truths in runs])
     rows = []

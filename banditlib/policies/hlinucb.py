@@ -42,11 +42,11 @@ class HLinUCB(Policy):
     can_forget: ClassVar[bool] = True
 
     hidden: int = Field(5, ge=0, le=64)
-    alpha_user: NonNegativeFloat = 0.2
+    alpha_user: NonNegativeFloat = 0.3
     alpha_item: NonNegativeFloat = 0.1
-    lambda_user: PositiveFloat = 0.2
-    lambda_item: PositiveFloat = 0.2
-    start: Literal["normal", "uniform"] = "normal"
+    lambda_user: PositiveFloat = 5.0
+    lambda_item: PositiveFloat = 2.0
+    start: Literal["normal", "uniform"] = "uniform"
     start_scale: NonNegativeFloat = 0.3
     max_user_norm: PositiveFloat = 10.0  # S
     max_item_norm: PositiveFloat = 10.0  # L

@@ -7,7 +7,7 @@ from tests.worlds import local_run, random_world
 @pytest.mark.parametrize("settings", [{"hidden": 0}, {"start_scale": 0}], ids=str)
 def test_without_hidden_features_or_a_start_for_them_it_is_linucb(settings):
     items, events = random_world(1, simulated=True)
-    run = local_run(items, {"hlinucb": {"alpha_user": 0.3} | settings, "linucb": {"alpha": 0.3}})
+    run = local_run(items, {"hlinucb": {"alpha_user": 0.3, "lambda_user": 0.2} | settings, "linucb": {"alpha": 0.3}})
 
     choices = run.feed(events).choice
 

@@ -16,7 +16,7 @@ from tests.worlds import FEATURES, ids
 UNUSUAL = [
     ("als-greedy", {"lambda_user": 0.7, "lambda_item": 0.4, "start": "normal", "epsilon_scale": 3}),
     ("epsilon-greedy", {"epsilon": 0.0}),
-    ("hlinucb", {"lambda_user": 0.7, "lambda_item": 0.4, "item_step_theta": "after", "start": "uniform"}),
+    ("hlinucb", {"lambda_user": 0.7, "lambda_item": 0.4, "item_step_theta": "after", "start": "normal"}),
     ("hlinucb", {"max_user_norm": 0.6, "max_item_norm": 1.05}),
     ("hlinucb", {"exploration": "lemma1", "max_user_norm": 1.2, "max_item_norm": 1.7, "lambda_item": 0.4}),
     ("hlinucb", {"max_update_window": 4}),
