@@ -50,7 +50,7 @@ def learn(
                 if job.failures > settings.live.restarts or spark.sparkContext._jsc.sc().isStopped():
                     raise
                 job.say(f"Starting again after a failure: {root_cause(error)}")
-                job.stop.wait(2.0**job.failures)
+                job.stop.wait(2.0 ** min(job.failures, 6))
 
 
 class _Job:

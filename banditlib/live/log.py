@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame
@@ -17,25 +18,25 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from banditlib.config import Config
 from banditlib.errors import BanditError
 from banditlib.events import MICROSECONDS, Items
-from banditlib.formats.clusters import FIT_EVENTS
 from banditlib.formats.table.encoding import fit_encoding
 from banditlib.formats.table.features import width
 from banditlib.ingestion.base import Encoding
 from banditlib.ingestion.log import Log
-from banditlib.ingestion.parts import EVENT_PART, PARTS, PARTS_TYPE, REJECT_PART
+from banditlib.ingestion.parts import EVENT_PART, PARTS_TYPE, REJECT_PART
 from banditlib.ingestion.summary import Summary
 from banditlib.ingestion.table import TableFormat
 from banditlib.live.joining import Clock, decide
-from banditlib.live.messages import PARSED, MessageParser, table_encoding, to_checked_rows
+from banditlib.live.messages import PARSED, MessageParser, table_encoding
 from banditlib.live.position import Position
 from banditlib.live.settings import LiveSettings
 from banditlib.live.sources import source_name
 from banditlib.live.tasks import PARSER_OUTPUT, EventMaker, parse_payloads
 from banditlib.storage.paths import normalise
-from banditlib.storage.schemas import MESSAGES, SEGMENTS
+from banditlib.storage.schemas import ITEMS, MESSAGES, SEGMENTS
 from banditlib.storage.tables import Tables, computed_once, restored_error
 
-_FUTURE_SECONDS = 300  # How far a producer's clock may run ahead of the driver's.
+UNREADABLE_ITEMS = "the items table was changed and could not be read, so the one before it was used"
+_FUTURE_SECONDS = 300  # How far a producer's clock may run ahead of the driver's, at most.
 
 
 class LiveLog(Log):
@@ -57,8 +58,9 @@ class LiveLog(Log):
         self._catalogue = TableFormat(tables, config, config.table, [], items)
         self._item_files: list[Any] | None = None
         self._listed: Items | None = None
-        if self.encoding is None and not config.table.user_features:
-            self.encoding = self._fit(None)
+        self._unsaved: dict[str, np.ndarray] = {}  # Listed items that the next commit adds.
+        self._notice: str | None = None
+        self._encoding = self.encoding or self._plain_encoding()
 
     def _check_messages(self, tables: Tables) -> None:
         if self.position.messages:
@@ -68,8 +70,13 @@ class LiveLog(Log):
 
     def begin(self) -> None:
         """Commit an empty first segment, so that a service can load a model before there is any traffic."""
-        if self.encoding is not None and not self.segments:
-            self._commit(self._tables.spark.createDataFrame(PARTS.empty_table(), PARTS_TYPE), [], self.position, {})
+        if self.segments:
+            return
+        if self._config.start_from:
+            copied = Tables(self._tables.spark, normalise(self._config.start_from)).collect("item_state", ITEMS)
+            self._unsaved = dict(zip(copied["item_id"].to_pylist(), copied["features"].to_numpy(), strict=True))
+        self._read_items_table()
+        self._commit(self._tables.spark.createDataFrame([], PARTS_TYPE), [], self.position, {})
 
     def add(self, payloads: DataFrame, batch: int, query: str) -> None:
         if self.position.query not in (None, query):
@@ -78,9 +85,8 @@ class LiveLog(Log):
             )
         if batch <= self.position.batch:
             return
-        if self.encoding is None:
-            self.encoding = self._fit(payloads)
-        encoding, number = table_encoding(self.encoding), len(self.segments)
+        self._read_items_table()
+        encoding, number = table_encoding(self._encoding), len(self.segments)
         with self._parsed(payloads, encoding) as parsed:
             lanes = [json.loads(row.lane) for row in parsed.where(sql.col("lane").isNotNull()).select("lane").collect()]
             position = replace(self.position, query=query, batch=batch, **self.position.after(lanes, self._live))
@@ -93,7 +99,7 @@ class LiveLog(Log):
                 if count := decided.where("keep").count():
                     position = replace(position, messages_segment=number, messages=count)
                     others["messages"] = self._to_store(decided.where("keep"), number)
-                maker = EventMaker(number, encoding, self._listed_items())
+                maker = EventMaker(number, encoding, self._listed)
                 with computed_once(_settled(decided, parsed).mapInArrow(maker, PARTS_TYPE)) as parts:
                     notes = parts.where(~sql.col("kind").isin(EVENT_PART, REJECT_PART)).toArrow().to_pylist()
                     self._commit(parts, notes, position, others)
@@ -109,20 +115,21 @@ class LiveLog(Log):
         return messages.withColumn("segment", sql.lit(number).cast("long")).select(*MESSAGES.names)
 
     def _commit(self, parts: DataFrame, notes: list[Any], position: Position, others: dict[str, DataFrame]) -> None:
-        assert self.encoding is not None
         name = f"batch {position.batch}" if position.batch >= 0 else "start"
         summary = Summary(name, notes)
         summary.raise_failure()
-        if listed := self._listed_items():
-            summary.items |= dict(zip(listed.ids.to_pylist(), listed.features, strict=True))
-        row = self.describe(len(self.segments), summary, self.encoding)
+        # An item keeps its first features, so only the new ones matter.
+        summary.items = {id_: row for id_, row in (summary.items | self._unsaved).items() if id_ not in self._items}
+        if self._notice:
+            summary.notices[UNREADABLE_ITEMS, self._notice] += 0
+        row = self.describe(len(self.segments), summary, self._encoding)
         self.write(parts, [row | {"name": name, "files": [], "stream": position.to_json()}], others)
-        self.position = position
+        self.position, self._unsaved, self._notice = position, {}, None
 
     @contextmanager
-    def _parsed(self, payloads: DataFrame, encoding: Encoding | None) -> Iterator[DataFrame]:
-        latest = round((time.time() + _FUTURE_SECONDS) * MICROSECONDS)
+    def _parsed(self, payloads: DataFrame, encoding: Encoding) -> Iterator[DataFrame]:
         live = self._live
+        latest = round((time.time() + min(_FUTURE_SECONDS, live.wait_seconds / 2)) * MICROSECONDS)
         parser = MessageParser(self._config.table, live.event_id, live.rewards is not None, encoding, latest)
         spread = payloads.coalesce(payloads.sparkSession.sparkContext.defaultParallelism)
         with computed_once(
@@ -130,29 +137,30 @@ class LiveLog(Log):
         ) as parsed:
             yield parsed
 
-    def _fit(self, payloads: DataFrame | None) -> Encoding:
-        start: pa.Table | None = None
-        if payloads is not None:
-            with self._parsed(payloads, None) as parsed:
-                impressions = _messages(parsed).where(~sql.col("is_reward"))
-                first = impressions.orderBy("time", "event_id", "file", "line").limit(FIT_EVENTS).toArrow()
-            if not len(first):
-                raise BanditError(
-                    "the first micro-batch has no good impression to fit table.user_features on; "
-                    "use start_from, or start a new --out once traffic flows"
-                )
-            start = to_checked_rows(first, list(self._config.table.user_features))
-        encoding = fit_encoding(start, self._catalogue.catalogue(), self._config.table, self._config.clusters)
+    def _plain_encoding(self) -> Encoding:
+        if self._config.table.user_features:
+            raise BanditError(
+                "table.user_features need start_from: replay a sample of traffic first, which fits their scales "
+                "and categories"
+            )
+        encoding = fit_encoding(None, self._catalogue.catalogue(), self._config.table, self._config.clusters)
         return encoding | {f"{kind}_features": width(encoding[f"{kind}_columns"]) for kind in ("user", "item")}
 
-    def _listed_items(self) -> Items | None:
-        """The items table, read again whenever its files change."""
-        assert self.encoding is not None
-        if (files := self._catalogue.item_files()) != self._item_files:
-            catalogue = self._catalogue.catalogue()
-            self._listed = catalogue.encode(table_encoding(self.encoding)["item_columns"]) if catalogue else None
-            self._item_files = files
-        return self._listed
+    def _read_items_table(self) -> None:
+        """Again whenever its files change. A faulty edit is a warning, and the last good table stays in use."""
+        try:
+            if (files := self._catalogue.item_files()) == self._item_files:
+                return
+            self._item_files, catalogue = files, self._catalogue.catalogue()
+            listed = catalogue.encode(table_encoding(self._encoding)["item_columns"]) if catalogue else None
+        except BanditError as error:
+            if self._listed is None:
+                raise
+            self._notice = str(error)
+            return
+        if listed:
+            self._listed = listed
+            self._unsaved = dict(zip(listed.ids.to_pylist(), listed.features, strict=True)) | self._unsaved
 
 
 def _messages(parsed: DataFrame) -> DataFrame:

@@ -48,19 +48,17 @@ class MessageParser:
     settings: TableSettings
     event_id: str
     joined: bool  # Whether rewards are a stream of their own.
-    encoding: dict[str, Any] | None  # None while it is being fitted.
+    encoding: dict[str, Any]
     latest_time: int  # A later message would push the clock ahead, and make all that follow it late.
 
     @property
     def feature_names(self) -> list[str]:
-        if self.encoding is None:
-            return list(self.settings.user_features)
         return [feature["name"] for feature in self.encoding["user_columns"]]
 
     def parse_file(self, path: str, content: bytes, is_reward: bool) -> Iterator[pa.Table | Reject]:
         name = path.rpartition("/")[2]
         with tempfile.TemporaryDirectory() as folder:
-            copy = Path(folder, name)
+            copy = Path(folder, name[-100:])  # Its end tells the format, and the whole may be too long.
             copy.write_bytes(content)
             try:
                 if is_table(name) and not name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES):
@@ -70,7 +68,7 @@ class MessageParser:
                     with open_bytes(copy) as stream:
                         lines = [(number, line) for number, line in enumerate(stream, 1) if line.strip()]
                     parsed = list(self.parse_messages(path, lines, is_reward))
-            except BanditError as error:
+            except (BanditError, ValueError, pa.ArrowException) as error:
                 parsed = [Reject(path, 0, "the file cannot be read", str(error).replace(str(copy), name), "")]
         yield from parsed
 
@@ -90,7 +88,7 @@ class MessageParser:
             try:
                 read = read_json_lines([(0, block)], "the message", file, self._wanted(is_reward))
                 parsed = list(self._check_all(read, file, is_reward))
-            except BanditError as error:
+            except (BanditError, ValueError, pa.ArrowException) as error:
                 reason, _, detail = str(error).partition("; ")
                 parsed = [
                     Reject(file, n, reason, detail, text[:REJECT_TEXT_LENGTH]) for n, (_, text) in enumerate(group)
@@ -107,7 +105,7 @@ class MessageParser:
         record = json.loads(text) if len(payload) <= MAX_LINE_BYTES else None
         if not isinstance(record, dict) or not record:
             raise ValueError
-        if self.encoding and "dialect" in self.encoding and isinstance(record.get("context"), list):
+        if "dialect" in self.encoding and isinstance(record.get("context"), list):
             record |= {str(index): value for index, value in enumerate(record.pop("context"), 1)}
             text = json.dumps(record)
         return tuple(key for key, value in record.items() if value is not None), _without_nulls(record, text)
@@ -121,7 +119,7 @@ class MessageParser:
         optional = optional | {FEATURE + name: name for name in self.feature_names}
         if self.joined:
             required = {key: name for key, name in required.items() if key != "reward"} | identity
-        if self.encoding and "centres" not in self.encoding:
+        if "centres" not in self.encoding:
             required = {"user_id": optional.pop("user_id", "")} | required
         return Wanted(required, optional if self.joined else optional | identity, setting)
 
@@ -138,7 +136,7 @@ class MessageParser:
         # What a kind of message lacks is filled in, so that the table's checks can serve both kinds.
         filler = {"timestamp": pa.repeat(pa.scalar(0, pa.timestamp("us")), count), "reward": pa.repeat(0.0, count)}
         filler |= {"item_id": pa.repeat("-", count)} | {FEATURE + name: pa.nulls(count) for name in self.feature_names}
-        if self.encoding and "centres" in self.encoding:
+        if "centres" in self.encoding:
             columns.pop("user_id", None)
         raw = raw._replace(columns=filler | columns)
         rows, rejects = check_rows(raw, self.settings, None if is_reward else self.encoding)

@@ -51,9 +51,9 @@ class Position:
                 if lane["newest"] is not None:
                     partition = lane["file"] if source.kafka else ""
                     reached[partition] = max(reached[partition], lane["newest"])
-            # Spark shares Kafka's limit among partitions, rounding down, and transactions leave gaps in offsets.
-            read = 2 * sum(lane["payloads"] for lane in own) if source.kafka else len({lane["unit"] for lane in own})
-            if read >= source.batch_limit:
+            # Half counts as full: Spark rounds Kafka's limit down, offsets have gaps, and empty files give no rows.
+            read = sum(lane["payloads"] for lane in own) if source.kafka else len({lane["unit"] for lane in own})
+            if 2 * read >= source.batch_limit:
                 clock = min(clock, min(reached.values(), default=self.clock))
         return {"clock": max(clock, self.clock), "newest_impression": newest, "offsets": offsets}
 
@@ -73,8 +73,15 @@ class Position:
             )
 
     def advice(self, run: Tables) -> str:
-        offsets = f" (the next Kafka offsets are {json.dumps(self.offsets)})" if self.offsets else ""
-        return f"Put back the matching {CHECKPOINT}, or begin a new --out with start_from = '{run.root}'{offsets}"
+        topics: dict[str, dict[str, int]] = defaultdict(dict)
+        for partition, offset in sorted(self.offsets.items()):
+            topic, _, number = partition.rpartition("/")
+            topics[topic][number] = offset
+        offsets = f"; the next Kafka offsets are {json.dumps(topics)}" if topics else ""
+        return (
+            f"Put back the matching {CHECKPOINT}, or begin a new --out with start_from = '{run.root}' "
+            f"and sources that hold only unread messages{offsets}"
+        )
 
 
 def _last_batch(run: Tables, name: str) -> int:

@@ -22,14 +22,19 @@ PARSER_OUTPUT = pa.schema([*PARSED, *((name, pa.string()) for name in ("reason",
 
 def parse_payloads(parser: MessageParser, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        rows = zip(*(batch[name].to_pylist() for name in ("is_reward", "file", "unit", "line", "payload")), strict=True)
+        rows = zip(
+            *(batch[name].to_pylist() for name in ("is_reward", "file", "unit", "line", "payload", "arrived")),
+            strict=True,
+        )
         for (is_reward, file, unit), group in itertools.groupby(rows, key=lambda row: row[:3]):
-            messages = [row[3:] for row in group]
+            received = list(group)
+            messages, arrivals = [row[3:5] for row in received], {row[3]: row[5] for row in received}
             if messages[0][0] is None:
                 parsed = list(parser.parse_file(file, messages[0][1], is_reward))
             else:
                 parsed = list(parser.parse_messages(file, messages, is_reward))
             accepted = pa.concat_tables([PARSED.empty_table(), *(one for one in parsed if isinstance(one, pa.Table))])
+            accepted = _timed_by_arrival(accepted, arrivals)
             for name in PARSER_OUTPUT.names[len(PARSED) :]:
                 accepted = accepted.append_column(name, pa.nulls(len(accepted), pa.string()))
             yield from accepted.to_batches()
@@ -38,6 +43,15 @@ def parse_payloads(parser: MessageParser, batches: Iterable[pa.RecordBatch]) -> 
             lane |= {"newest": pc.max(accepted["time"].cast(pa.int64())).as_py(), "last_line": messages[-1][0]}
             others = [one._asdict() for one in parsed if isinstance(one, Reject)] + [{"lane": json.dumps(lane)}]
             yield pa.RecordBatch.from_pylist(others, PARSER_OUTPUT)
+
+
+def _timed_by_arrival(messages: pa.Table, arrivals: dict[int | None, int]) -> pa.Table:
+    """A reward without a timestamp takes its Kafka message's time, or its file's."""
+    times = messages["time"]
+    if times.null_count:
+        arrived = [arrivals.get(line, arrivals.get(None)) for line in messages["line"].to_pylist()]
+        times = pc.coalesce(times, pa.array(arrived, times.type))
+    return messages.set_column(PARSED.get_field_index("time"), "time", times)
 
 
 @dataclass(frozen=True)

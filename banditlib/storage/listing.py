@@ -35,7 +35,10 @@ def matches(spark: Callable[[], SparkSession], pattern: str) -> list[Source]:
 def children(spark: Callable[[], SparkSession], folder: str) -> list[Source]:
     """A folder's entries, except those that Spark too would skip: names that start with a dot or an underscore."""
     if is_local(folder):
-        found = [_local(path) for path in Path(folder).iterdir() if not path.name.startswith(".")]
+        try:
+            found = [_local(path) for path in Path(folder).iterdir() if not path.name.startswith((".", "_"))]
+        except OSError as error:
+            raise BanditError(f"cannot list {folder}: {error.strerror}") from None
     else:
         path = hadoop_path(spark(), folder)
         found = [_remote(status) for status in file_system(spark(), path).listStatus(path)]

@@ -2,7 +2,6 @@
 
 import os
 import re
-from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
@@ -14,7 +13,7 @@ def normalise(path: PathLike) -> str:
     text = os.fspath(path)
     if text.startswith("file:/"):
         return url2pathname(urlparse(text).path)
-    return text.rstrip("/") if re.match(r"[a-zA-Z][\w+.-]+://", text) else str(Path(text).expanduser().resolve())
+    return text.rstrip("/") if re.match(r"[a-zA-Z][\w+.-]+://", text) else os.path.realpath(os.path.expanduser(text))  # noqa: PTH111
 
 
 def is_local(path: str) -> bool:

@@ -4,19 +4,26 @@ A Spark job per window costs tenths of a second, and Spark's own barrier call a 
 micro-batch stay alive, and the driver relays their messages over one socket each. Messages are plain numbers.
 """
 
+import math
+import os
 import secrets
 import socket
+import struct
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, answer_challenge, deliver_challenge
+from time import monotonic
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from banditlib.engine.mergeable import Changes
 from banditlib.engine.worker import ShardChanges, WindowChanges
+
+GATHER_SECONDS = 120.0  # How long after one task the next may connect.
+_GREETING_SECONDS = 10
 
 
 class PeerLostError(Exception):
@@ -49,11 +56,13 @@ class Relay:
     def _serve(self) -> None:
         peers: list[Connection] = []
         with self._server, suppress(EOFError, OSError):
-            while len(peers) < self._tasks and not self._closing.is_set():
-                with suppress(TimeoutError, AuthenticationError, EOFError):
+            deadline = math.inf
+            while len(peers) < self._tasks and not self._closing.is_set() and monotonic() < deadline:
+                with suppress(OSError, AuthenticationError, EOFError):
                     peers.append(self._accept())
+                    deadline = monotonic() + GATHER_SECONDS
             self._server.close()
-            while not self._closing.is_set():
+            while len(peers) == self._tasks and not self._closing.is_set():
                 everything = b"".join([peer.recv_bytes() for peer in peers])
                 for peer in peers:
                     peer.send_bytes(everything)
@@ -63,10 +72,14 @@ class Relay:
 
     def _accept(self) -> Connection:
         accepted, _ = self._server.accept()
-        accepted.setblocking(True)
-        peer = _without_delay(Connection(accepted.detach()))
-        deliver_challenge(peer, self.address.secret)
-        answer_challenge(peer, self.address.secret)
+        with accepted:
+            accepted.setblocking(True)
+            # Anything else that connects, such as a health check, must not hold up the tasks.
+            accepted.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _GREETING_SECONDS, 0))
+            peer = _without_delay(Connection(os.dup(accepted.fileno())))
+            deliver_challenge(peer, self.address.secret)
+            answer_challenge(peer, self.address.secret)
+            accepted.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
         return peer
 
 

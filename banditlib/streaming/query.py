@@ -39,13 +39,14 @@ class Query:
         """Stop between two micro-batches."""
         self._closing = True
         with self._busy:
-            if self._query.isActive:
-                self._query.stop()
+            active = self._query.isActive
+        if active:
+            self._query.stop()
 
     def _run_batch(self, batch: DataFrame, number: int) -> None:
-        if self._closing:
-            raise InterruptedError("the query is closing")  # Returning would tell Spark that the batch is done.
         with self._busy:
+            if self._closing:
+                raise InterruptedError("the query is closing")  # Returning would tell Spark that the batch is done.
             try:
                 self._on_batch(batch, number)
             except Exception as error:

@@ -33,7 +33,7 @@ from banditlib.streaming.exchange import PeerLostError, Relay
 from banditlib.streaming.identity import check_log, check_settings, run_settings
 from banditlib.streaming.integrity import check_run
 from banditlib.streaming.partitions import count_tasks, task_input
-from banditlib.streaming.start import copy_model
+from banditlib.streaming.start import COPIED, copy_model
 from banditlib.streaming.state_rows import saved_state
 from banditlib.streaming.task import RESULTS, Task
 
@@ -53,7 +53,7 @@ class RunWriter:
         if log is not run:
             check_whole(log, segments)
         for name in RUN_TABLES:
-            run.discard_from(name, len(learnt))
+            run.discard_from(name, len(learnt) or COPIED)
         self.learnt = len(learnt)
         self._commits = sum(row["shared_state"] is not None for row in learnt)
         self._shared = {entry["policy"]: entry["state"] for entry in learnt[-1]["shared_state"]} if learnt else {}

@@ -130,3 +130,9 @@ def test_a_delta_table_continues_a_replays_model_as_if_the_replay_had_gone_on(sp
         for run in (continued, replayed)
     ]
     assert latest[0] == latest[1]
+
+
+def test_user_features_need_a_replay_to_start_from(spark, tmp_path):
+    config = {"table": {"user_features": ["age"]}, "live": {"impressions": {"folder": str(tmp_path)}}}
+    with pytest.raises(banditlib.BanditError, match="user_features need start_from"):
+        banditlib.learn(config, tmp_path / "run")

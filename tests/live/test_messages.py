@@ -9,6 +9,7 @@ from banditlib.formats.table.settings import TableSettings
 from banditlib.live.messages import PARSED, MessageParser, table_encoding
 from banditlib.live.position import Position
 from banditlib.live.settings import LiveSettings
+from banditlib.live.tasks import parse_payloads
 from tests.live.traffic import START, impression, reward
 
 PLAIN = {"user_columns": [], "item_columns": []}
@@ -96,3 +97,17 @@ def test_the_clock_waits_for_a_source_with_a_backlog():
         ]
 
     assert (clock(5), clock(50)) == (900, 400)
+
+
+def test_a_reward_without_a_time_takes_that_of_its_arrival():
+    payloads = [json.dumps(message).encode() for message in (reward("a", 3), {"event_id": "b", "reward": 1})]
+    columns = {"is_reward": [True] * 2, "file": ["t/0"] * 2, "unit": [None] * 2, "line": [5, 6], "payload": payloads}
+    batch = pa.record_batch(columns | {"arrived": [(START + 8) * 10**6, (START + 9) * 10**6]})
+    rows = pa.Table.from_batches(parse_payloads(parser(), [batch])).to_pylist()
+    assert {row["event_id"]: row["time"].timestamp() - START for row in rows if row["event_id"]} == {"a": 3, "b": 9}
+
+
+def test_a_very_long_file_name_is_no_fault():
+    assert (
+        len(sort_out(parser().parse_file("%D0%B6" * 80 + ".jsonl", json.dumps(reward("a", 0)).encode(), True))[0]) == 1
+    )
