@@ -34,8 +34,8 @@ class Progress:
 
     def advance(self, amount: float) -> None:
         self._bar.advance(self._task, amount)
-        done = self._bar.tasks[0].completed
-        self._bar.update(self._task, rate=f"{done / (time.monotonic() - self._started):,.0f} {self._unit}/s")
+        rate = self._bar.tasks[0].completed / (time.monotonic() - self._started)
+        self._bar.update(self._task, rate=f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s")
 
     def reach(self, done: float) -> None:
         self.advance(done - self._bar.tasks[0].completed)

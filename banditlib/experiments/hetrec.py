@@ -68,9 +68,8 @@ class HetRec(Dataset):
         if RIVAL in rewards:
             for label in rewards.keys() - {RIVAL}:
                 lead = np.bincount(events.user, rewards[label] - rewards[RIVAL])[active]
-                policies[label].values.update(
-                    active_users_ahead=float(np.mean(lead > 0)), active_users_behind=float(np.mean(lead < 0))
-                )
+                policies[label].values["active_users_ahead"] = float(np.mean(lead > 0))
+                policies[label].values["active_users_behind"] = float(np.mean(lead < 0))
         return len(events), policies
 
     def _warm_start(
