@@ -40,6 +40,7 @@ _WHILE_RUNNING = {
     "spark.sql.streaming.forceDeleteTempCheckpointLocation": "true",
     "spark.sql.sources.parallelPartitionDiscovery.threshold": "10000",
     "spark.databricks.delta.snapshotPartitions": "1",
+    "spark.databricks.delta.properties.defaults.dataSkippingNumIndexedCols": "2",  # Files are skipped by no others.
     "spark.databricks.delta.properties.defaults.checkpointInterval": "50",  # A checkpoint costs three commits' time.
 }
 
@@ -109,13 +110,16 @@ def _on_this_machine(master: str) -> bool:
 
 
 def _launch_settings(master: str) -> SparkConf:
-    options = []
+    settings, options = SparkConf(loadDefaults=False).setMaster(master), []
     if _on_this_machine(master):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+        # Without its native library Hadoop starts chmod for each file that it writes, and for each checksum file.
+        settings.set("spark.hadoop.fs.file.impl", "org.apache.hadoop.fs.RawLocalFileSystem")
+        settings.set("spark.hadoop.fs.AbstractFileSystem.file.impl", "org.apache.hadoop.fs.local.RawLocalFs")
+        options += ["-Djdk.lang.Process.launchMechanism=VFORK"] if sys.platform == "linux" else []
         os.environ.setdefault("SPARK_SCALA_VERSION", "2.13")
         # The JVM only plans queries and moves blocks of bytes. Its optimising compiler would cost more than it saves.
         options += ["-XX:TieredStopAtLevel=1", "-XX:ReservedCodeCacheSize=256m", "-XX:+UseParallelGC"]
-    settings = SparkConf(loadDefaults=False).setMaster(master)
     settings.set("spark.driver.defaultJavaOptions", " ".join(options))
     return settings.set("spark.driver.memory", os.environ.get("SPARK_DRIVER_MEMORY", "2g"))
 

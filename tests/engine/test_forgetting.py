@@ -93,7 +93,7 @@ def test_hlinucb_follows_a_slow_reference():
     unlearnt.feed(make_events([0], [[0]]))
     first = unlearnt.learner(LABEL)._origin.items(items)["hidden"]
 
-    user_prior, item_prior = 0.2 * np.eye(FEATURES + 5), 0.2 * np.eye(5)
+    user_prior, item_prior = 5.0 * np.eye(FEATURES + 5), 2.0 * np.eye(5)
     a, b, visited = np.tile(user_prior, (5, 1, 1)), np.zeros((5, FEATURES + 5)), {}
     c, d, v = np.tile(item_prior, (12, 1, 1)), np.zeros((12, 5)), first.copy()
     times, shown, played = clocks(events, 1)[1], shown_items(events), np.zeros(12, bool)
@@ -111,7 +111,7 @@ def test_hlinucb_follows_a_slow_reference():
             v[item] = np.linalg.solve(c[item] + new_c[item], d[item] + new_d[item])
         keep = 0.5 ** ((now - times[max(begin - 1, 0)]) / HALF_LIFE)
         c[played] = item_prior + keep * (c[played] - item_prior)
-        d[played] = keep * d[played] + (1 - keep) * 0.2 * first[played]
+        d[played] = keep * d[played] + (1 - keep) * 2.0 * first[played]
         c, d, played[shown[begin : begin + WINDOW]] = c + new_c, d + new_d, True
         v[played] = np.linalg.solve(c, d[..., None])[played, :, 0]
 
