@@ -61,7 +61,8 @@ def _draw_curves(figure: Figure, curves: pd.DataFrame, trials: Sequence[Trial], 
     panels = list(curves.assign(series=_series(curves, swept), panel=titles).groupby("panel", sort=False))
     for axes, (title, rows) in zip(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
         for number, (series, own) in enumerate(rows.groupby("series", sort=False)):
-            means = _means(own, "x")
+            # Seeds may differ in their number of events, so their curves are matched point by point.
+            means = _means(own.assign(x=own["x"].groupby(own.groupby("seed").cumcount()).transform("mean")), "x")
             axes.plot(means.index, means["mean"], color=_colour(number), label=series)
             axes.fill_between(means.index, means["low"], means["high"], color=_colour(number), alpha=0.13, lw=0)
         axes.set(title=title, xlabel=trials[0].dataset.x_label)
