@@ -395,3 +395,16 @@ def test_a_fault_in_the_items_table_is_an_error(read, tmp_path, content, message
     (tmp_path / "items.csv").write_text(content)
     with pytest.raises(BanditError, match=message):
         read(as_csv(clicks()), items=tmp_path / "items.csv")
+
+
+@pytest.mark.parametrize(
+    ("stamps", "time_format", "microseconds"),
+    [
+        (["1700000000.25", "1700000001"], None, [1700000000250000, 1700000001000000]),
+        (["1700000000.5", "1700000001000000999"], None, [1700000000500000, 1700000001000000]),
+        (["20231114221320.5"], "%Y%m%d%H%M%S.%f", [1700000000500000]),
+    ],
+)
+def test_json_times_with_a_fraction_are_exact(read, stamps, time_format, microseconds):
+    lines = [f'{{"timestamp": {stamp}, "item_id": "a", "reward": 1}}' for stamp in stamps]
+    assert read("\n".join(lines), "log.jsonl", time_format=time_format).events.time.tolist() == microseconds

@@ -6,12 +6,13 @@ from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json as arrow_json
 
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Reject
 from banditlib.formats.table.columns import FEATURE, Raw, Wanted
 from banditlib.formats.table.text import line_finder, split_lines
-from banditlib.formats.table.values import python_text
+from banditlib.formats.table.values import EXACT_FLOATS, python_text
 
 
 def read_json_lines(blocks: Iterable[tuple[int, str]], path: str, name: str, wanted: Wanted) -> Iterator[Raw | Reject]:
@@ -53,9 +54,11 @@ def _may_be_altered(table: pa.Table, earlier: list[str], wanted: Wanted, path: s
     keys = list(dict.fromkeys(earlier + table.column_names))
     for key, place in wanted.locate(keys, path).items():
         if keys[place] in table.column_names:
-            kind = table[keys[place]].type
-            kind = kind.value_type if key == "candidates" and pa.types.is_list(kind) else kind
+            column = table[keys[place]]
+            kind = column.type.value_type if key == "candidates" and pa.types.is_list(column.type) else column.type
             may_be_float = key in ("reward", "propensity") or key.startswith(FEATURE)
+            if key == "timestamp" and column.type == pa.float64():
+                may_be_float = pc.all(pc.less(pc.abs(column), EXACT_FLOATS)).as_py()
             if pa.types.is_temporal(kind) or pa.types.is_nested(kind) or (kind == pa.float64() and not may_be_float):
                 return True
     return False

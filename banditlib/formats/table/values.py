@@ -19,7 +19,7 @@ ID_LISTS = pa.list_(pa.string())
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
-_EXACT_FLOATS = 2.0**53
+EXACT_FLOATS = 2.0**53
 _LATEST_TIME = 9e15  # Microseconds, in 2255: pandas goes little further.
 _EXCEL_EPOCH = 25_569 * TIME_UNITS["excel"]
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -39,7 +39,7 @@ def as_text(column: pa.Array) -> pa.Array:
     text = column.cast(pa.string())
     if pa.types.is_floating(column.type):
         values = as_numbers(column)
-        whole = (np.abs(values) < _EXACT_FLOATS) & (values == np.floor(values))
+        whole = (np.abs(values) < EXACT_FLOATS) & (values == np.floor(values))
         text = pc.if_else(whole, pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string()), text)
         return pc.if_else(np.isnan(values), None, text)
     return pc.if_else(pc.equal(text, ""), None, text)
@@ -52,7 +52,7 @@ def python_text(value: Any) -> str | None:
     if isinstance(value, float):
         if np.isnan(value):
             return None
-        return str(int(value)) if value.is_integer() and abs(value) < _EXACT_FLOATS else repr(value)
+        return str(int(value)) if value.is_integer() and abs(value) < EXACT_FLOATS else repr(value)
     if isinstance(value, bool | list | tuple | dict):
         return json.dumps(value, default=python_text)
     # A lone surrogate, which JSON can spell, has no UTF-8 form.
@@ -79,6 +79,8 @@ def as_times(column: pa.Array, time_format: str | None) -> np.ndarray:
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         times = _microseconds(column)
     elif time_format and time_format not in TIME_UNITS:
+        if pa.types.is_floating(column.type):  # Arrow would spell 20240131235959.5 with an exponent.
+            column = pa.array(map(python_text, column.to_pylist()), pa.string())
         times = _parse_times(as_text(column), time_format)
     else:
         text = pc.utf8_trim_whitespace(as_text(column))
