@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from banditlib.errors import BanditError
 from banditlib.formats.lines import MAX_LINE_BYTES, open_bytes
@@ -108,7 +109,12 @@ class MessageParser:
         if "dialect" in self.encoding and isinstance(record.get("context"), list):
             record |= {str(index): value for index, value in enumerate(record.pop("context"), 1)}
             text = json.dumps(record)
-        return tuple(key for key, value in record.items() if value is not None), _without_nulls(record, text)
+        text = text.strip()
+        # A null is an absent key, as it is in a message made from a row of a Delta table.
+        if None in record.values() or "\n" in text or "\r" in text:
+            record = {key: value for key, value in record.items() if value is not None}
+            text = json.dumps(record)
+        return tuple(record), text
 
     def _wanted(self, is_reward: bool) -> Wanted:
         identity = {"event_id": self.event_id}
@@ -136,8 +142,7 @@ class MessageParser:
         # What a kind of message lacks is filled in, so that the table's checks can serve both kinds.
         filler = {"timestamp": pa.repeat(pa.scalar(0, pa.timestamp("us")), count), "reward": pa.repeat(0.0, count)}
         filler |= {"item_id": pa.repeat("-", count)} | {FEATURE + name: pa.nulls(count) for name in self.feature_names}
-        if "centres" in self.encoding:
-            columns.pop("user_id", None)
+        named_cluster = columns.pop("user_id", None) if "centres" in self.encoding else None
         raw = raw._replace(columns=filler | columns)
         rows, rejects = check_rows(raw, self.settings, None if is_reward else self.encoding)
         yield from (reject._replace(file=file) for reject in rejects)
@@ -159,7 +164,16 @@ class MessageParser:
             "file": pa.repeat(file, len(rows)),
             "features": _side_by_side([rows[FEATURE + name] for name in self.feature_names], len(rows)),
         }
+        if named_cluster is not None:
+            parsed["user_id"] = self._unless_features(as_text(named_cluster.take(places)), rows)
         yield pa.table(parsed).select(PARSED.names).cast(PARSED).filter(~faults.bad)
+
+    def _unless_features(self, ids: pa.Array, rows: pa.Table) -> pa.Array:
+        """Features decide the cluster. Without any, it is the one that the service ranked for."""
+        usable = pc.is_in(ids, pa.array(map(str, range(len(self.encoding["centres"])))))
+        for name in self.feature_names:
+            usable = pc.and_(usable, rows[FEATURE + name].combine_chunks().is_null())
+        return pc.if_else(usable, ids, None)
 
 
 def to_checked_rows(messages: pa.Table, feature_names: list[str]) -> pa.Table:
@@ -170,13 +184,6 @@ def to_checked_rows(messages: pa.Table, feature_names: list[str]) -> pa.Table:
     for place, name in enumerate(feature_names):
         columns[FEATURE + name] = values[place :: len(feature_names)]
     return pa.table(columns)
-
-
-def _without_nulls(record: dict[str, Any], text: str) -> str:
-    """One line. A null is an absent key, as it is in a message made from a row of a Delta table."""
-    if None in record.values() or "\n" in text.strip() or "\r" in text.strip():
-        return json.dumps({key: value for key, value in record.items() if value is not None})
-    return text.strip()
 
 
 def _side_by_side(columns: list[pa.ChunkedArray], count: int) -> pa.Array:

@@ -5,8 +5,9 @@ import pyarrow as pa
 import pytest
 
 from banditlib.formats.records import Reject
+from banditlib.formats.table.encoding import to_events
 from banditlib.formats.table.settings import TableSettings
-from banditlib.live.messages import PARSED, MessageParser, table_encoding
+from banditlib.live.messages import PARSED, MessageParser, table_encoding, to_checked_rows
 from banditlib.live.position import Position
 from banditlib.live.settings import LiveSettings
 from banditlib.live.tasks import parse_payloads
@@ -73,6 +74,14 @@ def test_a_yahoo_models_context_is_read_as_features():
     encoding = table_encoding({"dialect": "R6A", "centres": [[1, 0, 0]], "user_features": 3, "item_features": 1})
     (row,), _ = parse([impression("a", 0, context=[1, 0.25, 0.75])], encoding=encoding)
     assert ([float(value) for value in row["features"]], row["user_id"]) == ([0.25, 0.75], None)
+
+
+def test_a_decision_for_a_cluster_is_learnt_by_that_cluster_unless_features_say_otherwise():
+    encoding = PLAIN | {"user_columns": [{"name": "age", "mean": 0, "scale": 1}], "centres": [[1, 0], [1, 5], [1, 9]]}
+    given = [("2", None), ("2", 5), ("3", None), ("visitor", None)]
+    rows, _ = parse([impression("e", 0, user=user, age=age) for user, age in given], encoding=encoding)
+    *_, events = to_events(to_checked_rows(pa.Table.from_pylist(rows, PARSED), ["age"]), encoding)
+    assert events.user_ids.take(events.user).to_pylist() == ["2", "1", "0", "0"]
 
 
 def test_files_may_be_csv_or_gzipped_and_a_damaged_one_is_one_reject():

@@ -105,7 +105,11 @@ def to_events(
     )
     if (events.shown < 0).any():
         raise BanditError("the input changed while it was being read; run the command again")
-    yield assign_clusters(events, np.array(encoding["centres"])) if "centres" in encoding else events
+    if "centres" in encoding:
+        events = assign_clusters(events, np.array(encoding["centres"]))
+        named = as_mask(rows["user_id"].combine_chunks().is_valid())  # Only a live message can name its cluster.
+        events.user[named] = rows["user_id"].drop_null().cast(pa.int32()).to_numpy()
+    yield events
 
 
 def _feature_columns(rows: pa.Table) -> dict[str, pa.Array]:
