@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import from_arrow_schema
 
@@ -44,14 +44,12 @@ def check_whole(tables: Tables, segments: list[dict[str, Any]]) -> None:
             raise restored_error(tables.root, name, "segments")
 
 
-def starting_encoding(tables: Tables, config: Config) -> Encoding | None:
-    """How the run named by `start_from` encodes users and items. Its model makes sense with no other encoding."""
-    if config.start_from is None:
-        return None
-    rows = Tables(tables.spark, normalise(config.start_from)).markers("progress", PROGRESS)
-    if not rows:
-        raise BanditError(f"start_from: {config.start_from} is not a run, or its job has not committed anything yet")
-    return dict(json.loads(rows[0]["encoding"]))
+def starting_run(spark: SparkSession, start_from: str) -> tuple[Tables, list[dict[str, Any]]]:
+    """The run that `start_from` names, and its markers."""
+    source = Tables(spark, normalise(start_from))
+    if not (markers := source.markers("progress", PROGRESS)):
+        raise BanditError(f"start_from: {source.root} is not a run, or its job has not committed anything yet")
+    return source, markers
 
 
 class Log:
@@ -61,7 +59,7 @@ class Log:
         self.segments = tables.markers("segments", SEGMENTS)
         self._items: dict[str, np.ndarray] = {}
         self._new_items: list[dict[str, Any]] = []
-        self.encoding: Encoding | None
+        self.encoding: Encoding | None = None
         if self.segments:
             if difference := first_difference(json.loads(self.segments[0]["settings"]), settings):
                 raise BanditError(f"{tables.root} was ingested with {difference}; use the same or another --out")
@@ -73,8 +71,8 @@ class Log:
             items, _ = read_items(tables, len(self.segments) - 1)
             self._items = dict(zip(items.ids.to_pylist(), items.features, strict=True))
             self.encoding = json.loads(self.segments[0]["encoding"])
-        else:
-            self.encoding = starting_encoding(tables, config)
+        elif config.start_from is not None:  # Its model makes sense with no other encoding.
+            self.encoding = json.loads(starting_run(tables.spark, config.start_from)[1][0]["encoding"])
         for name in LOG_TABLES:
             tables.discard_from(name, len(self.segments))
 

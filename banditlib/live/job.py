@@ -40,7 +40,7 @@ def learn(
     settings, root = load_config(config, overrides), normalise(out)
     if settings.live is None:
         raise BanditError("the configuration needs a [live.impressions] section with kafka, delta or folder")
-    with sole_writer(root, master), spark_session(master) as spark:
+    with sole_writer(root, master), spark_session(master, long_running=not drain) as spark:
         job = _Job(Tables(spark, root), settings, settings.live, stop or threading.Event(), progress)
         while True:
             try:

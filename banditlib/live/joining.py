@@ -30,19 +30,34 @@ class Clock(NamedTuple):
         """Messages up to this time can no longer matter."""
         return self.before - MEMORY_WAITS * self.wait
 
-    def passes(self, time: Column, waits: int) -> Column:
-        return (time + waits * self.wait > self.before) & (time + waits * self.wait <= self.after)
+    def passes(self, waits: int) -> Column:
+        """Whether a message becomes this many waits old. In this form Parquet's statistics can skip the others."""
+        start, end = (sql.timestamp_micros(sql.lit(time - waits * self.wait)) for time in (self.before, self.after))
+        return (sql.col("time") > start) & (sql.col("time") <= end)
 
 
-def decide(new: DataFrame, stored: DataFrame | None, clock: Clock, joined: bool) -> DataFrame:
+def remembered(stored: DataFrame, clock: Clock, joined: bool, new: DataFrame | None) -> DataFrame:
+    """The stored messages that can still matter. Given the `new` ones, only those of events that stir in this batch.
+
+    Three waits of traffic can be a hundred batches, and filtering them costs a tenth of sorting them.
+    """
+    recent = stored.where(sql.col("time") > sql.timestamp_micros(sql.lit(clock.forgotten))).drop("segment")
+    due = clock.passes(1) if joined else sql.lit(False)
+    waiting = recent.where(~due).drop("candidates", "features")  # Only an impression that falls due needs its bulk.
+    if new is not None:
+        ids = new.select("event_id")
+        ids = ids.union(recent.where(due | clock.passes(2)).select("event_id")) if joined else ids
+        hashes = sql.broadcast(ids.select(sql.xxhash64("event_id").alias("stirring")))
+        waiting = waiting.join(hashes, sql.xxhash64("event_id") == sql.col("stirring"), "left_semi")
+    return recent.where(due).unionByName(waiting, allowMissingColumns=True)
+
+
+def decide(new: DataFrame, earlier: DataFrame | None, clock: Clock, joined: bool) -> DataFrame:
     """The messages with `reason` (to reject it now), `keep` (store it) and `due` (learn it now, with `reward`)."""
     time, is_new, is_reward = sql.unix_micros("time"), sql.col("is_new"), sql.col("is_reward")
     messages = new.withColumn("is_new", sql.lit(True))
-    if stored is not None:
-        remembered = stored.where(sql.col("time") > sql.timestamp_micros(sql.lit(clock.forgotten))).drop("segment")
-        # Only an impression that falls due needs its bulk.
-        bulk = {name: sql.when(clock.passes(time, 1), sql.col(name)) for name in ("candidates", "features")}
-        messages = messages.unionByName(remembered.withColumns(bulk | {"is_new": sql.lit(False)}))
+    if earlier is not None:
+        messages = messages.unionByName(earlier.withColumn("is_new", sql.lit(False)))
 
     # Messages without an id are spread out by their content, and are never duplicates.
     messages = messages.withColumn("content", sql.xxhash64(*(name for name in new.columns if name != "file")))
@@ -65,7 +80,7 @@ def decide(new: DataFrame, stored: DataFrame | None, clock: Clock, joined: bool)
     shown_at = sql.col("shown_at")
     fits = sql.coalesce(sql.abs(time - shown_at) <= clock.wait, sql.lit(False))
     missed = is_new & shown_at.isNotNull() & (~fits | (shown_at + clock.wait <= clock.before))
-    expired = sql.when(is_new, time + 2 * clock.wait <= clock.after).otherwise(clock.passes(time, 2))
+    expired = sql.when(is_new, time + 2 * clock.wait <= clock.after).otherwise(clock.passes(2))
     reason = (
         sql.when(is_new & ~first, DUPLICATE)
         .when(late, LATE_IMPRESSION)
@@ -78,7 +93,7 @@ def decide(new: DataFrame, stored: DataFrame | None, clock: Clock, joined: bool)
     return messages.withColumns(
         {
             "keep": is_new & accepted,
-            "due": ~is_reward & accepted & clock.passes(time, 1),
+            "due": ~is_reward & accepted & clock.passes(1),
             "reward": sql.when(is_reward, sql.col("reward")).otherwise(sql.coalesce(earned, sql.lit(0.0))),
         }
     )

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame
@@ -17,25 +16,23 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from banditlib.config import Config
 from banditlib.errors import BanditError
-from banditlib.events import MICROSECONDS, Items
-from banditlib.formats.table.encoding import fit_encoding
-from banditlib.formats.table.features import width
+from banditlib.events import MICROSECONDS
 from banditlib.ingestion.base import Encoding
-from banditlib.ingestion.log import Log
+from banditlib.ingestion.log import Log, starting_run
 from banditlib.ingestion.parts import EVENT_PART, PARTS_TYPE, REJECT_PART
 from banditlib.ingestion.summary import Summary
-from banditlib.ingestion.table import TableFormat
-from banditlib.live.joining import Clock, decide
+from banditlib.live.items_table import ItemsTable
+from banditlib.live.joining import Clock, decide, remembered
 from banditlib.live.messages import PARSED, MessageParser, table_encoding
 from banditlib.live.position import Position
 from banditlib.live.settings import LiveSettings
 from banditlib.live.sources import source_name
 from banditlib.live.tasks import PARSER_OUTPUT, EventMaker, parse_payloads
-from banditlib.storage.paths import normalise
 from banditlib.storage.schemas import ITEMS, MESSAGES, SEGMENTS
 from banditlib.storage.tables import Tables, computed_once, restored_error
 
 UNREADABLE_ITEMS = "the items table was changed and could not be read, so the one before it was used"
+_BROADCAST_IDS = 2_000_000
 _FUTURE_SECONDS = 300  # How far a producer's clock may run ahead of the driver's, at most.
 
 
@@ -54,13 +51,8 @@ class LiveLog(Log):
         tables.discard_from("messages", len(self.segments))
 
         self._config, self._live = config, live
-        items = normalise(config.table.items) if config.table.items else None
-        self._catalogue = TableFormat(tables, config, config.table, [], items)
-        self._item_files: list[Any] | None = None
-        self._listed: Items | None = None
-        self._unsaved: dict[str, np.ndarray] = {}  # Listed items that the next commit adds.
-        self._notice: str | None = None
-        self._encoding = self.encoding or self._plain_encoding()
+        self._items_table = ItemsTable(tables, config)
+        self._encoding = self.encoding or self._items_table.fit_encoding()
 
     def _check_messages(self, tables: Tables) -> None:
         if self.position.messages:
@@ -73,9 +65,11 @@ class LiveLog(Log):
         if self.segments:
             return
         if self._config.start_from:
-            copied = Tables(self._tables.spark, normalise(self._config.start_from)).collect("item_state", ITEMS)
-            self._unsaved = dict(zip(copied["item_id"].to_pylist(), copied["features"].to_numpy(), strict=True))
-        self._read_items_table()
+            source, _ = starting_run(self._tables.spark, self._config.start_from)
+            copied = source.collect("item_state", ITEMS)
+            features = copied["features"].to_numpy()
+            self._items_table.unsaved = dict(zip(copied["item_id"].to_pylist(), features, strict=True))
+        self._items_table.read(self._encoding)
         self._commit(self._tables.spark.createDataFrame([], PARTS_TYPE), [], self.position, {})
 
     def add(self, payloads: DataFrame, batch: int, query: str) -> None:
@@ -85,27 +79,36 @@ class LiveLog(Log):
             )
         if batch <= self.position.batch:
             return
-        self._read_items_table()
+        self._items_table.read(self._encoding)
         encoding, number = table_encoding(self._encoding), len(self.segments)
         with self._parsed(payloads, encoding) as parsed:
             lanes = [json.loads(row.lane) for row in parsed.where(sql.col("lane").isNotNull()).select("lane").collect()]
             position = replace(self.position, query=query, batch=batch, **self.position.after(lanes, self._live))
             clock = Clock(self.position.clock, position.clock, round(self._live.wait_seconds * MICROSECONDS))
-            # Delta's statistics round times down to the millisecond.
-            remembered = pc.field("time") >= pa.scalar(clock.forgotten - 1_000, MESSAGES.field("time").type)
-            stored = self._tables.read("messages", remembered) if self.position.messages else None
-            with computed_once(decide(_messages(parsed), stored, clock, self._live.rewards is not None)) as decided:
+            new = _messages(parsed)
+            earlier = self._earlier(new, sum(lane["accepted"] for lane in lanes), clock)
+            with computed_once(decide(new, earlier, clock, self._live.rewards is not None)) as decided:
                 others = {}
                 if count := decided.where("keep").count():
                     position = replace(position, messages_segment=number, messages=count)
                     others["messages"] = self._to_store(decided.where("keep"), number)
-                maker = EventMaker(number, encoding, self._listed)
+                maker = EventMaker(number, encoding, self._items_table.listed)
                 with computed_once(_settled(decided, parsed).mapInArrow(maker, PARTS_TYPE)) as parts:
                     notes = parts.where(~sql.col("kind").isin(EVENT_PART, REJECT_PART)).toArrow().to_pylist()
                     self._commit(parts, notes, position, others)
         if self.position.messages and len(self.segments) % self._config.upkeep_commits == 0:
             old = sql.col("time") <= sql.timestamp_micros(sql.lit(clock.forgotten))
             self._tables.delta("messages").delete((old & (sql.col("segment") < position.messages_segment))._jc)
+
+    def _earlier(self, new: DataFrame, count: int, clock: Clock) -> DataFrame | None:
+        if not self.position.messages:
+            return None
+        # Delta's statistics round times down to the millisecond.
+        recent = pc.field("time") >= pa.scalar(clock.forgotten - 1_000, MESSAGES.field("time").type)
+        # The ids that stir are broadcast, which pays only while they are a small share of those remembered.
+        few = count <= _BROADCAST_IDS and 2 * (clock.after - clock.before) < clock.wait
+        stored = self._tables.read("messages", recent)
+        return remembered(stored, clock, self._live.rewards is not None, new if few else None)
 
     def _to_store(self, messages: DataFrame, number: int) -> DataFrame:
         if self._live.rewards is None:  # They are learnt at once, and remembered only to spot duplicates.
@@ -119,12 +122,14 @@ class LiveLog(Log):
         summary = Summary(name, notes)
         summary.raise_failure()
         # An item keeps its first features, so only the new ones matter.
-        summary.items = {id_: row for id_, row in (summary.items | self._unsaved).items() if id_ not in self._items}
-        if self._notice:
-            summary.notices[UNREADABLE_ITEMS, self._notice] += 0
+        summary.items = {
+            id_: row for id_, row in (summary.items | self._items_table.unsaved).items() if id_ not in self._items
+        }
+        if self._items_table.fault:
+            summary.notices[UNREADABLE_ITEMS, self._items_table.fault] += 0
         row = self.describe(len(self.segments), summary, self._encoding)
         self.write(parts, [row | {"name": name, "files": [], "stream": position.to_json()}], others)
-        self.position, self._unsaved, self._notice = position, {}, None
+        self.position, self._items_table.unsaved, self._items_table.fault = position, {}, None
 
     @contextmanager
     def _parsed(self, payloads: DataFrame, encoding: Encoding) -> Iterator[DataFrame]:
@@ -136,31 +141,6 @@ class LiveLog(Log):
             spread.mapInArrow(partial(parse_payloads, parser), from_arrow_schema(PARSER_OUTPUT))
         ) as parsed:
             yield parsed
-
-    def _plain_encoding(self) -> Encoding:
-        if self._config.table.user_features:
-            raise BanditError(
-                "table.user_features need start_from: replay a sample of traffic first, which fits their scales "
-                "and categories"
-            )
-        encoding = fit_encoding(None, self._catalogue.catalogue(), self._config.table, self._config.clusters)
-        return encoding | {f"{kind}_features": width(encoding[f"{kind}_columns"]) for kind in ("user", "item")}
-
-    def _read_items_table(self) -> None:
-        """Again whenever its files change. A faulty edit is a warning, and the last good table stays in use."""
-        try:
-            if (files := self._catalogue.item_files()) == self._item_files:
-                return
-            self._item_files, catalogue = files, self._catalogue.catalogue()
-            listed = catalogue.encode(table_encoding(self._encoding)["item_columns"]) if catalogue else None
-        except BanditError as error:
-            if self._listed is None:
-                raise
-            self._notice = str(error)
-            return
-        if listed:
-            self._listed = listed
-            self._unsaved = dict(zip(listed.ids.to_pylist(), listed.features, strict=True)) | self._unsaved
 
 
 def _messages(parsed: DataFrame) -> DataFrame:

@@ -40,6 +40,7 @@ def parse_payloads(parser: MessageParser, batches: Iterable[pa.RecordBatch]) -> 
             yield from accepted.to_batches()
 
             lane = {"is_reward": is_reward, "file": file, "unit": unit, "payloads": len(messages)}
+            lane["accepted"] = len(accepted)
             lane |= {"newest": pc.max(accepted["time"].cast(pa.int64())).as_py(), "last_line": messages[-1][0]}
             others = [one._asdict() for one in parsed if isinstance(one, Reject)] + [{"lane": json.dumps(lane)}]
             yield pa.RecordBatch.from_pylist(others, PARSER_OUTPUT)

@@ -37,6 +37,12 @@ _WHILE_RUNNING = {
     "spark.sql.execution.arrow.localRelationThreshold": "0",  # Rows inside a query plan make planning slow.
     "spark.sql.execution.arrow.maxBytesPerBatch": "16m",
     "spark.sql.parquet.columnarReaderBatchSize": "128",  # A row of `events` is a block of many kilobytes.
+    # Row groups that end before their first page does, and records as they are: `find_users` reads those in place.
+    "parquet.block.size": str(2**24),
+    "parquet.page.size": str(2**26),
+    "parquet.page.row.count.limit": str(2**24),
+    **{f"parquet.enable.dictionary#{column}": "false" for column in ("state", "block", "context")},
+    **{f"parquet.column.statistics.enabled#{column}": "false" for column in ("state", "block", "context")},
     "spark.sql.streaming.forceDeleteTempCheckpointLocation": "true",
     "spark.sql.sources.parallelPartitionDiscovery.threshold": "10000",
     "spark.databricks.delta.snapshotPartitions": "1",
@@ -46,10 +52,10 @@ _WHILE_RUNNING = {
 
 
 @contextmanager
-def spark_session(master: str | None = None) -> Iterator[SparkSession]:
+def spark_session(master: str | None = None, long_running: bool = False) -> Iterator[SparkSession]:
     """The running session, or a new one that is left running. Spark's failures become one-line errors."""
     try:
-        spark = start_spark(master)
+        spark = start_spark(master, long_running)
         with session_settings(spark, _WHILE_RUNNING):
             yield spark
     except SPARK_ERRORS as error:
@@ -68,7 +74,7 @@ def session_settings(spark: SparkSession, settings: dict[str, str]) -> Iterator[
             spark.conf.unset(key) if old is None else spark.conf.set(key, old)
 
 
-def start_spark(master: str | None = None) -> SparkSession:
+def start_spark(master: str | None = None, long_running: bool = False) -> SparkSession:
     if SparkContext._active_spark_context is not None:
         spark = SparkSession.builder.getOrCreate()
         if master not in (None, spark.sparkContext.master):
@@ -86,7 +92,8 @@ def start_spark(master: str | None = None) -> SparkSession:
     if SparkContext._gateway is None and "PYSPARK_GATEWAY_PORT" not in os.environ:
         require_java()
         quiet = {} if _LOG_LEVEL in os.environ else {"stderr": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
-        SparkContext._ensure_initialized(gateway=launch_gateway(_launch_settings(master or "local[*]"), quiet))
+        gateway = launch_gateway(_launch_settings(master or "local[*]", long_running), quiet)
+        SparkContext._ensure_initialized(gateway=gateway)
     SparkContext._ensure_initialized()
     jvm: Any = SparkContext._jvm
     settings = SparkConf()
@@ -109,7 +116,7 @@ def _on_this_machine(master: str) -> bool:
     return master.startswith("local")
 
 
-def _launch_settings(master: str) -> SparkConf:
+def _launch_settings(master: str, long_running: bool) -> SparkConf:
     settings, options = SparkConf(loadDefaults=False).setMaster(master), []
     if _on_this_machine(master):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
@@ -118,8 +125,9 @@ def _launch_settings(master: str) -> SparkConf:
         settings.set("spark.hadoop.fs.AbstractFileSystem.file.impl", "org.apache.hadoop.fs.local.RawLocalFs")
         options += ["-Djdk.lang.Process.launchMechanism=VFORK"] if sys.platform == "linux" else []
         os.environ.setdefault("SPARK_SCALA_VERSION", "2.13")
-        # The JVM only plans queries and moves blocks of bytes. Its optimising compiler would cost more than it saves.
-        options += ["-XX:TieredStopAtLevel=1", "-XX:ReservedCodeCacheSize=256m", "-XX:+UseParallelGC"]
+        options += ["-XX:ReservedCodeCacheSize=256m", "-XX:+UseParallelGC"]
+        # The optimising compiler takes minutes to repay its cost, since the JVM mostly plans queries and moves bytes.
+        options += [] if long_running else ["-XX:TieredStopAtLevel=1"]
     settings.set("spark.driver.defaultJavaOptions", " ".join(options))
     return settings.set("spark.driver.memory", os.environ.get("SPARK_DRIVER_MEMORY", "2g"))
 

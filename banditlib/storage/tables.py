@@ -25,6 +25,10 @@ class Tables:
     def __init__(self, spark: SparkSession, root: str) -> None:
         """`root` is a normalised path."""
         self.spark, self.root = spark, root
+        self.uncompressed = {"events"}  # Its blocks are compressed already.
+
+    def compression(self, name: str) -> str:
+        return "uncompressed" if name in self.uncompressed else "snappy"
 
     def location(self, name: str) -> str:
         return for_spark(f"{self.root}/{name}")
@@ -44,6 +48,10 @@ class Tables:
         schema = from_arrow_schema(snapshot.schema)
         files = [literal_for_spark(f"{self.root}/{name}/{file.path}") for file in snapshot.get_fragments(may_match)]
         return self.spark.read.schema(schema).parquet(*files) if files else self.spark.createDataFrame([], schema)
+
+    def local_files(self, name: str) -> list[str]:
+        snapshot = open_table(self.root, name)
+        return [f"{self.root}/{name}/{file.path}" for file in snapshot.get_fragments()] if snapshot else []
 
     def collect(self, name: str, schema: pa.Schema, first_segment: int = -1) -> pa.Table:
         """Some columns of a small table, which may not exist. A local one is read without a Spark job."""
@@ -91,7 +99,7 @@ class Tables:
         if isinstance(rows, pa.Table):
             rows = rows if len(rows) else rows.schema.empty_table()  # PySpark fails on a table with no chunks.
             rows = self.spark.createDataFrame(rows, from_arrow_schema(rows.schema)).coalesce(1)
-        rows.write.format("delta").mode(mode).save(self.location(name))
+        rows.write.format("delta").mode(mode).option("compression", self.compression(name)).save(self.location(name))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from banditlib.streaming.task import Task
 
 # Below this, starting a second Python worker costs more than it saves.
 _EVENTS_PER_TASK = 250_000
-_BROADCAST_EVENTS = 500_000
+SMALL_BATCH = 500_000  # Events that a task can hold at once, or whose users can be broadcast.
 
 
 def count_tasks(spark: SparkSession, config: Config, events: int) -> int:
@@ -48,7 +48,7 @@ def task_input(log: Tables, run: Tables | None, task: Task, few_users: bool) -> 
         users = run.read("user_state").select("segment", "bucket", "policy", "user_id", sql.col("state").alias("block"))
         if few_users:
             touched = rows.select("block").mapInArrow(_user_ids, "user_id string")
-            small = sum(segment.events for segment in task.segments) <= _BROADCAST_EVENTS
+            small = sum(segment.events for segment in task.segments) <= SMALL_BATCH
             users = users.join(sql.broadcast(touched) if small else touched, "user_id", "left_semi")
         rows = rows.unionByName(users, allowMissingColumns=True)
     # Spark's own partitioning would hash the number again, and could put two tasks' shards in one partition.

@@ -25,16 +25,17 @@ from banditlib.ingestion.log import LOG_TABLES, check_whole, read_items
 from banditlib.ingestion.summary import EPOCH
 from banditlib.progress import Progress
 from banditlib.storage.arrays import unpack
+from banditlib.storage.paths import is_local
 from banditlib.storage.schemas import FORMAT_VERSION, ITEM_STATE, PROGRESS, SEGMENT_FACTS, SEGMENTS, USER_STATE
 from banditlib.storage.tables import Tables, computed_once
-from banditlib.storage.upkeep import drop_replaced_state, merge_and_vacuum
+from banditlib.storage.upkeep import STATE_KEYS, Upkeep, drop_replaced_state
 from banditlib.streaming import task as results
 from banditlib.streaming.exchange import PeerLostError, Relay
 from banditlib.streaming.identity import check_log, check_settings, run_settings
 from banditlib.streaming.integrity import check_run
-from banditlib.streaming.partitions import count_tasks, task_input
+from banditlib.streaming.partitions import SMALL_BATCH, count_tasks, task_input
 from banditlib.streaming.start import COPIED, copy_model
-from banditlib.streaming.state_rows import saved_state
+from banditlib.streaming.state_rows import saved_state, with_stored_items
 from banditlib.streaming.task import RESULTS, Task
 
 _ATTEMPTS = 3
@@ -44,6 +45,8 @@ RUN_TABLES = ("user_state", "item_state", "metrics")
 class RunWriter:
     def __init__(self, run: Tables, log: Tables, config: Config, show_progress: bool = False) -> None:
         self._run, self._log, self._config, self._show_progress = run, log, config, show_progress
+        if config.learn_from == "all":
+            run.uncompressed.add("user_state")  # Such records hardly shrink, and plain ones can be read one by one.
         self._labels = [variant.label for variant in config.variants()]
         learnt, segments = run.markers("progress", PROGRESS), log.markers("segments", SEGMENTS)
         if learnt:
@@ -61,6 +64,8 @@ class RunWriter:
         self._first_events = next((_segment(row) for row in learnt if row["events"]), None)
         self._events_learnt = sum(row["events"] for row in learnt)
         self._started = 0.0
+        own_log = [*LOG_TABLES, "segments", "messages"] if log is run else []
+        self._upkeep = Upkeep(run, [*RUN_TABLES, "progress", *own_log], config.upkeep_commits, config.keep_seconds)
 
     def learn_through(self, last_segment: int, stopping: Callable[[], bool], started: float | None = None) -> None:
         """`progress`, not a stream's checkpoint, says where to start. So a repeated micro-batch learns nothing."""
@@ -83,19 +88,13 @@ class RunWriter:
                 self._commit_with_retries(plan, pending[:count], bar, done)
                 pending, done = pending[count:], done + int(sizes[count - 1])
                 bar.reach(done)
-                if self._commits % self._config.upkeep_commits == 0:
-                    self._upkeep()
+                self._upkeep.after(self._commits)
 
     def compact(self) -> None:
         """Leave one row for each user and item."""
         if self._commits > 1 or (self._commits and self._config.start_from):
-            drop_replaced_state(self._run)
-
-    def _upkeep(self) -> None:
-        # Waiting for a share of replaced rows keeps the rewriting in proportion to what was learnt.
-        drop_replaced_state(self._run, tolerated_share=0.5)
-        own_log = [*LOG_TABLES, "segments", "messages"] if self._log is self._run else []
-        merge_and_vacuum(self._run, [*RUN_TABLES, "progress", *own_log], self._config.keep_seconds)
+            for name in STATE_KEYS:
+                drop_replaced_state(self._run, name)
 
     def _commit_with_retries(self, plan: Plan, rows: list[dict[str, Any]], bar: Progress, done: int) -> None:
         for attempts_left in reversed(range(_ATTEMPTS)):
@@ -109,11 +108,16 @@ class RunWriter:
 
     def _commit(self, plan: Plan, rows: list[dict[str, Any]], bar: Progress) -> None:
         spark, segments = self._run.spark, [_segment(row) for row in rows]
-        items, item_segments = read_items(self._log, segments[-1].number, plan.item_features)
-        saved = saved_state(items, self._run.collect("item_state", ITEM_STATE), self._shared)
+        stored_items = self._run.collect("item_state", ITEM_STATE)
+        items, item_segments = with_stored_items(
+            *read_items(self._log, segments[-1].number, plan.item_features), stored_items
+        )
         events = sum(segment.events for segment in segments)
         tasks = count_tasks(spark, self._config, events)
-        task = Task(plan, segments, items, item_segments, saved, tasks, None)
+        task = Task(plan, segments, items, item_segments, saved_state(items, stored_items, self._shared), tasks)
+        stored_users = self._run if self._shared else None
+        if stored_users and events <= SMALL_BATCH and is_local(self._run.root):
+            task, stored_users = replace(task, user_files=self._run.local_files("user_state")), None
 
         window = self._config.window
         sizes = (
@@ -126,7 +130,7 @@ class RunWriter:
             task = replace(task, relay=relay.address if relay else None)
             # A batch that is small beside what came before may touch few of the stored users.
             few_users = self._config.start_from is not None or events < self._events_learnt / 10
-            source = task_input(self._log, self._run if self._shared else None, task, few_users)
+            source = task_input(self._log, stored_users, task, few_users)
             with computed_once(source.mapInArrow(task, from_arrow_schema(RESULTS), barrier=tasks > 1)) as output:
                 self._write(plan, rows, output)
 

@@ -8,8 +8,8 @@ from pyspark.sql import functions as sql
 from banditlib.config import Config
 from banditlib.engine.records import USER_TALLIES
 from banditlib.errors import BanditError
+from banditlib.ingestion.log import starting_run
 from banditlib.settings import first_difference
-from banditlib.storage.paths import normalise
 from banditlib.storage.schemas import PROGRESS
 from banditlib.storage.tables import Tables
 from banditlib.storage.upkeep import STATE_KEYS, current_rows
@@ -20,10 +20,7 @@ COPIED = -1  # The segment of rows that came from the other run.
 
 def copy_model(run: Tables, config: Config, encoding: dict[str, Any]) -> dict[str, bytes]:
     """Fill a new run's state tables from `start_from`, and return each policy's shared record."""
-    source = Tables(run.spark, normalise(config.start_from or ""))
-    markers = source.markers("progress", PROGRESS)
-    if not markers:
-        raise BanditError(f"start_from: {source.root} is not a run, or its job has not committed anything yet")
+    source, markers = starting_run(run.spark, config.start_from or "")
     if json.loads(markers[0]["encoding"]) != encoding:
         raise BanditError(f"start_from: {source.root} encodes users or items otherwise than this log; ingest with it")
     theirs, ours = json.loads(markers[-1]["settings"])["policies"], run_settings(config)["policies"]

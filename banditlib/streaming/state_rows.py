@@ -11,7 +11,7 @@ from banditlib.engine.learner import Learner, Saved
 from banditlib.engine.records import USER_TALLIES, as_matrix
 from banditlib.engine.worker import Worker
 from banditlib.events import Items, user_buckets
-from banditlib.storage.arrays import to_binary, to_lists
+from banditlib.storage.arrays import to_binary, to_lists, to_matrix
 from banditlib.storage.schemas import ITEM_STATE, USER_STATE
 
 _BATCH_BYTES = 2**24
@@ -38,7 +38,7 @@ def restore_users(worker: Worker, rows: pa.RecordBatch) -> None:
         own = rows.filter(pc.equal(rows["policy"], learner.label))
         ids = own["user_id"].dictionary_encode()
         places = worker.rows_of(ids.dictionary)[ids.indices.to_numpy()]
-        records = np.frombuffer(b"".join(own["block"].to_pylist()), learner.records.user).copy()
+        records = np.frombuffer(b"".join(own["state"].to_pylist()), learner.records.user).copy()
         for tally in USER_TALLIES:  # A model copied from another run does not bring that run's counts.
             records[tally][own["segment"].to_numpy() < 0] = 0.0
         places, from_end = np.unique(places[::-1], return_index=True)
@@ -56,6 +56,17 @@ def item_rows(worker: Worker, first_segments: np.ndarray, since: int) -> pa.Tabl
         columns |= {"segment": stamps[rows], "item_id": worker.items.ids.take(rows)}
         tables.append(pa.table(columns).select(ITEM_STATE.names).cast(ITEM_STATE))
     return pa.concat_tables(tables)
+
+
+def with_stored_items(items: Items, first_segments: np.ndarray, stored: pa.Table) -> tuple[Items, np.ndarray]:
+    """Add the items that came with `start_from` and that the log has yet to mention. They too fade as time passes."""
+    others = stored.filter(pc.invert(pc.is_in(stored["item_id"], items.ids)))
+    if not len(others):
+        return items, first_segments
+    ids = others["item_id"].unique()
+    features = to_matrix(others["features"].take(pc.index_in(ids, others["item_id"])))
+    united = Items(pa.concat_arrays([items.ids, ids]), np.concatenate([items.features, features]))
+    return united, np.append(first_segments, np.full(len(ids), -1))
 
 
 def saved_state(items: Items, stored: pa.Table, shared: dict[str, bytes]) -> dict[str, Saved]:

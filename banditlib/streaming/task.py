@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ from banditlib.errors import BanditError
 from banditlib.events import Events, Items
 from banditlib.storage.arrays import pack
 from banditlib.storage.blocks import decode_block
+from banditlib.storage.lookup import find_users
 from banditlib.storage.schemas import USER_STATE
 from banditlib.streaming.exchange import Address, Link, PeerLostError
 from banditlib.streaming.state_rows import item_rows, restore_users, user_rows
@@ -26,6 +27,8 @@ from banditlib.streaming.state_rows import item_rows, restore_users, user_rows
 # Users are rows of their own. Everything else is for the driver, and rides in the same columns.
 RESULTS = USER_STATE.append(pa.field("kind", pa.string()))
 USER, SUMS, ITEMS, SHARED, FAILED, LOST = "user", "sums", "items", "shared", "failed", "lost"
+
+_Block = tuple[int, int, int, Events]  # Its segment, start and bucket come first.
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,8 @@ class Task:
     item_segments: np.ndarray
     saved: dict[str, Saved]
     tasks: int
-    relay: Address | None
+    relay: Address | None = None
+    user_files: Sequence[str] = ()  # Where to look users up, if they do not come with the events.
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """`batches` hold stored users, then blocks of events, sorted by segment and start."""
@@ -59,7 +63,11 @@ class Task:
         with ExitStack() as stack:
             link = stack.enter_context(closing(Link(self.relay))) if self.relay else None
             worker = Worker(self.plan, self.items, shards, link.exchange if link else lambda own: own, self.saved)
-            by_segment = itertools.groupby(self._blocks(worker, batches), key=lambda block: block[0])
+            blocks: Iterable[_Block] = self._blocks(worker, batches)
+            if self.user_files:
+                blocks = list(blocks)
+                self._look_up_users(worker, blocks)
+            by_segment = itertools.groupby(blocks, key=lambda block: block[0])
             ahead = next(by_segment, None)
             for segment in self.segments:
                 present = ahead is not None and ahead[0] == segment.number
@@ -78,17 +86,23 @@ class Task:
             for learner in worker.learners:
                 yield _result(SHARED, learner.shared.records.tobytes(), policy=learner.label)
 
-    def _blocks(self, worker: Worker, batches: Iterator[pa.RecordBatch]) -> Iterator[tuple[int, int, int, Events]]:
+    def _look_up_users(self, worker: Worker, blocks: Iterable[_Block]) -> None:
+        ids = pa.chunked_array([events.user_ids for *_, events in blocks], pa.string()).unique()
+        sizes = {learner.label: learner.records.user.itemsize for learner in worker.learners}
+        for rows in find_users(self.user_files, ids, sizes):
+            restore_users(worker, rows)
+
+    def _blocks(self, worker: Worker, batches: Iterator[pa.RecordBatch]) -> Iterator[_Block]:
         for batch in batches:
             stored = pc.is_valid(batch["user_id"])
             if stored.true_count:
-                restore_users(worker, batch.filter(stored))
+                restore_users(worker, batch.filter(stored).rename_columns({"block": "state"}))
             places = [batch[name].to_pylist() for name in ("segment", "start", "bucket")]
             for row in range(stored.true_count, len(batch)):
                 events = decode_block(batch["block"][row].as_buffer(), batch["context"][row].as_py())
                 yield places[0][row], places[1][row], places[2][row], events
 
-    def _pieces(self, blocks: Iterable[tuple[int, int, int, Events]]) -> Iterator[Piece]:
+    def _pieces(self, blocks: Iterable[_Block]) -> Iterator[Piece]:
         for start, chunk in itertools.groupby(blocks, key=lambda block: block[1]):
             by_shard = defaultdict(list)
             for _, _, bucket, events in chunk:

@@ -2,8 +2,9 @@ from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
+import pytest
 
-from banditlib.live.joining import DUPLICATE, LATE_IMPRESSION, LATE_REWARD, ORPHAN, Clock, decide
+from banditlib.live.joining import DUPLICATE, LATE_IMPRESSION, LATE_REWARD, ORPHAN, Clock, decide, remembered
 from banditlib.live.messages import PARSED
 
 WAIT = 10
@@ -51,7 +52,7 @@ def slow_join(batches):
     return learnt, rejects
 
 
-def run_batches(spark, batches, joined):
+def run_batches(spark, batches, joined, narrowed=True):
     stored, due, rejects = [], [], []
     for batch, before, after in zip(batches, CLOCKS, CLOCKS[1:], strict=False):
         rows = [
@@ -65,17 +66,20 @@ def run_batches(spark, batches, joined):
             for event, kind, time, value, line in batch
         ]
         new, old = (spark.createDataFrame(pa.Table.from_pylist(some, PARSED)) for some in (rows, stored))
-        decided = decide(new, old, Clock(before * 10**6, after * 10**6, WAIT * 10**6), joined).toArrow().to_pylist()
+        clock = Clock(before * 10**6, after * 10**6, WAIT * 10**6)
+        earlier = remembered(old, clock, joined, new if narrowed else None)
+        decided = decide(new, earlier, clock, joined).toArrow().to_pylist()
         stored += [row for row in decided if row["keep"]]
         due += [(row["event_id"], row["reward"]) for row in decided if row["due"]]
         rejects += [(row["line"], row["reason"]) for row in decided if row["reason"]]
     return due, rejects
 
 
-def test_the_join_matches_the_slow_reference_and_accounts_for_every_message(spark):
+@pytest.mark.parametrize("narrowed", [False, True])
+def test_the_join_matches_the_slow_reference_and_accounts_for_every_message(spark, narrowed):
     batches = arrivals()
     learnt, rejects = slow_join(batches)
-    due, found = run_batches(spark, batches, joined=True)
+    due, found = run_batches(spark, batches, joined=True, narrowed=narrowed)
     assert sorted(due) == sorted(learnt.items())
     assert sorted(found) == sorted(rejects.items())
     assert set(rejects.values()) == {DUPLICATE, LATE_IMPRESSION, LATE_REWARD, ORPHAN}

@@ -91,3 +91,17 @@ def test_a_run_on_another_file_system_has_one_writer(spark, unbroken, days, tmp_
         banditlib.replay(days, run, config=CONFIG)
     banditlib.replay(days, run, config=CONFIG)
     assert_same_tables(tmp_path / "run", unbroken)
+
+
+def test_copied_items_fade_from_the_start_whatever_the_commits(spark, tmp_path):
+    """The item `late` comes with the model, and the log first mentions it in its second file."""
+    for name, first, items in (("source", 0, ["early", "late"]), ("1", 100, ["early"]), ("2", 200, ["late"])):
+        rows = [f"{1_700_000_000 + 60 * (first + n)},u{n % 3},{items[n % len(items)]},{n % 2}" for n in range(40)]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["timestamp,user_id,item_id,reward", *rows]))
+    config = {"policies": {"ucb1": {}}, "half_life_hours": 1, "learn_from": "all", "window": 10}
+    banditlib.replay(tmp_path / "source.csv", tmp_path / "source", config=config)
+    config["start_from"] = str(tmp_path / "source")
+    for file in ("1.csv", "2.csv"):
+        banditlib.replay(tmp_path / file, tmp_path / "apart", config=config)
+    banditlib.replay(tmp_path / "apart", tmp_path / "together", config=config)
+    assert_same_tables(tmp_path / "apart", tmp_path / "together")
