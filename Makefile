@@ -62,7 +62,7 @@ bench: install ## Replay a synthetic log of Yahoo's size beside Vowpal Wabbit
 	$(BIN)/python benchmarks/full.py $(OUT)/bench
 
 bench-live: install ## Measure the live job: Kafka, a million users, and a soak of 300 batches
-	$(BIN)/python benchmarks/live.py kafka users soak
+	set -e; for part in kafka users soak; do $(BIN)/python benchmarks/live.py $$part; done
 
 clean: ## Remove generated logs and runs
 	rm -rf $(OUT)

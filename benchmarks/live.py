@@ -15,6 +15,7 @@ import pandas as pd
 from common import hardware
 
 import banditlib
+from banditlib.storage.snapshot import open_table
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.live.broker import Broker
@@ -50,24 +51,27 @@ def batches(root: Path) -> pd.DataFrame:
     return banditlib.open_run(root / "run").progress.iloc[1:]
 
 
+def learnt(root: Path) -> int:
+    progress = open_table(str(root / "run"), "progress")
+    return sum(progress.to_table(["events"])["events"].to_pylist()) if progress else 0
+
+
 def kafka(root: Path) -> None:
-    """Drain a backlog in batches of the default size, then time single rewards from producer to served model."""
-    count, rng = 800_000, np.random.default_rng(0)
+    """Work off a backlog in batches of the default size, then time single rewards from producer to served model."""
+    count, rng = 1_600_000, np.random.default_rng(0)
     with Broker(root) as broker, ThreadPoolExecutor() as pool:
         topic, stop = broker.create_topic(), threading.Event()
         config = configuration(root, {"kafka": broker.address, "topic": topic}, poll_seconds=0.1)
         lines = traffic(0, rng.integers(10_000, size=count), 10_000).to_json(orient="records", lines=True)
         broker.send(topic, lines.encode().splitlines())
-        banditlib.learn(config, root / "run", drain=True)
-        warm = batches(root).iloc[1:]
-        rate = (
-            warm["events"].sum()
-            / (warm["committed_at"].iloc[-1] - batches(root)["committed_at"].iloc[0]).total_seconds()
-        )
-        print(f"Sustained from Kafka, after the first batch: {rate:,.0f} events per second")
+        job = pool.submit(banditlib.learn, config, root / "run", stop=stop)
+        while not job.done() and learnt(root) < count:
+            time.sleep(5)
+        full = batches(root).query("events > 100_000").iloc[2:]
+        rate = full["events"].iloc[1:].sum() / np.ptp(full["committed_at"]).total_seconds()
+        print(f"Sustained from Kafka, after the first three batches: {rate:,.0f} events per second")
 
         model, delays = banditlib.load_model(root / "run"), []
-        job = pool.submit(banditlib.learn, config, root / "run", stop=stop)
         for _ in range(6):
             sent = time.monotonic()
             broker.send(topic, [model.rank("user-0", ["item-0", "item-1"]).record | {"reward": 1}])
@@ -90,18 +94,21 @@ def users(root: Path) -> None:
             traffic(sent, group).drop(columns=["event_id", "candidates"]).to_parquet(folder / f"{sent}.parquet")
             sent += len(group)
         banditlib.learn(config, root / "run", drain=True)
-        for _ in range(6):
+        for _ in range(8):
             events = traffic(sent, rng.choice(stored, 10_000, replace=False))
             drop_file(folder, f"{sent}.jsonl", events.to_json(orient="records", lines=True).splitlines())
             sent += len(events)
         banditlib.learn(config, root / "run", drain=True)
-        known, seconds[stored] = stored, batches(root)["seconds"].iloc[-4:].median()
-        print(f"{stored:,} stored users: {seconds[stored]:.1f} s a batch, median of 4", flush=True)
+        known, seconds[stored] = stored, batches(root)["seconds"].iloc[-5:].median()
+        print(f"{stored:,} stored users: {seconds[stored]:.1f} s a batch, median of 5", flush=True)
     print(f"Ratio: {seconds[1_000_000] / seconds[100_000]:.2f}")
 
 
 def soak(root: Path) -> None:
-    """300 batches of 1,000 events among 2,000 users, with upkeep at its default interval."""
+    """300 batches of 1,000 events among 2,000 users, with upkeep at its default interval.
+
+    A job that drains runs without the JVM's optimising compiler, whose gains would hide any creep.
+    """
     folder, rng, sizes = root / "in", np.random.default_rng(0), {}
     config = configuration(root, {"folder": str(folder), "max_per_batch": 1}, keep_seconds=0)
     for batch in range(300):
@@ -110,31 +117,30 @@ def soak(root: Path) -> None:
     with ThreadPoolExecutor() as pool:
         job = pool.submit(banditlib.learn, config, root / "run", drain=True, progress=True)
         while not job.done():
-            commits = len(list((root / "run/progress/_delta_log").glob("*.json")))
-            files = [
-                file
-                for name in ("user_state", "item_state", "messages")
-                for file in (root / "run" / name).glob("*.parquet")
-            ]
-            if commits % 50 == 25:
-                sizes.setdefault(commits, sum(file.stat().st_size for file in files))
-            time.sleep(1)
+            commits = learnt(root) // 1_000
+            if commits % 50 > 45:  # The state tables are at their largest, and have no upkeep under way.
+                sizes.setdefault(commits // 50, disk_bytes(root / "run", "user_state", "item_state"))
+            time.sleep(4)
         job.result()
-    gaps = batches(root)["committed_at"].diff().dt.total_seconds()
-    early, late = gaps.iloc[15:25].median(), gaps.iloc[288:298].median()
-    print(f"Median of the ten batches around batch 20: {early:.2f} s; of batches 289 to 298: {late:.2f} s")
-    print(f"Ratio: {late / early:.2f}")
-    print("Batches 20 and 300 alone, without upkeep:", batches(root)["seconds"].iloc[[19, 299]].round(2).tolist())
-    print(
-        "MB of state and messages on disk:", ", ".join(f"{size / 1e6:.0f} at commit {at}" for at, size in sizes.items())
-    )
+    seconds, gaps = batches(root)["seconds"], batches(root)["committed_at"].diff().dt.total_seconds()
+    for name, early, late in (
+        ("Batches 20 and 300", seconds.loc[20], seconds.loc[300]),
+        ("Medians of batches 11-20 and 291-300", seconds.loc[11:20].median(), seconds.loc[291:300].median()),
+        ("Means of batches 51-100 and 251-300, with upkeep", gaps.loc[51:100].mean(), gaps.loc[251:300].mean()),
+    ):
+        print(f"{name}: {early:.2f} s and {late:.2f} s, a ratio of {late / early:.2f}")
+    print(f"The longest wait between two commits: {gaps.max():.1f} s")
+    print("MB of state on disk, every 50 batches:", ", ".join(f"{size / 1e6:.0f}" for size in sizes.values()))
+
+
+def disk_bytes(run: Path, *tables: str) -> int:
+    return sum(file.stat().st_size for name in tables for file in (run / name).glob("*.parquet"))
 
 
 if __name__ == "__main__":
     parts = {part.__name__: part for part in (kafka, users, soak)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("part", choices=parts, help="each needs a JVM of its own")
     print(hardware())
-    for name in parser.parse_args().parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            parts[name](Path(scratch))
+    with tempfile.TemporaryDirectory() as scratch:
+        parts[parser.parse_args().part](Path(scratch))
