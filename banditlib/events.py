@@ -1,5 +1,6 @@
 """Events in columns: what every reader produces and the engine consumes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -54,7 +55,9 @@ class Events:
 
     def take(self, rows: np.ndarray) -> "Events":
         """The events at these indexes, with only the ids and pools that they use."""
-        columns = {name: getattr(self, name).take(rows, axis=0) for name in _PER_EVENT}
+        return self._with_only({name: getattr(self, name).take(rows, axis=0) for name in _PER_EVENT})
+
+    def _with_only(self, columns: dict[str, np.ndarray]) -> "Events":
         users, columns["user"] = renumber(columns["user"], len(self.user_ids))
         pools, columns["pool"] = renumber(columns["pool"], len(self.pool_offsets) - 1)
         offsets, entries = select_pools(self.pool_offsets, pools)
@@ -72,10 +75,12 @@ class Events:
         """The events of each shard, or of each bucket, that has any."""
         group = (user_buckets(self.user_ids) % groups).astype(np.uint8)[self.user]
         order = np.argsort(group, kind="stable")
-        ends = np.cumsum(np.bincount(group, minlength=groups))
-        for number, rows in enumerate(np.split(order, ends[:-1])):
-            if len(rows):
-                yield number, self.take(rows)
+        bounds = np.append(0, np.cumsum(np.bincount(group, minlength=groups))).tolist()
+        # A whole column at a time, so that it is fetched from memory once and not for each group.
+        ordered = {name: getattr(self, name).take(order, axis=0) for name in _PER_EVENT}
+        for number, (first, stop) in enumerate(itertools.pairwise(bounds)):
+            if stop > first:
+                yield number, self._with_only({name: column[first:stop] for name, column in ordered.items()})
 
     def in_order(self) -> "Events":
         """The same events sorted by position."""

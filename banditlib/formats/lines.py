@@ -15,6 +15,7 @@ from banditlib.errors import BanditError
 
 MAX_LINE_BYTES = 2**20
 BLOCK_BYTES = 2**24
+_STEP_BYTES = 2**19  # Lines are found while the bytes are still in the processor's cache.
 
 
 @contextmanager
@@ -39,12 +40,18 @@ def line_blocks(stream: Any, name: str, block_bytes: int = BLOCK_BYTES) -> Itera
     held, first_line = len(start), 1
     buffer[:held] = np.frombuffer(start, np.uint8)
     while True:
-        added = stream.readinto(buffer[held : held + block_bytes].data)
-        filled = held + added
-        if not added and held:
+        filled, found = held, [line_ends(buffer[:held])]
+        while filled < held + block_bytes:
+            added = stream.readinto(buffer[filled : min(filled + _STEP_BYTES, held + block_bytes)].data)
+            found.append(filled + line_ends(buffer[filled : filled + added]))
+            filled += added
+            if not added:
+                break
+        if not added and filled and buffer[filled - 1] != ord("\n"):
             buffer[filled] = ord("\n")
+            found.append(np.array([filled]))
             filled += 1
-        ends = line_ends(buffer[:filled])
+        ends = np.concatenate(found)
         too_long = np.flatnonzero(np.diff(ends, prepend=-1, append=filled) > MAX_LINE_BYTES + 1)
         if len(too_long):
             raise BanditError(f"{name}: line {first_line + too_long[0]} is longer than {MAX_LINE_BYTES:,} bytes")

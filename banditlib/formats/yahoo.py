@@ -67,7 +67,8 @@ class YahooReader:
         sizes = np.diff(offsets)
         usable = ~repeats & (sizes <= MAX_POOL_SIZE) & (np.append(items, 0)[offsets[1:] - 1] < len(ids))
         pool, wanted = pool_numbers[found.pool], item_of_text[found.shown]
-        accepted = usable[pool] & (places_in_pools(offsets, items, pool, wanted) >= 0)
+        places = places_in_pools(offsets, items, pool, wanted)
+        accepted = usable[pool] & (places >= 0)
         for row in np.flatnonzero(~accepted).tolist():
             text = block[ends[row - 1] + 1 if row else 0 : ends[row]].tobytes()
             shown = yield from self._read_unusual(text, first_line + row, found, row)
@@ -78,13 +79,15 @@ class YahooReader:
             return
 
         yield from self._new_items(found, rows, articles)
-        pool = pool[rows]
+        pool, places = pool[rows], places[rows]
+        unusual = places < 0
+        places[unusual] = places_in_pools(offsets, items, pool[unusual], wanted[rows[unusual]])
         yield Events(
             position=np.arange(self._accepted, self._accepted + len(rows)),
             time=found.seconds[rows] * MICROSECONDS,
             user=np.zeros(len(rows), np.int32),
             pool=pool,
-            shown=places_in_pools(offsets, items, pool, wanted[rows]),
+            shown=places,
             reward=found.click[rows],
             propensity=1.0 / sizes[pool],
             context=found.context.take(rows, axis=0),

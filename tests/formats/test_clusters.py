@@ -1,12 +1,17 @@
 import numpy as np
+import pytest
 
 from banditlib.formats.clusters import fit_centres, nearest_centres
 
 
-def test_nearest_centre_matches_a_plain_search():
+@pytest.mark.parametrize("width", [1, 6, 20])
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1, 300), (1e-25, 0), (1e25, 0)])
+def test_nearest_centre_matches_a_plain_search_even_between_two(width, scale, shift):
     rng = np.random.default_rng(0)
-    users, centres = rng.random((1000, 6), np.float32), rng.random((37, 6))
-    expected = ((users[:, None] - centres) ** 2).sum(axis=2).argmin(axis=1)
+    centres = scale * rng.random((37, width)) + shift
+    halfway = (centres[:, None] + centres).reshape(-1, width) / 2
+    users = np.concatenate([scale * rng.random((1000, width)) + shift, halfway]).astype(np.float32)
+    expected = ((users[:, None] - centres) ** 2).cumsum(axis=2)[:, :, -1].argmin(axis=1)
     assert nearest_centres(users, centres).tolist() == expected.tolist()
 
 
