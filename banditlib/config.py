@@ -58,7 +58,7 @@ class Config(Settings):
     table: TableSettings = TableSettings()
 
     tasks: int | None = Field(None, ge=1)
-    commit_events: int = Field(25_000_000, ge=1)
+    commit_events: int = Field(100_000_000, ge=1)
     poll_seconds: float = Field(5.0, gt=0)
     upkeep_commits: int = Field(50, ge=1)
     keep_seconds: float = Field(3600.0, ge=0)

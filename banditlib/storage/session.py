@@ -128,6 +128,9 @@ def _launch_settings(master: str, long_running: bool) -> SparkConf:
         options += ["-XX:ReservedCodeCacheSize=256m", "-XX:+UseParallelGC"]
         # The optimising compiler takes minutes to repay its cost, since the JVM mostly plans queries and moves bytes.
         options += [] if long_running else ["-XX:TieredStopAtLevel=1"]
+        options += ["-XX:MaxNewSize=256m"]  # Otherwise short-lived blocks would come to fill a third of the heap.
+        if os.environ["PYSPARK_PYTHON"] == sys.executable:
+            settings.set("spark.python.daemon.module", "banditlib.storage.daemon")
     settings.set("spark.driver.defaultJavaOptions", " ".join(options))
     return settings.set("spark.driver.memory", os.environ.get("SPARK_DRIVER_MEMORY", "2g"))
 

@@ -25,3 +25,11 @@ def open_table(root: str, name: str) -> ds.Dataset | None:
         return None
     except (DeltaError, OSError) as error:
         raise BanditError(f"cannot read the table {path}: {str(error).strip().splitlines()[0]}") from None
+
+
+def last_append(root: str, name: str) -> int | None:
+    """The version of a local table, if its latest commit was a write. Upkeep's commits bring a stream no rows."""
+    if not is_local(root):
+        return None
+    (commit,) = DeltaTable(Path(root, name).as_uri()).history(1)
+    return int(commit["version"]) if commit["operation"] == "WRITE" else None

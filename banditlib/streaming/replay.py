@@ -16,6 +16,7 @@ from banditlib.storage.locks import sole_writer
 from banditlib.storage.paths import PathLike, normalise
 from banditlib.storage.schemas import SEGMENTS
 from banditlib.storage.session import spark_session
+from banditlib.storage.snapshot import last_append
 from banditlib.storage.tables import Tables
 from banditlib.streaming.query import Query
 from banditlib.streaming.run_writer import RunWriter
@@ -118,7 +119,10 @@ class _Stream:
     def _start(self, poll_seconds: float | None) -> Query | None:
         if not self._log.exists("segments"):
             return None
-        source = self._log.spark.readStream.format("delta").load(self._log.location("segments"))
+        # Only the newest segment's number is needed, and Delta takes seconds to work out a first snapshot.
+        version = last_append(self._log.root, "segments")
+        start = {} if version is None else {"startingVersion": version}
+        source = self._log.spark.readStream.format("delta").options(**start).load(self._log.location("segments"))
         return Query(source.select("segment"), self._learn, poll_seconds)
 
     def _learn(self, batch: DataFrame, number: int) -> None:
