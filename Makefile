@@ -59,7 +59,9 @@ live-demo: install ## Serve simulated visitors while a streaming job learns; KAF
 
 bench: install ## Replay a synthetic log of Yahoo's size beside Vowpal Wabbit
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	$(BIN)/python benchmarks/full.py $(OUT)/bench
+	set -e; for name in full breakdown habits; do $(BIN)/python benchmarks/$$name.py $(OUT)/bench; done
+	$(BIN)/python benchmarks/peer_ctr.py
+	$(BIN)/python benchmarks/loop.py --policy hlinucb --instructions
 
 bench-live: install ## Measure the live job: Kafka, a million users, and a soak of 300 batches
 	set -e; for part in kafka users soak; do $(BIN)/python benchmarks/live.py $$part; done

@@ -39,7 +39,7 @@ def measure(*command, watch_memory=False) -> Cost:
             with suppress(psutil.Error):
                 peak = max(peak, sum(one.memory_full_info().pss for one in [process, *process.children(True)]))
             with suppress(psutil.TimeoutExpired):
-                process.wait(2)
+                process.wait(1)
         code = process.wait()
         seconds, after = time.monotonic() - started, os.times()
         output.seek(0)

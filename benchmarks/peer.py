@@ -1,6 +1,5 @@
 """Vowpal Wabbit's replay of the same events, with one linear model per arm."""
 
-import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -14,47 +13,47 @@ MODEL = ("--cb_explore_adf", "--explore_eval", "-q", "ui", "--ignore_linear", "u
 GREEDY = ("--epsilon", "0", "--multiplier", "0.05")
 
 
-class Rates(NamedTuple):
-    """Events per second, with the time to start subtracted."""
+class Rate(NamedTuple):
+    """Events, with the time to start subtracted."""
 
-    text: float
-    cache: float
-    cache_per_cpu_second: float
+    per_second: float
+    per_cpu_second: float
 
 
-def write_log(events: Events, path: Path, count: int, true_propensity: bool = False) -> None:
+def write_log(events: Events, path: Path, count: int) -> None:
     ids = events.item_ids.to_pylist()
     pools = [[f"|i {ids[item]}\n" for item in pool] for pool in np.split(events.pool_items, events.pool_offsets[1:-1])]
-    columns = (events.context, events.pool, events.shown, events.reward, events.propensity)
+    columns = [events.context, events.pool, events.shown, events.reward, events.propensity]
     with path.open("w") as file:
-        for context, pool, shown, click, propensity in zip(
-            *(column[:count].tolist() for column in columns), strict=True
-        ):
+        for context, pool, shown, click, propensity in zip(*(one[:count].tolist() for one in columns), strict=True):
             user = " ".join(f"{index}:{value:.6f}" for index, value in enumerate(context, 1))
-            label = f"0:{-int(click)}:{propensity if true_propensity else 0.05:.6g} "
+            label = f"0:{-int(click)}:{propensity:.6g} "
             file.write(f"shared |u {user}\n{''.join(pools[pool][:shown])}{label}{''.join(pools[pool][shown:])}\n")
+    path.with_suffix(".cache").unlink(missing_ok=True)
 
 
-def run(log: Path, *options: str) -> Cost:
-    return measure(sys.executable, "-m", "vowpalwabbit", "-d", log, *MODEL, *options)
+def run(log: Path, *options: str, cached: bool = False) -> Cost:
+    """The first cached run reads the text and writes the cache."""
+    cache = ["--cache_file", log.with_suffix(".cache")] if cached else []
+    return measure(sys.executable, "-m", "vowpalwabbit", "-d", log, *MODEL, *cache, *options)
 
 
-def rates(events: Events, folder: Path, count: int = 1_000_000) -> Rates:
-    log, tiny, cache = folder / "peer.vw", folder / "tiny.vw", folder / "peer.cache"
-    count = min(count, len(events))
-    write_log(events, log, count)
-    write_log(events, tiny, 1)
-    cache.unlink(missing_ok=True)
-    run(log, *GREEDY, "--cache_file", str(cache))
-    start, text, cached = run(tiny, *GREEDY), run(log, *GREEDY), run(log, *GREEDY, "--cache_file", str(cache))
-    return Rates(
-        count / (text.seconds - start.seconds),
-        count / (cached.seconds - start.seconds),
-        count / (cached.cpu_seconds - start.cpu_seconds),
-    )
+class Peer:
+    """Its speed on the first `count` of some events."""
 
+    def __init__(self, events: Events, folder: Path, count: int = 1_000_000) -> None:
+        self._log, self._count = folder / "peer.vw", min(count, len(events))
+        write_log(events, self._log, 1)
+        self._start = min(run(self._log, *GREEDY) for _ in range(3))
+        write_log(events, self._log, self._count)
+        run(self._log, *GREEDY, cached=True)
 
-def ctr(log: Path, *options: str) -> float:
-    """Its own IPS estimate. The multiplier is the smallest propensity, which makes its rejection sampling exact."""
-    output = run(log, "--multiplier", "0.04", "--cache_file", str(log.with_suffix(".cache")), *options).output
-    return -float(re.search(r"average loss = (\S+)", output)[1])
+    def rate(self, cached: bool) -> Rate:
+        cost, start = run(self._log, *GREEDY, cached=cached), self._start
+        rate = Rate(self._count / (cost.seconds - start.seconds), self._count / (cost.cpu_seconds - start.cpu_seconds))
+        print(
+            f"  Vowpal Wabbit from {'its cache' if cached else 'text'}: {rate.per_second:,.0f} events per second, "
+            f"{rate.per_cpu_second:,.0f} per CPU-second",
+            flush=True,
+        )
+        return rate

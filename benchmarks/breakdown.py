@@ -1,0 +1,74 @@
+"""Where the CPU time of the Python tasks goes, on one day of a synthetic log, in this process and without Spark."""
+
+import argparse
+import cProfile
+import itertools
+import pstats
+import time
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+from commands import Commands
+from full import DAYS, EVENTS
+
+from banditlib.config import load_config
+from banditlib.engine.local import describe
+from banditlib.engine.plan import Plan
+from banditlib.engine.worker import Piece, Worker
+from banditlib.events import Events
+from banditlib.formats.lines import open_bytes
+from banditlib.ingestion.parts import EVENT_PART, to_parts
+from banditlib.ingestion.yahoo import fit_encoding, read_clustered
+from banditlib.storage.blocks import decode_block
+from banditlib.synthetic.world import World
+
+STEPS = {
+    "Inflating and finding lines": "line_blocks",
+    "Parsing": "_read_block",
+    "Finding each user's cluster": "assign_clusters",
+    "Dealing into buckets, checksum, compressing": "_chunk",
+    "Decoding blocks and ordering events": "decode",
+    "The loop and merges": "run_segment",
+}
+
+
+def decode(parts: list[pa.RecordBatch], shards: int) -> list[Piece]:
+    rows = [row for part in parts for row in part.drop_columns("context").to_pylist() if row["kind"] == EVENT_PART]
+    rows.sort(key=(place := lambda row: (row["start"], row["bucket"] % shards)))
+    return [
+        Piece(*key, Events.concatenate([decode_block(row["block"], None) for row in group]).in_order())
+        for key, group in itertools.groupby(rows, place)
+    ]
+
+
+def one_day(file: Path, world: World, encoding: dict) -> None:
+    config = load_config(policies=["hlinucb"])
+    pieces = decode(list(to_parts(0, read_clustered(file.name, partial(open_bytes, file), encoding))), config.shards)
+    segment = describe(0, pieces[0].events)._replace(events=sum(len(piece.events) for piece in pieces))
+    Worker(Plan(config, 6, 6, segment), world.items, range(config.shards)).run_segment(segment, pieces)
+
+
+def inflate(file: Path) -> None:
+    buffer = bytearray(2**19)
+    with open_bytes(file) as stream:
+        while stream.readinto(buffer):
+            pass
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    synthetic = World(EVENTS, DAYS, seed=0)
+    first = min(Commands(parser.parse_args().folder).log(synthetic).glob("*.gz"))
+    fitted = fit_encoding(first.name, partial(open_bytes, first), 160)
+    one_day(first, synthetic, fitted)  # Compiles.
+    with cProfile.Profile(time.process_time) as profile:
+        one_day(first, synthetic, fitted)
+        inflate(first)
+    seconds = {name: totals[3] for (_, _, name), totals in pstats.Stats(profile).stats.items()}
+    steps = {step: seconds[function] for step, function in STEPS.items()}
+    steps |= {"Other": seconds["one_day"] - sum(steps.values()), "Inflating alone": seconds["inflate"]}
+    print("| Step | µs per event | CPU-seconds for the whole log |")
+    for step, spent in steps.items():
+        print(f"| {step} | {spent * DAYS / EVENTS * 1e6:.2f} | {spent * DAYS:.0f} |")
