@@ -15,6 +15,7 @@ from numba.np.arrayobj import populate_array
 from banditlib.compiled.jit import Record, kernel
 
 LANES = 4
+_PREFETCH_BYTES = 1_280
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 
 
@@ -123,6 +124,24 @@ def borrow(typing: Any, array: Any) -> Any:
         return view._getvalue()
 
     return array(array), generate
+
+
+@intrinsic
+def prefetch(typing: Any, records: Any, row: Any) -> Any:
+    """Start loading a record into the cache: as much of it as a score is likely to read."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        byte, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        hint = ir.FunctionType(ir.VoidType(), [byte, number, number, number])
+        hint = cgutils.get_or_insert_function(builder.module, hint, "llvm.prefetch.p0")
+        start = builder.bitcast(
+            builder.gep(context.make_array(records)(context, builder, args[0]).data, [args[1]]), byte
+        )
+        for offset in range(0, min(records.dtype.size, _PREFETCH_BYTES), 64):
+            builder.call(hint, [builder.gep(start, [number(offset)]), number(0), number(3), number(1)])  # Read data.
+        return context.get_dummy_value()
+
+    return types.none(records, types.int64), generate
 
 
 @kernel

@@ -6,7 +6,7 @@ import numpy as np
 
 from banditlib.compiled.draws import mix, uniform
 from banditlib.compiled.jit import Record, kernel
-from banditlib.compiled.lanes import LANES, borrow
+from banditlib.compiled.lanes import LANES, borrow, prefetch
 from banditlib.engine import reward_model
 from banditlib.engine.sums import add_event, add_importance, add_kept, add_match, add_robust
 from banditlib.policies.base import Event, Policy
@@ -18,6 +18,8 @@ refresh_item, fold_item, refresh_shared = Policy.refresh_item, Policy.fold_item,
 # The engine's draws from an event's key. Policies use the numbers from 0 up.
 _EXPLORE, _PICK, _KEEP = -2, -3, -4
 NO_CHOICE = -1
+# Users that do not fit the processor's cache are fetched some events before their turn.
+_CACHE_BYTES, _LOOK_AHEAD = 2**20, 3
 
 
 class Rules(NamedTuple):
@@ -96,8 +98,11 @@ def run_events(
     may_probe = not (simulated or rules.score_all or rules.doubly_robust)
     segment_key, traffic_key = mix(rules.policy_key, rules.segment), mix(rules.traffic_key, rules.segment)
     latest_favourite = 0
+    crowded = user_rows.nbytes > _CACHE_BYTES
 
     for i in range(first, stop):
+        if crowded:
+            prefetch(users, events.user[min(i + _LOOK_AHEAD, stop - 1)])
         user_row, position, shown, reward = events.user[i], events.position[i], events.shown[i], events.reward[i]
         user = users[user_row]
         pool_start = events.pool_offsets[events.pool[i]]
