@@ -12,7 +12,13 @@ from banditlib.compiled.jit import routine
 from banditlib.errors import BanditError
 from banditlib.formats.records import MAX_FEATURE
 from banditlib.formats.table.columns import FEATURE, fold
-from banditlib.formats.table.features import MAX_RAW_FEATURE, encode_features, encode_user, feature_faults
+from banditlib.formats.table.features import (
+    MAX_RAW_FEATURE,
+    category_form,
+    encode_features,
+    encode_user,
+    feature_faults,
+)
 from banditlib.formats.table.values import as_text, python_text
 from banditlib.storage.arrays import to_matrix
 
@@ -132,7 +138,8 @@ class _Named(Features):
         for feature, places in zip(self._features, self._places, strict=True):
             value = values[feature["name"]]
             if "categories" in feature:
-                if (place := places.get(value if type(value) is str else python_text(value))) is not None:
+                text = value if type(value) is str and value in places else category_form(python_text(value) or "")
+                if (place := places.get(text)) is not None:
                     context[at + place] = 1.0
                 at += len(places)
                 continue

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from banditlib import BanditError
@@ -20,6 +20,8 @@ VALUES = st.one_of(
 
 
 @given(VALUES, VALUES)
+@example(30, " free\N{NO-BREAK SPACE}")
+@example(30, "\N{FULLWIDTH DIGIT ONE}")
 def test_a_visitor_is_encoded_or_refused_as_a_row_of_the_log_would_be(age, plan):
     values = {"age": age, "plan": plan}
     try:

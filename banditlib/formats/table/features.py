@@ -125,11 +125,14 @@ def _lacks_number(text: pa.Array) -> np.ndarray:
     return as_mask(text.is_null()) | matching(text, _NO_NUMBER)
 
 
-def _as_categories(text: pa.Array) -> pa.Array:
+def category_form(text: str) -> str | None:
     """Texts that read the same are one category, whatever their spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).split()) or None
+
+
+def _as_categories(text: pa.Array) -> pa.Array:
     encoded = text.dictionary_encode()
-    forms = [" ".join(unicodedata.normalize("NFKC", value).split()) or None for value in encoded.dictionary.to_pylist()]
-    return pa.array(forms, pa.string()).take(encoded.indices)
+    return pa.array(map(category_form, encoded.dictionary.to_pylist()), pa.string()).take(encoded.indices)
 
 
 def _category_places(feature: Feature, text: pa.Array) -> np.ndarray:
