@@ -105,10 +105,10 @@ class LiveLog(Log):
             return None
         # Delta's statistics round times down to the millisecond.
         recent = pc.field("time") >= pa.scalar(clock.forgotten - 1_000, MESSAGES.field("time").type)
-        # The ids that stir are broadcast, which pays only while they are a small share of those remembered.
-        few = count <= _BROADCAST_IDS and 2 * (clock.after - clock.before) < clock.wait
-        stored = self._tables.read("messages", recent)
-        return remembered(stored, clock, self._live.rewards is not None, new if few else None)
+        stored, joined = self._tables.read("messages", recent), self._live.rewards is not None
+        # The ids that stir are broadcast. After a pause in traffic they can be all that were waiting.
+        count += stored.where(clock.passes(1) | clock.passes(2)).count() if joined else 0
+        return remembered(stored, clock, joined, new if count <= _BROADCAST_IDS else None)
 
     def _to_store(self, messages: DataFrame, number: int) -> DataFrame:
         if self._live.rewards is None:  # They are learnt at once, and remembered only to spot duplicates.
