@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"banditlib: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("banditlib: interrupted; run the same command again to resume", file=sys.stderr)
+        print("banditlib: interrupted; ingest, replay and learn resume when run again", file=sys.stderr)
         return 130
     return 0
 
@@ -113,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
     reading.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
     reading.add_argument("--config", metavar="FILE", help="a TOML configuration")
     reading.add_argument("--format", choices=["yahoo", "open-bandit", "table"], help="default: told from the names")
-    reading.add_argument("--items", metavar="FILE", help="a table of item features, for --format table")
+    reading.add_argument("--items", metavar="FILE", help="a table of item features")
     choosing.add_argument("--policy", action="append", metavar="NAME", help="a policy to run; may be repeated")
 
     generate = command("generate", _generate, "write a synthetic click log in R6A's format")

@@ -1,7 +1,5 @@
 """A run's configuration: TOML, overrides, and the policies that they expand to."""
 
-import itertools
-import math
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -16,7 +14,7 @@ from banditlib.formats.table.settings import TableSettings
 from banditlib.live.settings import LiveSettings
 from banditlib.policies.base import Policy
 from banditlib.policies.registry import DEFAULT_POLICY, find_policy
-from banditlib.settings import Settings
+from banditlib.settings import Settings, grid, label
 
 MAX_VARIANTS = 256
 MIN_HALF_LIFE_HOURS = 1e-6
@@ -92,14 +90,9 @@ class Config(Settings):
         for group, section in (self.policies or {DEFAULT_POLICY: {}}).items():
             values = {"seed": list(self.seed) if len(self.seed) > 1 else self.seed[0]} | section
             type_name = str(values.pop("type", group))
-            grid = {key: value for key, value in sorted(values.items()) if isinstance(value, list)}
-            for key, choices in grid.items():
-                if not choices or any(choices.count(choice) > 1 for choice in choices[:MAX_VARIANTS]):
-                    raise BanditError(f"policies.{group}.{key}: a sweep needs at least one value, and none twice")
-            if len(variants) + math.prod(map(len, grid.values())) > MAX_VARIANTS:
-                raise BanditError(f"policies.{group}: a run may hold at most {MAX_VARIANTS} policies and settings")
-            for point in itertools.product(*grid.values()):
-                swept = dict(zip(grid, point, strict=True))
+            for swept in grid(dict(sorted(values.items())), f"policies.{group}."):
+                if len(variants) == MAX_VARIANTS:
+                    raise BanditError(f"policies.{group}: a run may hold at most {MAX_VARIANTS} policies and settings")
                 chosen = values | swept
                 seed = Config.parse({"seed": chosen.pop("seed")}, f"policies.{group}").seed[0]
                 forgetting = {"half_life_hours": chosen.pop("half_life_hours", self.half_life_hours)}
@@ -107,9 +100,7 @@ class Config(Settings):
                 policy = find_policy(type_name).parse(chosen, f"policies.{group}")
                 if half_life and not policy.can_forget:
                     raise BanditError(f"{type_name} cannot forget; set policies.{group}.half_life_hours = 0")
-                suffix = ",".join(f"{key}={value}" for key, value in swept.items())
-                label = f"{group}[{suffix}]" if swept else group
-                variants.append(Variant(label, group, type_name, policy, seed, swept, half_life))
+                variants.append(Variant(label(group, swept), group, type_name, policy, seed, swept, half_life))
         return variants
 
 

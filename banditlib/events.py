@@ -16,7 +16,8 @@ from banditlib.compiled.jit import routine
 BUCKETS = 64
 MAX_POOL_SIZE = 100_000
 MICROSECONDS = 1_000_000
-DAY = 86_400 * MICROSECONDS
+HOUR = 3_600 * MICROSECONDS
+DAY = 24 * HOUR
 
 _PER_EVENT = ("position", "time", "user", "pool", "shown", "reward", "propensity", "context")
 

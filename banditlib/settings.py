@@ -1,13 +1,16 @@
 """Validation shared by every group of settings."""
 
 import difflib
+import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from banditlib.errors import BanditError
+
+_CHECKED_CHOICES = 256  # Looking for repeats takes quadratic time.
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -27,6 +30,19 @@ def first_difference(stored: Mapping[str, Any], given: Mapping[str, Any], sectio
         elif json.dumps(old) != json.dumps(new):
             return f"{section}{key} = {json.dumps(old)}, not {json.dumps(new)}"
     return None
+
+
+def grid(values: Mapping[str, Any], section: str = "") -> Iterator[dict[str, Any]]:
+    """Every combination of the `values` that are lists."""
+    swept = {key: choices for key, choices in values.items() if isinstance(choices, list)}
+    for key, choices in swept.items():
+        if not choices or any(choices.count(choice) > 1 for choice in choices[:_CHECKED_CHOICES]):
+            raise BanditError(f"{section}{key}: a sweep needs at least one value, and none twice")
+    return (dict(zip(swept, point, strict=True)) for point in itertools.product(*swept.values()))
+
+
+def label(name: str, swept: Mapping[str, Any]) -> str:
+    return f"{name}[{','.join(f'{key}={value}' for key, value in swept.items())}]" if swept else name
 
 
 class Settings(BaseModel):

@@ -12,14 +12,13 @@ import numpy as np
 
 from banditlib.compiled.jit import Record, kernel
 from banditlib.engine.origin import Origin
-from banditlib.events import Items
+from banditlib.events import HOUR, Items
 from banditlib.policies.base import Policy
 
 # `specialise` binds these names to one policy's kernels.
 forget_user, forget_item, forget_shared = Policy.forget_user, Policy.forget_item, Policy.forget_shared
 
 STEPS_PER_HALF_LIFE = 32
-_HOUR = 3_600_000_000
 # Less than this is dropped. Otherwise a retired item would be rewritten for ever, and its sums would turn denormal.
 _LEAST_EVIDENCE = 1e-9
 
@@ -33,7 +32,7 @@ def middle_time(times: Sequence[float] | np.ndarray) -> float:
 class Forgetting:
     def __init__(self, origin: Origin, half_life_hours: float, items: Items | None = None) -> None:
         """Only fading items needs `items`."""
-        self._settings, self._half_life = origin.settings, half_life_hours * _HOUR
+        self._settings, self._half_life = origin.settings, half_life_hours * HOUR
         self._starts = None if items is None else origin.items(items)
         self._fade_users, self._fade_items = origin.compile(fade_users), origin.compile(fade_items)
 

@@ -22,7 +22,7 @@ class Choices(NamedTuple):
 
 def describe(number: int, events: Events) -> Segment:
     propensities = float(events.propensity.min()), float(events.propensity.max())
-    return Segment(number, len(events), int(events.time.min()), *propensities, int(events.time.max()))
+    return Segment(number, len(events), int(events.time.min()), *propensities)
 
 
 class LocalRun:

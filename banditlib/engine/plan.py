@@ -18,7 +18,6 @@ class Segment(NamedTuple):
     first_time: int
     min_propensity: float
     max_propensity: float
-    last_time: int
 
     @property
     def nearly_uniform(self) -> bool:

@@ -9,6 +9,7 @@ import pandas as pd
 from banditlib.evaluation.comparison import Comparison, Pairs
 from banditlib.evaluation.estimates import describe
 from banditlib.evaluation.totals import events_through, totals
+from banditlib.settings import label
 
 DEFAULT_CHOOSE_SHARE = 0.3
 
@@ -24,11 +25,9 @@ class Point(NamedTuple):
 def grid_points(policies: Mapping[str, Mapping[str, Any]]) -> dict[str, Point]:
     """By the label without its seed. `policies` is that section of a run's stored settings."""
     points: dict[str, Point] = {}
-    for label, variant in policies.items():
+    for name, variant in policies.items():
         group, settings = variant["group"], {key: value for key, value in variant["swept"].items() if key != "seed"}
-        suffix = ",".join(f"{key}={value}" for key, value in settings.items())
-        name = f"{group}[{suffix}]" if settings else group
-        points.setdefault(name, Point(group, settings, [])).labels.append(label)
+        points.setdefault(label(group, settings), Point(group, settings, [])).labels.append(name)
     return points
 
 

@@ -13,7 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from banditlib.experiments.plan import Trial
-from banditlib.experiments.summary import label, mean_interval
+from banditlib.experiments.summary import mean_interval
+from banditlib.settings import label
 
 _METRICS = {
     "regret": "Cumulative regret",

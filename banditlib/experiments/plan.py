@@ -13,7 +13,7 @@ from banditlib.experiments.dataset import Dataset
 from banditlib.experiments.hetrec import Delicious, LastFM
 from banditlib.experiments.simulation import Simulation
 from banditlib.experiments.summary import MAIN_STUDY
-from banditlib.settings import Settings, suggestion
+from banditlib.settings import Settings, grid, suggestion
 
 DATASETS: dict[str, type[Dataset]] = {
     "simulation": Simulation,
@@ -81,7 +81,7 @@ def _study_trials(
     study = Study.parse({key: value for key, value in values.items() if key in Study.model_fields})
     settings = {key: value for key, value in values.items() if key not in Study.model_fields}
     seeds = Config.parse({"seed": settings.pop("seed", 0)}).seed[: study.max_seeds]
-    for data_point, settings_point in itertools.product(_grid(study.data), _grid(settings)):
+    for data_point, settings_point in itertools.product(grid(study.data), grid(settings)):
         dataset = dataset_type.parse(study.data | data_point, "data")
         for seed in dict.fromkeys(seeds):
             config = load_config(settings | settings_point | {"seed": seed}, policies=policies)
@@ -89,11 +89,3 @@ def _study_trials(
             if study.reference and not policies and study.reference not in (variant.label for variant in variants):
                 raise BanditError(f"reference: '{study.reference}' is not one of the study's policies")
             yield Trial(name, study, data_point | settings_point, dataset, config, variants)
-
-
-def _grid(values: Mapping[str, Any]) -> list[dict[str, Any]]:
-    swept = {key: choices for key, choices in values.items() if isinstance(choices, list)}
-    for key, choices in swept.items():
-        if not choices or any(choices.count(choice) > 1 for choice in choices):
-            raise BanditError(f"{key}: a sweep needs at least one value, and none twice")
-    return [dict(zip(swept, point, strict=True)) for point in itertools.product(*swept.values())]

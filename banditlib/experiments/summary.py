@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from banditlib.errors import BanditError
+from banditlib.settings import label
 from banditlib.storage.paths import PathLike, normalise
 from banditlib.storage.snapshot import open_table
 
@@ -34,10 +35,6 @@ def summarise_rows(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         by_study[row["study"]].append(row)
     studies = {name: _summarise_study(own) for name, own in by_study.items()}
     return studies.pop(MAIN_STUDY) | {"studies": studies}
-
-
-def label(policy: str, settings: Mapping[str, Any]) -> str:
-    return f"{policy}[{','.join(f'{key}={value}' for key, value in settings.items())}]" if settings else policy
 
 
 def mean_interval(values: Sequence[float | None]) -> dict[str, float | None]:

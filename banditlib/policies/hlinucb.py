@@ -21,6 +21,7 @@ from banditlib.compiled.lanes import (
 )
 from banditlib.compiled.linalg import add_outer, add_scaled, dot, invert, limit_norm, multiply, observe
 from banditlib.policies.base import Event, Layout, Policy, Shape
+from banditlib.policies.regression import copy
 from banditlib.policies.ridge import (
     fade_hidden,
     fade_ridge,
@@ -102,13 +103,11 @@ class HLinUCB(Policy):
     def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
         z, theta = scratch_like(user.theta), scratch_like(user.theta)
         join_features(item, z)
-        for i in range(len(theta)):
-            theta[i] = user.theta[i]
+        copy(user.theta, theta)
         if _add_event(settings, user, z, reward):  # Lines 14–16.
             _solve_user(settings, user, len(item.features))
         if settings.new_theta:
-            for i in range(len(theta)):
-                theta[i] = user.theta[i]
+            copy(user.theta, theta)
 
         theta_hidden = scratch_like(item.hidden)
         for i in range(len(theta_hidden)):

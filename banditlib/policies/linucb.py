@@ -7,9 +7,8 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from banditlib.compiled.jit import Record, kernel
 from banditlib.compiled.lanes import LANES, dot_lanes, four, lanes, lanes_like, quadratic_lanes, root, store
-from banditlib.compiled.linalg import add_scaled, multiply, observe
 from banditlib.policies.base import Event, Layout, Policy, Shape
-from banditlib.policies.regression import solve
+from banditlib.policies.regression import regress, solve
 from banditlib.policies.ridge import fade_ridge, start_ridge
 
 
@@ -46,9 +45,7 @@ class LinUCB(Policy):
     @staticmethod
     @kernel
     def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
-        observe(user.gram, user.inverse, item.features, user.updates)
-        add_scaled(user.moment, item.features, reward)
-        multiply(user.inverse, user.moment, user.theta)
+        regress(user, item.features, reward, user.theta)
 
     @staticmethod
     @kernel

@@ -9,10 +9,9 @@ from banditlib.compiled.draws import normals
 from banditlib.compiled.jit import Record, kernel
 from banditlib.compiled.lanes import scratch_like
 from banditlib.compiled.linalg import add_scaled, dot
+from banditlib.events import HOUR
 from banditlib.policies.base import Event, Layout, Policy, Shape
 from banditlib.policies.regression import copy
-
-_HOUR = 3_600_000_000
 
 
 class SGDMF(Policy):
@@ -44,7 +43,7 @@ class SGDMF(Policy):
         )
 
     def constants(self, shape: Shape) -> dict[str, float]:
-        return super().constants(shape) | {"period": round(self.period_hours * _HOUR)}
+        return super().constants(shape) | {"period": round(self.period_hours * HOUR)}
 
     def start_users(self, users: np.ndarray, keys: np.ndarray) -> None:
         self._start(users, "theta", self.item_bias, keys)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
-from banditlib.errors import BanditError
+from banditlib.errors import BanditError, first_line
 from banditlib.storage.paths import PathLike, is_local, normalise
 from banditlib.storage.schemas import REJECTS, check_version
 from banditlib.storage.snapshot import open_table
@@ -169,5 +169,5 @@ def _reading(root: str) -> Iterator[None]:
         yield
     except (OSError, pa.ArrowInvalid) as error:
         advice = "; if its job has cleaned up since the run was opened, open it again"
-        cause = str(error).strip().splitlines()[0] + advice * isinstance(error, FileNotFoundError)
+        cause = first_line(error) + advice * isinstance(error, FileNotFoundError)
         raise BanditError(f"cannot read the tables of {root}: {cause}") from None

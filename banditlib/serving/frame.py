@@ -14,7 +14,7 @@ from banditlib.compiled.draws import text_keys
 from banditlib.errors import BanditError
 from banditlib.events import MICROSECONDS
 from banditlib.formats.clusters import nearest_centres
-from banditlib.formats.table.columns import fold
+from banditlib.formats.table.columns import find_column
 from banditlib.formats.table.values import as_id_lists, as_text
 from banditlib.reporting.run import Run, committed_files, open_run
 from banditlib.serving.commits import BEFORE_ALL, Description, describe, marks_from, read_records, read_shared
@@ -87,11 +87,8 @@ def _current_users(frame: DataFrame, run: Run, label: str, last_segment: int) ->
 
 
 def _find(frame: DataFrame, name: str) -> Column | None:
-    alike = [column for column in frame.columns if fold(column) == fold(name)]
-    alike = [column for column in alike if column == name] or alike
-    if len(alike) > 1:
-        raise BanditError(f"the frame has {len(alike)} columns that could be '{name}'; rename all but one")
-    return sql.col(f"`{alike[0].replace('`', '``')}`") if alike else None
+    place = find_column(frame.columns, name, "the frame")
+    return None if place is None else sql.col(f"`{frame.columns[place].replace('`', '``')}`")
 
 
 def _lacks(frame: DataFrame, what: str) -> str:

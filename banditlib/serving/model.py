@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from banditlib.errors import BanditError
+from banditlib.errors import BanditError, first_line
 from banditlib.events import MAX_POOL_SIZE, MICROSECONDS
 from banditlib.reporting.run import Run, open_run
 from banditlib.serving.commits import BEFORE_ALL, Mark, describe, marks_from, read_records, read_shared
@@ -102,7 +102,7 @@ class Model:
                 return self._load_changes(run)
             except (OSError, pa.ArrowInvalid) as error:
                 if not attempts_left:
-                    raise BanditError(f"cannot read {self._path}: {str(error).strip().splitlines()[0]}") from None
+                    raise BanditError(f"cannot read {self._path}: {first_line(error)}") from None
             run = open_run(self._path)  # A vacuum took files of the commit that was being read.
         return False
 

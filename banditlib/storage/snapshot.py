@@ -7,7 +7,7 @@ from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError, TableNotFoundError
 from pyarrow import fs
 
-from banditlib.errors import BanditError
+from banditlib.errors import BanditError, first_line
 from banditlib.storage.paths import is_local
 
 
@@ -24,7 +24,7 @@ def open_table(root: str, name: str) -> ds.Dataset | None:
     except TableNotFoundError:
         return None
     except (DeltaError, OSError) as error:
-        raise BanditError(f"cannot read the table {path}: {str(error).strip().splitlines()[0]}") from None
+        raise BanditError(f"cannot read the table {path}: {first_line(error)}") from None
 
 
 def last_append(root: str, name: str) -> int | None:

@@ -9,7 +9,7 @@ from banditlib.settings import first_difference
 
 # These decide how input is read or how work is divided, and the log checks its own.
 _NOT_COMPARED = {
-    *("policies", "clusters", "max_reject_share", "table", "live", "report"),
+    *("policies", "clusters", "max_reject_share", "table", "live"),
     *("tasks", "commit_events", "poll_seconds", "upkeep_commits", "keep_seconds", "start_from"),
 }
 

@@ -194,6 +194,6 @@ class RunWriter:
 
 def _segment(row: dict[str, Any]) -> Segment:
     if not row["events"]:
-        return Segment(row["segment"], 0, 0, 1.0, 1.0, 0)
-    first, last = ((row[key] - EPOCH) // timedelta(microseconds=1) for key in ("first_time", "last_time"))
-    return Segment(row["segment"], row["events"], first, row["min_propensity"], row["max_propensity"], last)
+        return Segment(row["segment"], 0, 0, 1.0, 1.0)
+    first = (row["first_time"] - EPOCH) // timedelta(microseconds=1)
+    return Segment(row["segment"], row["events"], first, row["min_propensity"], row["max_propensity"])

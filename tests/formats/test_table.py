@@ -20,9 +20,9 @@ from banditlib.formats.table.columns import Raw, log_columns
 from banditlib.formats.table.encoding import ONE_USER, UNIFORM_ASSUMED, UNLISTED_ITEM
 from banditlib.formats.table.features import ALIKE_CATEGORIES, MISSING_FEATURE, RARE_CATEGORY, encode_user
 from banditlib.formats.table.files import read_text
-from banditlib.formats.table.local import read_log
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.values import NO_TIME, as_id_lists, as_times
+from tests.formats.local_table import read_log
 
 FEATURES = {"table": {"user_features": ["age", "device"]}}
 HEADER = "timestamp,user_id,item_id,reward,propensity,candidates\n"

@@ -9,12 +9,12 @@ from banditlib import BanditError
 from banditlib.config import load_config
 from banditlib.formats.checksum import MODULUS, events_checksum
 from banditlib.formats.table import order
-from banditlib.formats.table.local import read_log
 from banditlib.ingestion import table_sources
 from banditlib.ingestion.inputs import Inputs
 from banditlib.ingestion.summary import summarise
 from banditlib.storage.snapshot import open_table
 from banditlib.storage.tables import Tables
+from tests.formats.local_table import read_log
 from tests.formats.test_table import FEATURES, clicks
 
 ODD_NAME = "a.b `c` d"

@@ -56,15 +56,17 @@ class Wanted(NamedTuple):
             taken = set(map(fold, names.values()))
             rest = [name.strip() for name in found if fold(name) not in taken and not _is_saved_index(name)]
             names |= {FEATURE + name: name for name in rest}
-        places = {}
-        for key, name in names.items():
-            alike = [place for place, other in enumerate(found) if fold(other) == fold(name)]
-            alike = [place for place in alike if found[place] == name] or alike
-            if len(alike) > 1:
-                raise BanditError(f"{path} has {len(alike)} columns that could be '{name}'; rename all but one")
-            if alike:
-                places[key] = alike[0]
-        return places
+        places = {key: find_column(found, name, path) for key, name in names.items()}
+        return {key: place for key, place in places.items() if place is not None}
+
+
+def find_column(found: Sequence[str], name: str, owner: str) -> int | None:
+    """The place of the column with this name, in this spelling if there are several."""
+    alike = [place for place, other in enumerate(found) if fold(other) == fold(name)]
+    alike = [place for place in alike if found[place] == name] or alike
+    if len(alike) > 1:
+        raise BanditError(f"{owner} has {len(alike)} columns that could be '{name}'; rename all but one")
+    return alike[0] if alike else None
 
 
 def log_columns(settings: TableSettings) -> Wanted:

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from banditlib.errors import BanditError
+from banditlib.errors import BanditError, first_line
 from banditlib.formats.lines import open_bytes
 from banditlib.formats.records import Notice, Reject
 from banditlib.formats.table.columns import Raw, Wanted
@@ -99,4 +99,4 @@ def _read_parquet(path: str, name: str, wanted: Wanted) -> Iterator[Raw]:
                 yield Raw(path, name, np.arange(len(batch)) + first, columns)
                 first += len(batch)
     except (pa.ArrowException, OSError) as error:
-        raise BanditError(f"cannot read {path} as Parquet: {str(error).strip().splitlines()[0]}") from None
+        raise BanditError(f"cannot read {path} as Parquet: {first_line(error)}") from None
