@@ -41,7 +41,7 @@ paper: install ## Run the paper's experiments, on the real sets that DATA holds 
 	done
 
 test: install ## Run the tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-slow: install ## Run the fault suite, and the tests that start JVMs or install the package
 	$(BIN)/pytest -m slow

@@ -7,6 +7,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With two test processes, one has the only Spark session, and each kernel is compiled where it is used."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("spark" if "spark" in item.fixturenames else "plain"))
+
+
 @pytest.fixture(scope="session")
 def spark():
     with spark_session("local[2]") as session:
