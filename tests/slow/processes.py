@@ -29,6 +29,12 @@ def submit(job):
     return [*command, "--conf", f"spark.executor.extraJavaOptions={options}", ROOT / "jobs" / job]
 
 
+def is_executor(process):
+    with suppress(psutil.NoSuchProcess):  # Hadoop starts children that live for milliseconds.
+        return "ExecutorBackend" in " ".join(process.cmdline())
+    return False
+
+
 def killed_after(table):
     return [sys.executable, __file__, table]
 

@@ -10,7 +10,7 @@ import banditlib
 from tests.live.broker import Broker
 from tests.live.traffic import split_rewards, visits
 from tests.logs import assert_same_tables, stored
-from tests.slow.processes import COMMAND, commits, killed_after, run, started, submit, wait_for
+from tests.slow.processes import COMMAND, commits, is_executor, killed_after, run, started, submit, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -79,7 +79,7 @@ def test_sigkill_after_each_table_commit_and_at_random_moments(config, unbroken,
 def test_a_killed_executor(config, unbroken, tmp_path):
     with started(*submit("learn.py"), "--config", config, "--out", tmp_path, "--drain") as process:
         wait_for(lambda: commits(tmp_path, "segments") > 2, process)
-        executors = [one for one in process.children(True) if "ExecutorBackend" in " ".join(one.cmdline())]
+        executors = list(filter(is_executor, process.children(True)))
         assert len(executors) == 2
         executors[0].kill()
         assert process.wait(900) == 0
