@@ -90,7 +90,7 @@ class Config(Settings):
         for group, section in (self.policies or {DEFAULT_POLICY: {}}).items():
             values = {"seed": list(self.seed) if len(self.seed) > 1 else self.seed[0]} | section
             type_name = str(values.pop("type", group))
-            for swept in grid(dict(sorted(values.items())), f"policies.{group}."):
+            for swept in grid(dict(sorted(values.items())), f"policies.{group}.", MAX_VARIANTS):
                 if len(variants) == MAX_VARIANTS:
                     raise BanditError(f"policies.{group}: a run may hold at most {MAX_VARIANTS} policies and settings")
                 chosen = values | swept

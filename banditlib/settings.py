@@ -10,8 +10,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from banditlib.errors import BanditError
 
-_CHECKED_CHOICES = 256  # Looking for repeats takes quadratic time.
-
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of an error message about an unknown `word`."""
@@ -32,11 +30,11 @@ def first_difference(stored: Mapping[str, Any], given: Mapping[str, Any], sectio
     return None
 
 
-def grid(values: Mapping[str, Any], section: str = "") -> Iterator[dict[str, Any]]:
-    """Every combination of the `values` that are lists."""
+def grid(values: Mapping[str, Any], section: str = "", checked: int | None = None) -> Iterator[dict[str, Any]]:
+    """Every combination of the `values` that are lists. `checked` bounds the quadratic search for repeats."""
     swept = {key: choices for key, choices in values.items() if isinstance(choices, list)}
     for key, choices in swept.items():
-        if not choices or any(choices.count(choice) > 1 for choice in choices[:_CHECKED_CHOICES]):
+        if not choices or any(choices.count(choice) > 1 for choice in choices[:checked]):
             raise BanditError(f"{section}{key}: a sweep needs at least one value, and none twice")
     return (dict(zip(swept, point, strict=True)) for point in itertools.product(*swept.values()))
 

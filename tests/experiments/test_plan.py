@@ -54,3 +54,8 @@ def test_a_faulty_file_is_refused_with_the_cause(changes, message):
 def test_a_runs_configuration_is_not_an_experiment():
     with pytest.raises(BanditError, match="is not an experiment: it needs dataset"):
         plan_trials({"window": 5})
+
+
+def test_a_repeat_is_refused_however_long_the_sweep():
+    with pytest.raises(BanditError, match="window: a sweep needs at least one value, and none twice"):
+        plan_trials({"dataset": "simulation", "window": [*range(1, 301), 300]})
