@@ -11,6 +11,8 @@ from banditlib.config import load_config
 from banditlib.storage.locks import sole_writer
 from banditlib.storage.snapshot import open_table
 from banditlib.storage.tables import Tables
+from banditlib.streaming import run_writer
+from banditlib.streaming.partitions import task_input
 from tests.logs import ORDER, assert_same_tables, replay_in_process, stored
 from tests.streaming.conftest import CONFIG
 
@@ -40,6 +42,21 @@ def test_one_file_at_a_time_on_two_tasks_with_a_failed_write_before_each_marker(
     banditlib.replay(days, tmp_path, config=CONFIG, overrides={"tasks": 2})
     assert_same_tables(tmp_path, unbroken)
     assert sum(stored(tmp_path, "events")["events"].to_pylist()) == 9_000
+
+
+def test_scanning_the_stored_users_equals_looking_them_up(unbroken, days, tmp_path, monkeypatch):
+    """Large batches and other file systems scan: all users, or with a filter if the batch may touch few."""
+    few_users, scanned = iter([False, False, True]), []
+
+    def scan(log, run, task, _):
+        scanned.append(run is not None)
+        return task_input(log, run, task, next(few_users))
+
+    monkeypatch.setattr(run_writer, "SMALL_BATCH", 0)
+    monkeypatch.setattr(run_writer, "task_input", scan)
+    banditlib.replay(unbroken, tmp_path, config=CONFIG | {"commit_events": 1, "tasks": 2})
+    assert scanned == [False, True, True]
+    assert_same_tables(tmp_path, unbroken)
 
 
 def test_an_ingested_log_on_another_file_system(spark, unbroken, days, tmp_path):
