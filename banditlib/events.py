@@ -56,7 +56,10 @@ class Events:
 
     def take(self, rows: np.ndarray) -> "Events":
         """The events at these indexes, with only the ids and pools that they use."""
-        return self._with_only({name: getattr(self, name).take(rows, axis=0) for name in _PER_EVENT})
+        return self._with_only(self._columns_at(rows))
+
+    def _columns_at(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: getattr(self, name).take(rows, axis=0) for name in _PER_EVENT}
 
     def _with_only(self, columns: dict[str, np.ndarray]) -> "Events":
         users, columns["user"] = renumber(columns["user"], len(self.user_ids))
@@ -78,7 +81,7 @@ class Events:
         order = np.argsort(group, kind="stable")
         bounds = np.append(0, np.cumsum(np.bincount(group, minlength=groups))).tolist()
         # A whole column at a time, so that it is fetched from memory once and not for each group.
-        ordered = {name: getattr(self, name).take(order, axis=0) for name in _PER_EVENT}
+        ordered = self._columns_at(order)
         for number, (first, stop) in enumerate(itertools.pairwise(bounds)):
             if stop > first:
                 yield number, self._with_only({name: column[first:stop] for name, column in ordered.items()})
@@ -86,7 +89,7 @@ class Events:
     def in_order(self) -> "Events":
         """The same events sorted by position."""
         order = np.argsort(self.position, kind="stable")
-        return replace(self, **{name: getattr(self, name).take(order, axis=0) for name in _PER_EVENT})
+        return replace(self, **self._columns_at(order))
 
     @staticmethod
     def concatenate(parts: Sequence["Events"]) -> "Events":

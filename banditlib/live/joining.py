@@ -35,18 +35,22 @@ class Clock(NamedTuple):
         start, end = (sql.timestamp_micros(sql.lit(time - waits * self.wait)) for time in (self.before, self.after))
         return (sql.col("time") > start) & (sql.col("time") <= end)
 
+    def stirs(self) -> Column:
+        """Whether a stored message may fall due, or become an orphan."""
+        return self.passes(1) | self.passes(2)
+
 
 def remembered(stored: DataFrame, clock: Clock, joined: bool, new: DataFrame | None) -> DataFrame:
     """The stored messages that can still matter. Given the `new` ones, only those of events that stir in this batch.
 
-    Three waits of traffic can be a hundred batches, and filtering them costs a tenth of sorting them.
+    Three waits of traffic can be a hundred batches, which would otherwise all be shuffled and sorted.
     """
     recent = stored.where(sql.col("time") > sql.timestamp_micros(sql.lit(clock.forgotten))).drop("segment")
     due = clock.passes(1) if joined else sql.lit(False)
     waiting = recent.where(~due).drop("candidates", "features")  # Only an impression that falls due needs its bulk.
     if new is not None:
         ids = new.select("event_id")
-        ids = ids.union(recent.where(due | clock.passes(2)).select("event_id")) if joined else ids
+        ids = ids.union(recent.where(clock.stirs()).select("event_id")) if joined else ids
         hashes = sql.broadcast(ids.select(sql.xxhash64("event_id").alias("stirring")))
         waiting = waiting.join(hashes, sql.xxhash64("event_id") == sql.col("stirring"), "left_semi")
     return recent.where(due).unionByName(waiting, allowMissingColumns=True)

@@ -107,7 +107,7 @@ class LiveLog(Log):
         recent = pc.field("time") >= pa.scalar(clock.forgotten - 1_000, MESSAGES.field("time").type)
         stored, joined = self._tables.read("messages", recent), self._live.rewards is not None
         # The ids that stir are broadcast. After a pause in traffic they can be all that were waiting.
-        count += stored.where(clock.passes(1) | clock.passes(2)).count() if joined else 0
+        count += stored.where(clock.stirs()).count() if joined else 0
         return remembered(stored, clock, joined, new if count <= _BROADCAST_IDS else None)
 
     def _to_store(self, messages: DataFrame, number: int) -> DataFrame:
