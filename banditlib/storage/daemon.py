@@ -1,7 +1,7 @@
 """PySpark's daemon for Python workers, run from the installed package.
 
 Spark puts its zipped sources and a jar first on the path. Python cannot cache bytecode there, so each worker would
-compile PySpark again, and each task would index the archives again.
+compile PySpark again.
 """
 
 import runpy

@@ -126,7 +126,7 @@ def _launch_settings(master: str, long_running: bool) -> SparkConf:
         options += ["-Djdk.lang.Process.launchMechanism=VFORK"] if sys.platform == "linux" else []
         os.environ.setdefault("SPARK_SCALA_VERSION", "2.13")
         options += ["-XX:ReservedCodeCacheSize=256m", "-XX:+UseParallelGC"]
-        # The optimising compiler takes minutes to repay its cost, since the JVM mostly plans queries and moves bytes.
+        # A short command mostly plans queries and moves bytes, and would not repay the optimising compiler.
         options += [] if long_running else ["-XX:TieredStopAtLevel=1"]
         options += ["-XX:MaxNewSize=256m"]  # Otherwise short-lived blocks would come to fill a third of the heap.
         if os.environ["PYSPARK_PYTHON"] == sys.executable:
