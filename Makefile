@@ -62,7 +62,7 @@ live-demo: java install ## Serve simulated visitors while a streaming job learns
 
 bench: java install ## Replay a small log on both engines, and one of Yahoo's size beside Vowpal Wabbit
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	set -e; for name in small full breakdown habits duplicates; do $(BIN)/python benchmarks/$$name.py $(OUT)/bench; done
+	set -e; for name in small full breakdown habits duplicates questions; do $(BIN)/python benchmarks/$$name.py $(OUT)/bench; done
 	$(BIN)/python benchmarks/peer_ctr.py
 	$(BIN)/python benchmarks/loop.py --policy hlinucb --instructions
 

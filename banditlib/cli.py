@@ -85,10 +85,13 @@ def _experiment(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
+    from banditlib.reporting.run import Run
     from banditlib.reporting.text import render
+    from banditlib.store.paths import normalise
 
     summary = banditlib.report(options.run, html=options.html, choose_share=options.choose_share)
-    print(json.dumps(summary, allow_nan=False) if options.json else render(summary))
+    run = options.run if isinstance(options.run, Run) else Run(normalise(options.run))
+    print(json.dumps(summary, allow_nan=False) if options.json else render(summary, run))
 
 
 def _show_finished(run: "str | Run") -> None:

@@ -11,7 +11,9 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from banditlib.core.errors import BanditError
 from banditlib.core.events import BUCKETS
 from banditlib.core.live_settings import LiveSettings
+from banditlib.core.profile import MAX_TRACKED_VALUES
 from banditlib.core.settings import Settings, grid, label
+from banditlib.core.traits import FIXED
 from banditlib.policies.base import Policy, Shape
 from banditlib.policies.registry import DEFAULT_POLICY, find_policy
 from banditlib.readers.table.settings import TableSettings
@@ -33,6 +35,7 @@ class Variant(NamedTuple):
     seed: int
     swept: dict[str, Any]
     half_life_hours: float = 0.0  # 0 forgets nothing.
+    models_context: bool = False  # Whether its records also hold the reward model that reads the context.
 
 
 class Config(Settings):
@@ -48,7 +51,11 @@ class Config(Settings):
     learn_from: Literal["auto", "matches", "rejection", "all"] = "auto"
     rejection_floor: float = Field(0.0, ge=0, le=1)
     doubly_robust: bool | None = None
+    reward_model: Literal["means", "context"] = "means"
     half_life_hours: float = Field(0.0, ge=0, le=1e6)
+    minimise: bool = False
+    slices: tuple[str, ...] = ()
+    max_slice_values: int = Field(20, ge=1, le=MAX_TRACKED_VALUES)
     policies: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
     clusters: int = Field(160, ge=1, le=10_000)
@@ -72,8 +79,21 @@ class Config(Settings):
     def _learn_from_all_live_traffic(cls, values: Any) -> Any:
         """These go with the `[live]` section and not the command, so one file also replays what was recorded."""
         if isinstance(values, Mapping) and values.get("live") is not None:
-            return {"learn_from": "all", "doubly_robust": False, **values}
+            return {"learn_from": "all", "doubly_robust": values.get("reward_model") == "context", **values}
         return values
+
+    @model_validator(mode="after")
+    def _refuse_an_unused_reward_model(self) -> Self:
+        if self.reward_model == "context" and self.doubly_robust is False:
+            raise ValueError('reward_model = "context" serves the doubly robust estimate, and doubly_robust is false')
+        return self
+
+    @field_validator("slices", mode="before")
+    @classmethod
+    def _list_each_slice_once(cls, names: Any) -> Any:
+        if isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+            return list(dict.fromkeys(names))
+        return [names] if isinstance(names, str) else names
 
     @field_validator("seed", mode="before")
     @classmethod
@@ -98,9 +118,13 @@ class Config(Settings):
     def variants(self) -> list[Variant]:
         """The policies to run. Every list among their settings, and a list of seeds, expands to a grid."""
         variants: list[Variant] = []
+        models_context = self.reward_model == "context"
         for group, section in (self.policies or {DEFAULT_POLICY: {}}).items():
             values = {"seed": list(self.seed) if len(self.seed) > 1 else self.seed[0]} | section
             type_name = str(values.pop("type", group))
+            models = section.get("model") if type_name == FIXED else None
+            if isinstance(models, list) and not all(isinstance(model, str) for model in models):
+                raise BanditError(f"policies.{group}.model: give each model a policy of its own")
             for swept in grid(dict(sorted(values.items())), f"policies.{group}.", MAX_VARIANTS):
                 if len(variants) == MAX_VARIANTS:
                     raise BanditError(f"policies.{group}: a run may hold at most {MAX_VARIANTS} policies and settings")
@@ -112,7 +136,9 @@ class Config(Settings):
                 policy = find_policy(type_name).for_settings(chosen).parse(chosen, f"policies.{group}")
                 if half_life and not policy.can_forget:
                     raise BanditError(f"{type_name} cannot forget; set policies.{group}.half_life_hours = 0")
-                variants.append(Variant(label(group, swept), group, type_name, policy, seed, swept, half_life))
+                variants.append(
+                    Variant(label(group, swept), group, type_name, policy, seed, swept, half_life, models_context)
+                )
         return variants
 
     def sized(self, shape: Shape, item_count: int) -> Self:

@@ -8,12 +8,15 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from tests.questions.test_real_data import HILLSTROM
+
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 # What each must print, and how many plots it must show.
 EXPECTED = {
     "1-ctr-ratios.ipynb": ("600,000 synthetic events, 0 rejected", 4),
     "2-learnt-model.ipynb": ("items and 40 users", 1),
     "3-your-own-log.ipynb": ("Importance weights", 2),
+    "4-your-own-model.ipynb": ("Decision: ", 1),
 }
 
 
@@ -36,7 +39,11 @@ def shell(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in NOTEBOOKS.glob("*.ipynb")))
-def test_notebook_is_stored_clean_and_runs(spark, shell, capsys, name):
+def test_notebook_is_stored_clean_and_runs(spark, shell, capsys, monkeypatch, name):
+    if name == "4-your-own-model.ipynb":
+        if not HILLSTROM.exists():
+            pytest.skip("Hillstrom's data is not there")
+        monkeypatch.setenv("HILLSTROM_CSV", str(HILLSTROM))
     notebook = nbformat.read(NOTEBOOKS / name, as_version=4)
     nbformat.validate(notebook)
     shown = []

@@ -48,6 +48,13 @@ class Clock(NamedTuple):
         return self.before - MEMORY_WAITS * self.wait
 
 
+class Earning(NamedTuple):
+    """How the messages of the stream of rewards make an impression's reward and outcomes."""
+
+    rule: str | None = None  # That of `table.combine_rewards`. Without one, all but the first are duplicates.
+    outcome_places: tuple[int, ...] = ()  # In the list `features`.
+
+
 class Join(NamedTuple):
     """How the new messages of one micro-batch become a segment."""
 
@@ -55,6 +62,7 @@ class Join(NamedTuple):
     segment: int
     clock: Clock
     two_streams: bool
+    earning: Earning
     in_order: bool  # Whether the events of a single stream wait for the clock.
     new_messages: int
     any_stored: bool  # Whether the table `messages` holds earlier ones.

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import pyarrow.dataset as ds
 from deltalake.exceptions import DeltaError, DeltaProtocolError
 
+from banditlib.compiled.hashes import mixed_with_texts
 from banditlib.core.errors import BanditError, first_line
+from banditlib.core.extras import KEPT
 from banditlib.core.tasks import Output, Task
 from banditlib.readers.lines import Opener, open_bytes
-from banditlib.readers.table.columns import FEATURE, Wanted
+from banditlib.readers.table.columns import FEATURE, Wanted, names_a_frame
 from banditlib.readers.table.delta import read_delta_file
 from banditlib.readers.table.files import Read, read_file, read_pandas
+from banditlib.readers.table.kept import kept_text
 from banditlib.readers.table.lists import as_lists, digests, holds_lists
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.values import python_text
@@ -80,7 +83,11 @@ class PandasFrames:
         size = 0
         for raw in read_pandas(frame, FRAME, wanted):
             for key, column in raw.columns.items():
-                if key == "event_id":  # Stored logs have named their frames without it.
+                if not names_a_frame(key):
+                    continue
+                if key.startswith(KEPT):
+                    digest.update(mixed_with_texts(raw.lines, kept_text(column)).data)
+                    size += column.nbytes
                     continue
                 if key.startswith(FEATURE) and holds_lists(column):
                     size += column.nbytes

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 from banditlib.compiled.draws import text_keys
 from banditlib.compiled.jit import routine
+from banditlib.core import extras as extra
+from banditlib.core.extras import Extras
 
 # Users fall into fixed buckets, and a shard is a set of buckets. So a stored log suits any number of shards.
 BUCKETS = 64
@@ -55,18 +57,22 @@ class Events:
     pool_offsets: np.ndarray  # int64: pool p is pool_items[pool_offsets[p] : pool_offsets[p + 1]]
     pool_items: np.ndarray  # int32: index into item_ids
     payoffs: np.ndarray | None = None  # float64
+    extras: Extras = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.position)
 
     def take(self, rows: np.ndarray) -> "Events":
         """The events at these indexes, with only the ids and pools that they use."""
-        return self._with_only(self._columns_at(rows))
+        return self._with_only(self._columns_at(rows), self._extras_at(rows))
 
     def _columns_at(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {name: getattr(self, name).take(rows, axis=0) for name in _PER_EVENT}
 
-    def _with_only(self, columns: dict[str, np.ndarray]) -> "Events":
+    def _extras_at(self, rows: np.ndarray) -> Extras:
+        return {key: pc.take(column, rows, boundscheck=False) for key, column in self.extras.items()}
+
+    def _with_only(self, columns: dict[str, np.ndarray], extras: Extras) -> "Events":
         """Events of these columns, without the ids and pools that none of them uses."""
         users, columns["user"] = renumber(columns["user"], len(self.user_ids))
         pools, columns["pool"] = renumber(columns["pool"], len(self.pool_offsets) - 1)
@@ -79,6 +85,7 @@ class Events:
             pool_offsets=offsets,
             pool_items=pool_items,
             payoffs=None if self.payoffs is None else self.payoffs[entries],
+            extras=extras,
         )
 
     def split(self, groups: int) -> Iterator[tuple[int, "Events"]]:
@@ -90,15 +97,17 @@ class Events:
         bounds = np.append(0, sizes.cumsum()).tolist()
         # A whole column at a time, so that it is fetched from memory once and not for each group.
         ordered = self._columns_at(order)
+        ordered_extras = self._extras_at(order)
         for number, (first, stop) in enumerate(itertools.pairwise(bounds)):
             if stop > first:
                 columns = {name: column[first:stop] for name, column in ordered.items()}
-                yield number, self._with_only(columns)
+                extras = {key: column[first:stop] for key, column in ordered_extras.items()}
+                yield number, self._with_only(columns, extras)
 
     def in_order(self) -> "Events":
         """The same events sorted by position."""
         order = np.argsort(self.position, kind="stable")
-        return replace(self, **self._columns_at(order))
+        return replace(self, extras=self._extras_at(order), **self._columns_at(order))
 
     @staticmethod
     def concatenate(parts: Sequence["Events"]) -> "Events":
@@ -118,6 +127,7 @@ class Events:
             pool_offsets=np.concatenate([[0], *sizes]).cumsum(),
             pool_items=np.concatenate(pool_items),
             payoffs=np.concatenate(payoffs) if payoffs else None,
+            extras=extra.concatenate([part.extras for part in parts], list(map(len, parts))),
         )
 
 

@@ -8,20 +8,26 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
 from banditlib.core.encoding import Encoding
+from banditlib.core.profile import PROFILE, Profile
 
-FORMAT_VERSION = 2  # The newest that this release reads.
+FORMAT_VERSION = 3  # The newest that this release reads.
 # A marker has the lowest version that describes it, so that older releases refuse only what they would misread.
 PLAIN_VERSION = 1
 TABLE_VERSION = 2  # Segments of tables and messages, which may have anonymous visits and change items' features.
+QUESTIONS_VERSION = (
+    3  # Kept columns, positions, outcomes and rules for rewards; runs that slice, minimise or judge a model.
+)
 
 # The messages of the notices that other steps act on.
 NEW_FEATURES = "the items table changed an item's features, and the new ones were used from then on"
 ANONYMOUS_VISITS = "visits without a user id were each taken as a new user's"
 DOMINANT_REWARDS = "a few rewards outweigh all others, and so decide the estimates"
 DUPLICATES = "rows that repeat an earlier event were counted once"
+COMBINED_REWARDS = "rows with a further reward for an event were combined with its first row"
 
 # The reasons of the rejects with which nothing is lost.
 DUPLICATE_ROW = "the row repeats an event"
+FURTHER_REWARD = "the row's reward was combined with its event's"
 DUPLICATE_MESSAGE = "a duplicate of an earlier message"
 
 
@@ -93,8 +99,12 @@ class SegmentMarker(Marker):
 
     files: list[StoredFile]
     items: int
-    settings: _StoredSettings | None = None  # In segment 0 only.
+    settings: _StoredSettings | None = None  # In segment 0 only, but for any profile.
     stream: str | None = None  # How far `learn` had read its sources.
+
+    @property
+    def profile(self) -> Profile:
+        return Profile(**(self.settings or {}).get(PROFILE, {}))
 
     @property
     def changes_items(self) -> bool:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 TRAITS = "traits"  # The key, among the `settings` of `progress`, of each policy's traits.
+FIXED = "fixed"  # The type of a policy that the user already has.
 
 
 class Traits(NamedTuple):

@@ -1,5 +1,6 @@
 """From scores to a choice: the best candidate or, with probability ε, any. Learning and serving share this."""
 
+import math
 from typing import Any, NamedTuple
 
 from banditlib.compiled.draws import uniform
@@ -44,6 +45,27 @@ def rank(scores: Any, size: int, epsilon: float, key: int) -> Ranking:
         winner = int(uniform(key, _TIE_DRAW) * ties)
         best_place = _nth_place_of(scores, best_score, winner)
     return Ranking(size, epsilon, best_place, best_score, ties)
+
+
+@kernel
+def rank_for_slot(scores: Any, size: int, epsilon: float, key: int, slot: int) -> Ranking:
+    """As `rank`, but "best" is what would stand in this slot, counted from 0, if equal scores were shuffled."""
+    ranking = rank(scores, size, epsilon, key)
+    level, ties = ranking.best_score, ranking.ties
+    placed = ties
+    while placed <= slot and placed < size:
+        above = level
+        level, ties = -math.inf, 0
+        for place in range(size):
+            if scores[place] < above:
+                level = max(level, scores[place])
+        for place in range(size):
+            ties += scores[place] == level
+        if ties == 0:
+            raise FloatingPointError("a score is not a number")
+        placed += ties
+    winner = int(uniform(key, _TIE_DRAW) * ties)
+    return Ranking(size, epsilon, _nth_place_of(scores, level, winner), level, ties)
 
 
 @kernel

@@ -1,7 +1,7 @@
 """One policy's state, and the compiled loop over it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,9 @@ from banditlib.compiled.lanes import LANES
 from banditlib.config import Variant
 from banditlib.core.errors import BanditError
 from banditlib.core.events import ANONYMOUS, Items
-from banditlib.engine import loop
+from banditlib.engine import loop, pages
+from banditlib.engine.fixed.given import Given
+from banditlib.engine.fixed.loop import run_given
 from banditlib.engine.forgetting import Forgetting
 from banditlib.engine.mergeable import Changes, Mergeable
 from banditlib.engine.origin import Origin
@@ -59,7 +61,7 @@ class Learner:
         self._item_keys = origin.item_keys(items.ids)
         self._favourites = np.zeros((0, 2), np.int32)
         self._new_visitor = as_matrix(origin.users(ANONYMOUS))[0]
-        self._run_events = origin.compile(loop.run_events)
+        self._loops: dict[Any, Any] = {}  # By template, once it is needed.
         self._refresh_merged = origin.compile(loop.refresh_merged)
 
     def add_users(self, first_row: int, ids: pa.Array) -> None:
@@ -132,8 +134,16 @@ class Learner:
             self.forgetting.fade_users(self.users, rows, self.forgetting.clock_at(time))
 
     def run(
-        self, rules: loop.Rules, events: loop.Columns, first: int, stop: int, sums: np.ndarray, outcomes: loop.Outcomes
+        self,
+        rules: loop.Rules,
+        events: loop.Columns,
+        first: int,
+        stop: int,
+        sums: np.ndarray,
+        outcomes: loop.Outcomes,
+        given: Given | None = None,
     ) -> None:
+        """`given` is what a fixed policy does on these events."""
         state = loop.State(
             settings=self._settings,
             shared=self.shared.records,
@@ -144,16 +154,27 @@ class Learner:
             user_numbers=as_matrix(self.users),
             new_visitor=self._new_visitor,
         )
+        if given is not None:
+            self._compiled(run_given)(state, rules, events, (first, stop), given, sums, outcomes)
+            return
+        is_carousel = len(events.slot) > 0
         space = loop.Workspace(
             scores=np.empty(events.largest_pool + 2 * LANES),
             probe=np.empty(LANES, np.uint32),
             favourites=self._favourites,
             latest_favourite=np.zeros(1, np.int32),
+            teaches=np.empty((stop - first) * is_carousel, np.bool_),
         )
+        run = self._compiled(pages.run_pages if is_carousel else loop.run_events)
         try:
-            self._run_events(state, rules, events, (first, stop), space, sums, outcomes)
+            run(state, rules, events, (first, stop), space, sums, outcomes)
         except FloatingPointError:
             raise self.overflow_error() from None
+
+    def _compiled(self, template: Any) -> Any:
+        if template not in self._loops:
+            self._loops[template] = self._origin.compile(template)
+        return self._loops[template]
 
     def overflow_error(self) -> BanditError:
         return BanditError(f"the state of {self.label} is no longer finite; scale its settings, features or rewards")

@@ -1,4 +1,7 @@
-"""The one learning loop. Replay, simulation and learning from every event are all `run_events`."""
+"""The one learning loop. Replay, simulation and learning from every event are all `run_events`.
+
+Carousels and fixed policies take the same steps in another order: see `pages` and `fixed.loop`.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -13,18 +16,21 @@ from banditlib.engine.choice import Draws, Ranking, chance_of, choose, rank
 from banditlib.engine.sums import add_event, add_importance, add_kept, add_match, add_robust
 from banditlib.policies.base import BEATEN, NOT_PROBED, Event, Policy
 
-# `specialise` binds these names to one policy's kernels, in `run_events` and `refresh_merged` alone.
+# In `run_events` and `refresh_merged` alone, `specialise` binds these names to a policy's and a reward model's kernels.
 score = Policy.score
 probe = Policy.probe
 update = Policy.update
 refresh_item = Policy.refresh_item
 fold_item = Policy.fold_item
 refresh_shared = Policy.refresh_shared
+predict_reward = reward_model.predict
+fit_reward = reward_model.fit
 
 NO_CHOICE = -1
 NO_ROW = -1
-_CHOICE_DRAWS = Draws(explore=-2, pick=-3)
-_KEEP_DRAW = -4
+IMPORTANCE, ROBUST, KEPT = DETAILS = range(3)
+CHOICE_DRAWS = Draws(explore=-2, pick=-3)
+KEEP_DRAW = -4
 # Users that do not fit the processor's cache are fetched some events before their turn.
 _CACHE_BYTES = 2**20
 _LOOK_AHEAD = 3
@@ -61,6 +67,11 @@ class Columns(NamedTuple):
     pool_offsets: Any
     pool_items: Any
     payoffs: Any  # Empty unless this is a simulation.
+    scale: (
+        Any  # What a reward is multiplied by for learning: −1 for a cost, and more for a slot seldom seen. Empty for 1.
+    )
+    slot: Any  # Counted from 0. This and the next are empty unless the log is a carousel's.
+    page: Any  # The same number for rows that were shown together.
     largest_pool: int
     anonymous_row: int  # The user's row that anonymous visits share, or NO_ROW.
 
@@ -70,6 +81,7 @@ class Outcomes(NamedTuple):
 
     choice: Any  # The place in the pool, or NO_CHOICE where all that is known is that it was not the logged item.
     weight: Any  # 1/propensity on a match, else 0.
+    details: Any  # A row of DETAILS, as in `Verdict`. It has no rows unless the run has slices or the like.
 
 
 class Journal(NamedTuple):
@@ -101,9 +113,10 @@ class Workspace(NamedTuple):
     probe: Any  # The rows of LANES items.
     favourites: Any  # For each user, the last two distinct places that scored best.
     latest_favourite: Any  # One place: the last that scored best for anyone.
+    teaches: Any  # For each event of a carousel, whether it is learnt from once its page is chosen.
 
 
-class _Model(NamedTuple):
+class Model(NamedTuple):
     """The records that bear on one event."""
 
     settings: Record
@@ -112,7 +125,7 @@ class _Model(NamedTuple):
     items: Any
 
 
-class _Visit(NamedTuple):
+class Visit(NamedTuple):
     """A user's arrival, and what they were shown."""
 
     event: Event
@@ -123,17 +136,21 @@ class _Visit(NamedTuple):
     shown: int  # A place in the pool.
     reward: float  # In a simulation, only the noise until `_play` has shown an item.
     propensity: float
+    scale: float
 
 
-class _Decision(NamedTuple):
+class Decision(NamedTuple):
     choice: int  # A place in the pool, or NO_CHOICE.
     ranking: Ranking
     scores: Any
 
 
-class _Verdict(NamedTuple):
+class Verdict(NamedTuple):
     weight: float  # 1/propensity on a match, else 0.
     learn: bool
+    importance: float  # The policy's chance of the logged item, over the propensity.
+    robust: float  # The doubly robust term.
+    kept: bool  # By rejection sampling.
 
 
 def run_events(
@@ -144,26 +161,23 @@ def run_events(
     first, stop = rows
     for row in range(first, stop):
         _prefetch_user(state.users, events.user, row, stop)
-        visit = _read_visit(events, row, rules)
-        if visit.user_row == events.anonymous_row:
-            _start_anew(state.user_numbers, visit.user_row, state.new_visitor)
-        model = _Model(state.settings[0], state.shared[0], state.users[visit.user_row], state.items)
+        visit = read_visit(events, row, rules)
+        begin_visit(state, events, visit)
+        model = Model(state.settings[0], state.shared[0], state.users[visit.user_row], state.items)
 
         if visit.event.time < rules.teach_until:
             choice = visit.shown
-            verdict = _Verdict(0.0, True)
+            verdict = Verdict(0.0, True, 0.0, 0.0, False)
         else:
             ranking = _rank_pool(score, probe, model, visit, rules, space)
-            choice = choose(ranking, visit.event.key, _CHOICE_DRAWS)
-            decision = _Decision(choice, ranking, space.scores)
-            verdict = _evaluate(_sums_for(visit, sums, rules), model, visit, rules, decision)
-        outcomes.choice[row - first] = choice
-        outcomes.weight[row - first] = verdict.weight
+            choice = choose(ranking, visit.event.key, CHOICE_DRAWS)
+            decision = Decision(choice, ranking, space.scores)
+            verdict = evaluate(predict_reward, sums_for(visit, sums, rules), model, visit, rules, decision)
+        record_verdict(outcomes, row - first, choice, verdict)
 
         if verdict.learn or rules.doubly_robust:
-            item_row = _learn(update, model, _play(visit, choice), rules, verdict.learn)
-            _note_change(state.item_journal, item_row, rules.frozen)
-            _note_change(state.shared_journal, 0, rules.frozen)
+            item_row = learn(update, fit_reward, model, _play(visit, choice), rules, verdict.learn)
+            note_changes(state, item_row, rules)
 
 
 def refresh_merged(settings_rows: Any, shared_rows: Any, items: Any, merged_rows: Any) -> None:
@@ -183,13 +197,25 @@ def _prefetch_user(users: Any, user_rows: Any, row: int, stop: int) -> None:
 
 
 @kernel
-def _start_anew(users: Any, row: int, start: Any) -> None:
-    for column in range(len(start)):
-        users[row, column] = start[column]
+def begin_visit(state: State, events: Columns, visit: Visit) -> None:
+    """An anonymous visitor is a new user each time."""
+    if visit.user_row == events.anonymous_row:
+        for column in range(len(state.new_visitor)):
+            state.user_numbers[visit.user_row, column] = state.new_visitor[column]
 
 
 @kernel
-def _read_visit(events: Columns, row: int, rules: Rules) -> _Visit:
+def record_verdict(outcomes: Outcomes, row: int, choice: int, verdict: Verdict) -> None:
+    outcomes.choice[row] = choice
+    outcomes.weight[row] = verdict.weight
+    if len(outcomes.details):
+        outcomes.details[row, IMPORTANCE] = verdict.importance
+        outcomes.details[row, ROBUST] = verdict.robust
+        outcomes.details[row, KEPT] = verdict.kept
+
+
+@kernel
+def read_visit(events: Columns, row: int, rules: Rules) -> Visit:
     at = uint64(row)  # Numba tests every signed index for being negative.
     position = events.position[at]
     policy_key = mix(rules.policy_key, rules.segment)
@@ -203,25 +229,29 @@ def _read_visit(events: Columns, row: int, rules: Rules) -> _Visit:
     pool = stretch(events.pool_items, start, size)
     payoffs = stretch(events.payoffs, start, size if len(events.payoffs) else 0)
     shown = int64(uint32(events.shown[at]))
-    return _Visit(event, position, events.user[at], pool, payoffs, shown, events.reward[at], events.propensity[at])
+    reward, propensity = events.reward[at], events.propensity[at]
+    scale = events.scale[at] if len(events.scale) else 1.0
+    return Visit(event, position, events.user[at], pool, payoffs, shown, reward, propensity, scale)
 
 
 @kernel
-def _is_simulated(visit: _Visit) -> bool:
+def _is_simulated(visit: Visit) -> bool:
     return len(visit.payoffs) > 0
 
 
 @kernel
-def _play(visit: _Visit, choice: int) -> _Visit:
+def _play(visit: Visit, choice: int) -> Visit:
     """A simulation shows the policy's choice for certain. A log has already happened."""
     if not _is_simulated(visit):
         return visit
     reward = visit.reward + visit.payoffs[choice]
-    return _Visit(visit.event, visit.position, visit.user_row, visit.pool, visit.payoffs, choice, reward, 1.0)
+    return Visit(
+        visit.event, visit.position, visit.user_row, visit.pool, visit.payoffs, choice, reward, 1.0, visit.scale
+    )
 
 
 @kernel
-def _rank_pool(score: Any, probe: Any, model: _Model, visit: _Visit, rules: Rules, space: Workspace) -> Ranking:
+def _rank_pool(score: Any, probe: Any, model: Model, visit: Visit, rules: Rules, space: Workspace) -> Ranking:
     """Score the pool, unless a probe shows that the logged item is not its best.
 
     Most events are not matches, and one better candidate proves it. So the logged item first meets three recent
@@ -251,7 +281,7 @@ def _rank_pool(score: Any, probe: Any, model: _Model, visit: _Visit, rules: Rule
 
 
 @kernel
-def _fill_probe(space: Workspace, visit: _Visit) -> None:
+def _fill_probe(space: Workspace, visit: Visit) -> None:
     pool = visit.pool
     last = len(pool) - 1  # A favourite may come from a larger pool.
     space.probe[0] = pool[visit.shown]
@@ -269,14 +299,14 @@ def _note_favourite(space: Workspace, user_row: int, place: int) -> None:
 
 
 @kernel
-def _sums_for(visit: _Visit, sums: Any, rules: Rules) -> Record:
+def sums_for(visit: Visit, sums: Any, rules: Rules) -> Record:
     period = uint64(visit.position) // uint64(rules.metric_period)
     traffic = 0 if visit.event.explore else 1
     return sums[period, traffic]
 
 
 @kernel
-def _evaluate(sums: Record, model: _Model, visit: _Visit, rules: Rules, decision: _Decision) -> _Verdict:
+def evaluate(predict: Any, sums: Record, model: Model, visit: Visit, rules: Rules, decision: Decision) -> Verdict:
     """Add the event to the sums behind every estimate."""
     if _is_simulated(visit):
         _add_simulated(sums, model.user, visit, decision.choice)
@@ -289,15 +319,24 @@ def _evaluate(sums: Record, model: _Model, visit: _Visit, rules: Rules, decision
     importance = chance / played.propensity
     if chance > 0.0:
         add_importance(sums, importance, played.reward)
+    robust = 0.0
     if rules.doubly_robust:
-        add_robust(sums, _robust_value(model, played, decision, importance), played.reward)
-    if decision.choice == played.shown:
-        return _accept_match(sums, model.user, played, rules)
-    return _Verdict(0.0, visit.event.explore and rules.learn_from_all)
+        robust = _robust_value(predict, model, played, decision, importance)
+        add_robust(sums, robust, played.reward)
+    if decision.choice != played.shown:
+        return Verdict(0.0, visit.event.explore and rules.learn_from_all, importance, robust, False)
+
+    weight = 1.0 / played.propensity
+    add_match(sums, model.user, weight, played.reward)
+    kept = _is_simulated(visit) or uniform(visit.event.key, KEEP_DRAW) * played.propensity < rules.kappa
+    if kept:
+        add_kept(sums, played.reward)
+    teaches = kept or rules.learn_from_all or not rules.learn_from_kept
+    return Verdict(weight, visit.event.explore and teaches, importance, robust, kept)
 
 
 @kernel
-def _add_simulated(sums: Record, user: Record, visit: _Visit, choice: int) -> None:
+def _add_simulated(sums: Record, user: Record, visit: Visit, choice: int) -> None:
     """Count the event as if it had been logged uniformly, and add the regret of the choice."""
     total, best = 0.0, visit.payoffs[0]
     for payoff in visit.payoffs:
@@ -309,41 +348,37 @@ def _add_simulated(sums: Record, user: Record, visit: _Visit, choice: int) -> No
 
 
 @kernel
-def _robust_value(model: _Model, visit: _Visit, decision: _Decision, importance: float) -> float:
+def _robust_value(predict: Any, model: Model, visit: Visit, decision: Decision, importance: float) -> float:
     """The reward that the reward model expects of the policy, corrected by its error on the item shown."""
     expected = 0.0
     for place in range(len(visit.pool)):
         chance = chance_of(decision.ranking, decision.scores[place])
         if chance > 0.0:
-            expected += chance * reward_model.predict(model.shared, model.user, model.items[visit.pool[place]])
-    shown_item = model.items[visit.pool[visit.shown]]
-    error = visit.reward - reward_model.predict(model.shared, model.user, shown_item)
+            expected += chance * expected_reward(predict, model, visit, place)
+    error = visit.reward - expected_reward(predict, model, visit, visit.shown)
     return expected + importance * error
 
 
 @kernel
-def _accept_match(sums: Record, user: Record, visit: _Visit, rules: Rules) -> _Verdict:
-    weight = 1.0 / visit.propensity
-    add_match(sums, user, weight, visit.reward)
-    kept = _is_simulated(visit) or uniform(visit.event.key, _KEEP_DRAW) * visit.propensity < rules.kappa
-    if kept:
-        add_kept(sums, visit.reward)
-    teaches = kept or rules.learn_from_all or not rules.learn_from_kept
-    return _Verdict(weight, visit.event.explore and teaches)
+def expected_reward(predict: Any, model: Model, visit: Visit, place: int) -> float:
+    """By the reward model, which learns rewards as scaled for the policy."""
+    item = model.items[visit.pool[place]]
+    return predict(model.shared, model.user, item, visit.event.context) / visit.scale
 
 
 @kernel
-def _learn(update: Any, model: _Model, visit: _Visit, rules: Rules, teach_policy: bool) -> int:
+def learn(update: Any, fit: Any, model: Model, visit: Visit, rules: Rules, teach_policy: bool) -> int:
     """Give the reward to the reward model and to the policy, as far as each wants it. Return the item's row."""
     item_row = int64(visit.pool[visit.shown])
     item = model.items[item_row]
+    lesson = visit.reward * visit.scale
     if rules.doubly_robust:
-        reward_model.fit(model.shared, model.user, item, visit.reward)
+        fit(model.shared, model.user, item, visit.event.context, lesson)
     if teach_policy:
         _count_update(model.shared)
         _count_update(model.user)
         _count_update(item)
-        update(model.settings, model.shared, model.user, item, visit.event, visit.reward)
+        update(model.settings, model.shared, model.user, item, visit.event, lesson)
     return item_row
 
 
@@ -351,6 +386,12 @@ def _learn(update: Any, model: _Model, visit: _Visit, rules: Rules, teach_policy
 def _count_update(record: Record) -> None:
     record.updates += 1.0
     record.evidence += 1.0
+
+
+@kernel
+def note_changes(state: State, item_row: int, rules: Rules) -> None:
+    _note_change(state.item_journal, item_row, rules.frozen)
+    _note_change(state.shared_journal, 0, rules.frozen)
 
 
 @kernel

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
+from banditlib.engine.segment_run import ShardSums
 from banditlib.engine.sums import COUNTS, SUMS, TRAFFIC, add_shards
-from banditlib.engine.worker import ShardSums
 
 _SUM_NAMES = [name for name in SUMS.names or () if name != "last_time"]
 METRICS = pa.schema(

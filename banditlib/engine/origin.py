@@ -9,6 +9,7 @@ from banditlib.compiled.draws import text_key, text_keys
 from banditlib.compiled.jit import specialise
 from banditlib.config import Variant
 from banditlib.core.events import Items
+from banditlib.engine import reward_model
 from banditlib.engine.records import Records
 from banditlib.policies.base import Shape
 from banditlib.policies.calibration import Calibrated
@@ -33,7 +34,11 @@ class Origin:
         self.key = text_key(self.policy.name, variant.seed)
         self._user_salt = text_key("user", self.key)
         self._item_salt = text_key("item", self.key)
-        self.records = Records.of(self.policy, shape)
+        self.records = Records.of(self.policy, shape, variant.models_context)
+        self._kernels = {name: getattr(type(self.policy), name) for name in _KERNELS}
+        if variant.models_context:
+            self._kernels["predict_reward"] = reward_model.predict_from_context
+            self._kernels["fit_reward"] = reward_model.fit_to_context
         constants = {"unused": 0.0} | self.policy.constants(shape)
         settings_type = np.dtype([(name, np.float64) for name in constants], align=True)
         self.settings = np.array([tuple(constants.values())], settings_type)
@@ -41,8 +46,7 @@ class Origin:
 
     def compile(self, template: Any) -> Any:
         """`template` for these records, calling this policy's kernels. Any thread may ask."""
-        used = [name for name in _KERNELS if name in template.__code__.co_names]
-        kernels = {name: getattr(type(self.policy), name) for name in used}
+        kernels = {name: own for name, own in self._kernels.items() if name in template.__code__.co_names}
         return specialise(template, self._layout, **kernels)
 
     def users(self, ids: pa.Array | str) -> np.ndarray:

@@ -1,12 +1,14 @@
 """What the engine needs to know of a run and of each segment before it starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from banditlib.compiled.draws import text_key
 from banditlib.config import Config
 from banditlib.core.events import DAY
+from banditlib.core.profile import Attention
 from banditlib.engine.loop import Rules
+from banditlib.engine.questions import Questions
 from banditlib.policies.base import Shape
 
 _NEVER = -(2**63)
@@ -18,6 +20,7 @@ class Segment(NamedTuple):
     first_time: int
     min_propensity: float
     max_propensity: float
+    positions: tuple[Attention, ...] = ()  # In a carousel, as the log up to here shows them.
 
     @property
     def nearly_uniform(self) -> bool:
@@ -32,6 +35,7 @@ class Plan:
     user_features: int
     first_segment: Segment  # Of the whole run, so that a resumed run decides as an unbroken one.
     score_all: bool = False
+    questions: Questions = field(default_factory=Questions)
 
     @property
     def frozen(self) -> bool:
@@ -43,7 +47,7 @@ class Plan:
 
     @property
     def doubly_robust(self) -> bool:
-        chosen = self.config.doubly_robust
+        chosen = True if self.config.reward_model == "context" else self.config.doubly_robust
         return not self.first_segment.nearly_uniform if chosen is None else chosen
 
     def periods(self, segment: Segment) -> int:

@@ -15,6 +15,7 @@ _OWNERS = {"user": "each user's", "item": "each item's", "shared": "the shared"}
 # What the report shows per user, then the reward model behind doubly robust estimates.
 USER_TALLIES = ("events", "logged_reward", "matched", "clicks", "match_weight", "match_weight_reward")
 _COMMON = ("updates", "evidence", "model_count", "model_sum")
+_CONTEXT_MODEL = ("model_gram", "model_moment")
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,16 @@ class Records:
     shared_sums: np.ndarray
 
     @classmethod
-    def of(cls, policy: Policy, shape: Shape) -> "Records":
+    def of(cls, policy: Policy, shape: Shape, models_context: bool = False) -> "Records":
         layout = policy.layout(shape)
         common: Fields = dict.fromkeys(_COMMON, ())
-        user = _record_type(policy, shape, "user")
-        item = _record_type(policy, shape, "item")
-        shared = _record_type(policy, shape, "shared")
-        return cls(user, item, shared, _mask(item, common, layout.item_sums), _mask(shared, common, layout.shared_sums))
+        user = _record_type(policy, shape, "user", {})
+        model: Fields = dict.fromkeys(_CONTEXT_MODEL if models_context else (), (shape.user_features,))
+        item = _record_type(policy, shape, "item", model)
+        shared = _record_type(policy, shape, "shared", model)
+        item_sums = _mask(item, common, layout.item_sums, model)
+        shared_sums = _mask(shared, common, layout.shared_sums, model)
+        return cls(user, item, shared, item_sums, shared_sums)
 
 
 def as_matrix(records: np.ndarray) -> np.ndarray:
@@ -57,10 +61,11 @@ def _size(policy: Policy, shape: Shape, record: str) -> int:
     return sum(math.prod(sides) for _, sides in _fields(policy, shape, record))
 
 
-def _record_type(policy: Policy, shape: Shape, record: str) -> np.dtype:
+def _record_type(policy: Policy, shape: Shape, record: str, further: Fields) -> np.dtype:
     if _size(policy, shape, record) > MAX_RECORD_VALUES:
         raise _too_large(policy, shape, record)
-    return np.dtype([(name, np.float64, sides) for name, sides in _fields(policy, shape, record)], align=True)
+    fields = [*_fields(policy, shape, record), *further.items()]
+    return np.dtype([(name, np.float64, sides) for name, sides in fields], align=True)
 
 
 def _too_large(policy: Policy, shape: Shape, record: str) -> BanditError:

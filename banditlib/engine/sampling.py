@@ -62,9 +62,10 @@ def _marked(positions: np.ndarray, count: int) -> np.ndarray:
 
 def _rewards(events: Columns, rows: np.ndarray) -> np.ndarray:
     """A simulation has shown nothing yet, so it gives the reward of each pool's first item."""
+    rewards = events.reward[rows]
     if len(events.payoffs):
-        return np.asarray(events.reward[rows] + events.payoffs[events.pool_offsets[events.pool[rows]]])
-    return np.asarray(events.reward[rows])
+        rewards = rewards + events.payoffs[events.pool_offsets[events.pool[rows]]]
+    return np.asarray(rewards * events.scale[rows] + 0.0 if len(events.scale) else rewards)  # The sum drops a -0.
 
 
 def _offered(events: Columns, rows: np.ndarray) -> np.ndarray:

@@ -54,6 +54,15 @@ def add_event(sums: Record, user: Record, time: int, reward: float) -> None:
 
 @kernel
 def add_match(sums: Record, user: Record, weight: float, reward: float) -> None:
+    add_to_matches(sums, weight, reward)
+    user.matched += 1.0
+    user.clicks += reward
+    user.match_weight += weight
+    user.match_weight_reward += weight * reward
+
+
+@kernel
+def add_to_matches(sums: Record, weight: float, reward: float) -> None:
     sums.matched += 1.0
     sums.clicks += reward
     sums.match_weight += weight
@@ -62,10 +71,6 @@ def add_match(sums: Record, user: Record, weight: float, reward: float) -> None:
     sums.match_weight2 += weight * weight
     sums.match_weight2_reward += weight * weight * reward
     sums.match_weight2_reward2 += (weight * reward) ** 2
-    user.matched += 1.0
-    user.clicks += reward
-    user.match_weight += weight
-    user.match_weight_reward += weight * reward
 
 
 @kernel

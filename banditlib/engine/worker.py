@@ -10,20 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.events import ANONYMOUS, Events, Items
+from banditlib.engine.binding import Bound, Flaws, Locator, Rows, as_columns, slots_of
 from banditlib.engine.exchange import Exchange, ShardChanges, alone
 from banditlib.engine.forgetting import middle_time
 from banditlib.engine.learner import Learner, Saved
-from banditlib.engine.loop import NO_ROW, Columns, Outcomes
+from banditlib.engine.loop import NO_ROW, Columns
 from banditlib.engine.mergeable import Paused
 from banditlib.engine.plan import Plan, Segment
 from banditlib.engine.sampling import Sampling
-from banditlib.engine.sums import add_pairs, empty_sums
+from banditlib.engine.segment_run import Observer, SegmentRun, ShardSums, Span
 
-# Receives positions, and each policy's choices and match weights as rows.
-Observer = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
-
-# Events per call of the loop: few enough to stay in cache while every policy passes over them.
-_STRIDE = 32_768
 # Early merges come after this many events, and then whenever the events have grown by this factor.
 _FIRST_MERGE, _MERGE_GROWTH = 32, 1.25
 
@@ -34,19 +30,7 @@ class Piece(NamedTuple):
     start: int
     shard: int
     events: Events
-
-
-class ShardSums(NamedTuple):
-    periods: np.ndarray  # SUMS by policy, period and kind of traffic.
-    pairs: np.ndarray
-
-
-class _Span(NamedTuple):
-    """The rows from `first` up to `stop` of some events."""
-
-    events: Columns
-    first: int
-    stop: int
+    locate: Locator | None = None
 
 
 class Worker:
@@ -63,10 +47,9 @@ class Worker:
         self.shards = shards
         self._exchange = exchange
         saved = saved or {}
-        self.learners = [
-            Learner(variant, plan.shape, items, plan.frozen, saved.get(variant.label))
-            for variant in plan.config.variants()
-        ]
+        variants = plan.config.variants()
+        self.learners = [Learner(one, plan.shape, items, plan.frozen, saved.get(one.label)) for one in variants]
+        self._deciders = {one.label: decide for one in variants if (decide := plan.questions.decider(one))}
         self._merging = [learner for learner in self.learners if learner.merges]
         self._forgets = any(learner.forgetting for learner in self.learners)
         self.user_rows: dict[str, int] = {}
@@ -89,8 +72,8 @@ class Worker:
         self, segment: Segment, pieces: Iterable[Piece], observer: Observer | None = None
     ) -> dict[int, ShardSums]:
         """Learn a segment from pieces that come in order of `start`."""
-        run = _SegmentRun(self, segment, observer)
-        held = _Held(self.shards, pieces, lambda events: self._bind(events, segment))
+        run = SegmentRun(self.plan, segment, self.learners, self.shards, observer)
+        held = _Held(self.shards, pieces, lambda piece: self._bind(piece, segment, run.sums[piece.shard].flaws))
         if segment.events:
             self._calibrate(segment, held)
         early = [learner for learner in self.learners if learner.merges_early]
@@ -108,12 +91,12 @@ class Worker:
             return
         sampling = Sampling(segment.events, self.plan.user_features)
         held.read_until(sampling.stop)
-        parts = self._exchange({shard: sampling.part(held.events[shard]) for shard in self.shards}, 0)
+        parts = self._exchange({shard: sampling.part(held.columns(shard)) for shard in self.shards}, 0)
         fitted = {0: [learner.calibrated(list(parts.values())) for learner in learners]} if 0 in self.shards else {}
         for learner, shared_row in zip(learners, self._exchange(fitted, 0)[0], strict=True):
             learner.adopt_calibration(shared_row, segment.number)
 
-    def _run_window(self, run: "_SegmentRun", held: "_Held", window: range, early: list[Learner]) -> None:
+    def _run_window(self, run: SegmentRun, held: "_Held", window: range, early: list[Learner]) -> None:
         """The `early` learners also merge within the window. That changes no bit of the others' results."""
         times = dict.fromkeys(self.shards, math.nan)
         if self._forgets:
@@ -140,16 +123,16 @@ class Worker:
                 touched = learner.items.take_touched()
                 learner.item_changed_in[touched] = run.segment.number
 
-    def _fade_users(self, spans: Sequence[_Span]) -> float:
+    def _fade_users(self, spans: Sequence[Span]) -> float:
         """Bring the users of one shard's part of a window to its time, and return that time."""
         if not spans:
             return math.nan
-        times = [events.time[first:stop] for events, first, stop in spans]
+        times = [events.columns.time[first:stop] for events, first, stop in spans]
         time = middle_time(np.concatenate(times))
         for events, first, stop in spans:
             if stop > first:
                 for learner in self.learners:
-                    learner.fade_users(events.user[first:stop], time)
+                    learner.fade_users(events.columns.user[first:stop], time)
         return time
 
     def _merge(
@@ -162,87 +145,45 @@ class Worker:
         for index, learner in enumerate(learners):
             learner.merge([shard.policies[index] for shard in shards], segment.number, time if fade else None)
 
-    def _bind(self, events: Events, segment: Segment) -> Columns:
+    def _bind(self, piece: Piece, segment: Segment, flaws: Flaws) -> Bound:
+        events = piece.events
         user_rows = self.rows_of(events.user_ids)
         anonymous_row = self.user_rows.get(ANONYMOUS, NO_ROW)
         self.user_seen_in[user_rows[user_rows != np.int64(anonymous_row)]] = segment.number
         item_places = pc.index_in(events.item_ids, value_set=self.items.ids)
-        item_rows = item_places.to_numpy().astype(np.uint32)
-        payoffs = np.empty(0) if events.payoffs is None else events.payoffs
-        pool_sizes = np.diff(events.pool_offsets)
-        return Columns(
-            position=_column(events.position, np.int64),
-            time=_column(events.time, np.int64),
-            user=user_rows.take(events.user),
-            pool=_column(events.pool, np.int32),
-            shown=_column(events.shown, np.int32),
-            reward=_column(events.reward, np.float64),
-            propensity=_column(events.propensity, np.float64),
-            context=_column(events.context, np.float32),
-            pool_offsets=_column(events.pool_offsets, np.int64),
-            pool_items=item_rows.take(events.pool_items),
-            payoffs=_column(payoffs, np.float64),
-            largest_pool=int(pool_sizes.max(initial=0)),
-            anonymous_row=anonymous_row,
-        )
+        rows = Rows(user_rows, item_places.to_numpy().astype(np.uint32), anonymous_row)
+        columns = as_columns(events, rows, segment.positions, self.plan.config.minimise)
+
+        given = {label: decide(events, slots_of(events, segment.positions)) for label, decide in self._deciders.items()}
+        for label, own in given.items():
+            flaws.add(label, own.flaw, events.position, piece.locate)
+        return Bound(columns, given, self.plan.questions.grouped(events))
 
 
 class _Held:
     """Each shard's events that have been read, and not yet learnt."""
 
-    def __init__(self, shards: Sequence[int], pieces: Iterable[Piece], bind: Callable[[Events], Columns]) -> None:
-        self.events: dict[int, list[Columns]] = {shard: [] for shard in shards}
+    def __init__(self, shards: Sequence[int], pieces: Iterable[Piece], bind: Callable[[Piece], Bound]) -> None:
+        self.events: dict[int, list[Bound]] = {shard: [] for shard in shards}
         self._bind = bind
         self._upcoming: Iterator[Piece] = iter(pieces)
         self._next = next(self._upcoming, None)
 
     def read_until(self, stop: int) -> None:
         while self._next is not None and self._next.start < stop:
-            self.events[self._next.shard].append(self._bind(self._next.events))
+            self.events[self._next.shard].append(self._bind(self._next))
             self._next = next(self._upcoming, None)
 
-    def spans(self, shard: int, positions: range) -> list[_Span]:
+    def columns(self, shard: int) -> list[Columns]:
+        return [events.columns for events in self.events[shard]]
+
+    def spans(self, shard: int, positions: range) -> list[Span]:
         bounds = [positions.start, positions.stop]
-        return [_Span(events, *np.searchsorted(events.position, bounds).tolist()) for events in self.events[shard]]
+        return [Span(one, *np.searchsorted(one.columns.position, bounds).tolist()) for one in self.events[shard]]
 
     def drop_before(self, stop: int) -> None:
         for shard, parts in self.events.items():
-            self.events[shard] = [events for events in parts if events.position[-1] >= stop]
-
-
-class _SegmentRun:
-    """Passes one segment's events to every learner, and keeps each shard's sums."""
-
-    def __init__(self, worker: Worker, segment: Segment, observer: Observer | None) -> None:
-        plan = worker.plan
-        count = len(worker.learners)
-        periods = plan.periods(segment)
-        self.sums = {
-            shard: ShardSums(empty_sums(count, periods), np.zeros((count, count, 3))) for shard in worker.shards
-        }
-        self.segment = segment
-        self._learners = worker.learners
-        self._rules = [plan.rules(learner.key, segment) for learner in worker.learners]
-        self._observer = observer
-        self._choices = np.empty((count, _STRIDE), np.int32)
-        self._weights = np.empty((count, _STRIDE))
-
-    def learn(self, shard: int, spans: Iterable[_Span]) -> None:
-        for events, first, stop in spans:
-            for at in range(first, stop, _STRIDE):
-                self._learn_stride(shard, events, at, min(at + _STRIDE, stop))
-
-    def _learn_stride(self, shard: int, events: Columns, first: int, stop: int) -> None:
-        sums = self.sums[shard]
-        for index, learner in enumerate(self._learners):
-            outcomes = Outcomes(self._choices[index], self._weights[index])
-            learner.run(self._rules[index], events, first, stop, sums.periods[index], outcomes)
-        simulated = len(events.payoffs) > 0
-        if len(self._learners) > 1 and not simulated:
-            add_pairs(sums.pairs, self._weights, events.reward[first:stop])
-        if self._observer:
-            count = stop - first
-            self._observer(events.position[first:stop], self._choices[:, :count], self._weights[:, :count])
+            self.events[shard] = [events for events in parts if events.columns.position[-1] >= stop]
 
 
 def _early_cuts(window: range) -> list[int]:
@@ -250,8 +191,3 @@ def _early_cuts(window: range) -> list[int]:
     while cuts[-1] < window.stop:
         cuts.append(math.ceil(cuts[-1] * _MERGE_GROWTH))
     return cuts[:-1]
-
-
-def _column(values: np.ndarray, dtype: type) -> np.ndarray:
-    # Any other type, order or read-only flag would compile the loop again.
-    return np.require(values, dtype, ["C", "W", "A"])

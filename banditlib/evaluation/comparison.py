@@ -11,22 +11,51 @@ from banditlib.evaluation.totals import Sums
 
 # Σw₁w₂, Σw₁w₂r and Σw₁w₂r² over the events that both policies matched.
 Pairs = Mapping[frozenset[str], Sequence[float]]
+# By two policies in order: the products within pages of the first's w and wr with the second's, as a matrix.
+PagePairs = Mapping[tuple[str, str], np.ndarray]
 
 
 class Comparison:
-    def __init__(self, sums: Mapping[str, Sums], pairs: Pairs, whole: Self | None = None) -> None:
-        """`pairs` cover the whole log. For a part of it, give the `whole` comparison, whose correlations are used."""
+    def __init__(
+        self,
+        sums: Mapping[str, Sums],
+        pairs: Pairs,
+        whole: Self | None = None,
+        page_pairs: PagePairs | None = None,
+        minimise: bool = False,
+    ) -> None:
+        """For a part of the log that has no `pairs` of its own, give the `whole`, whose correlations are used."""
         self.sums = sums
         self._pairs = pairs
+        self._page_pairs = page_pairs or {}
         self._whole = whole
+        self.minimise = minimise
         self.estimates = {label: replay(own) for label, own in sums.items()}
         any_policy = next(iter(sums.values()))  # Each policy's sums include the same ones of the log.
         self.log = logged(any_policy)
 
+    def with_sums(self, sums: Mapping[str, Sums]) -> Self:
+        return type(self)(sums, self._pairs, self._whole, self._page_pairs, self.minimise)
+
+    def merit(self, value: float) -> float:
+        """Higher is better."""
+        return -value if self.minimise else value
+
+    def leads(self, one: str, other: str) -> bool:
+        """Whether the whole interval of their difference favours the first. False without an interval."""
+        difference = self.difference(one, other)
+        return bool(self.merit(difference["low"]) > 0 and self.merit(difference["high"]) > 0)
+
+    @quietly
+    def overlap(self, one: str, other: str) -> float:
+        """The covariance of two replay estimates if every reward had the variance 1. 0 where it is not known."""
+        both = self._pairs.get(frozenset((one, other)), [0.0])[0]
+        return float(both / (self.sums[one]["match_weight"] * self.sums[other]["match_weight"]))
+
     def ranked(self) -> list[str]:
         """Best first, without the policies that matched nothing."""
         values = {label: estimate.value for label, estimate in self.estimates.items() if np.isfinite(estimate.value)}
-        return sorted(values, key=lambda label: (-values[label], label))
+        return sorted(values, key=lambda label: (-self.merit(values[label]), label))
 
     @quietly
     def covariance(self, one: str, other: str) -> np.float64:
@@ -38,6 +67,8 @@ class Comparison:
             return self._whole.covariance(one, other) * np.sqrt(np.prod(scales))
         ww, wwr, wwrr = self._pairs[frozenset((one, other))]
         products = wwrr - (first.value + second.value) * wwr + first.value * second.value * ww
+        if (one, other) in self._page_pairs:
+            products += np.array([-first.value, 1.0]) @ self._page_pairs[one, other] @ np.array([-second.value, 1.0])
         return products / (self.sums[one]["match_weight"] * self.sums[other]["match_weight"])
 
     @quietly

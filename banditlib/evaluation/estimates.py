@@ -1,7 +1,7 @@
 """Estimates of a policy's mean reward, and their 95% intervals by the delta method.
 
 Each estimate is V = Σy/Σg over events, so its error is about Σe with e = (y − Vg)/Σg, and the covariance of two
-estimates on one log is Σe₁e₂. docs/estimates.md lists y and g.
+estimates on one log is Σe₁e₂. docs/estimates.md lists y and g. In a carousel, e is that of a whole page.
 """
 
 from collections.abc import Callable
@@ -24,37 +24,43 @@ class Estimate(NamedTuple):
     with_log: np.float64  # The covariance with the log's own mean reward.
 
 
+def within_pages_key(one: str, other: str) -> str:
+    return f"{one}*{other}"
+
+
+def _within_pages(sums: Sums, one: str, other: str) -> float:
+    """Σaᵢbⱼ over the pairs of different rows of one page, where the two are named by their sums. 0 without pages."""
+    return sums.get(within_pages_key(one, other), 0.0)
+
+
 @quietly
 def _estimate(
-    events: np.float64,
-    *,
-    y: np.float64,
-    g: np.float64,
-    yy: np.float64,
-    yg: np.float64,
-    gg: np.float64,
-    yr: np.float64,
-    gr: np.float64,
+    sums: Sums, y: str, g: str, *, yy: np.float64, yg: np.float64, gg: np.float64, yr: np.float64, gr: np.float64
 ) -> Estimate:
-    """Each argument is the sum over events of the product that it spells, where r is the logged reward."""
-    value = y / g
-    spread = yy - 2 * value * yg + value**2 * gg
-    variance = spread / g**2 if spread > _ROUNDING * yy else np.float64("nan")
-    with_log = (yr - value * gr) / (g * events)
-    return Estimate(value, variance, with_log)
+    """`y` and `g` name sums. Each other argument is the sum over events of the product that it spells."""
+    value = sums[y] / sums[g]
+    log_value = sums["logged_reward"] / sums["events"]
+
+    def paged(term: str) -> np.float64:
+        """The errors of one page are added before they are squared, which brings in these products."""
+        return _within_pages(sums, y, term) - value * _within_pages(sums, g, term)
+
+    spread = yy - 2 * value * yg + value**2 * gg + (paged(y) - value * paged(g))
+    variance = spread / sums[g] ** 2 if spread > _ROUNDING * yy else np.float64("nan")
+    with_log = yr - value * gr + (paged("logged_reward") - log_value * paged("events"))
+    return Estimate(value, variance, with_log / (sums[g] * sums["events"]))
 
 
 def _self_normalised(sums: Sums, weight: str) -> Estimate:
     """y = wr and g = w."""
-    w, wr, wrr, ww, wwr, wwrr = (sums[weight + moment] for moment in MOMENTS)
-    return _estimate(sums["events"], y=wr, g=w, yy=wwrr, yg=wwr, gg=ww, yr=wrr, gr=wr)
+    _, wr, wrr, ww, wwr, wwrr = (sums[weight + moment] for moment in MOMENTS)
+    return _estimate(sums, f"{weight}_reward", weight, yy=wwrr, yg=wwr, gg=ww, yr=wrr, gr=wr)
 
 
 def _mean(sums: Sums, y: str, yy: str, yr: str) -> Estimate:
     """g = 1."""
-    events = sums["events"]
     return _estimate(
-        events, y=sums[y], g=events, yy=sums[yy], yg=sums[y], gg=events, yr=sums[yr], gr=sums["logged_reward"]
+        sums, y, "events", yy=sums[yy], yg=sums[y], gg=sums["events"], yr=sums[yr], gr=sums["logged_reward"]
     )
 
 
@@ -116,7 +122,9 @@ def weights(sums: Sums) -> dict[str, float]:
     """Of w = π/ρ over all events. The mean is 1 in expectation if the propensities are right."""
     events = sums["events"]
     mean = sums["weight"] / events
-    variance = np.maximum(sums["weight2"] / events - mean**2, 0.0)
+    paged = _within_pages(sums, "weight", "weight") - 2 * mean * _within_pages(sums, "weight", "events")
+    paged += mean**2 * _within_pages(sums, "events", "events")
+    variance = np.maximum((sums["weight2"] + paged) / events - mean**2, 0.0)
     return {
         "mean": mean,
         "mean_error": np.sqrt(variance / events),

@@ -5,7 +5,7 @@ docs/estimates.md lists them, and a test checks that it does.
 
 from typing import Literal, NamedTuple
 
-from banditlib.core.markers import DUPLICATES
+from banditlib.core.markers import COMBINED_REWARDS, DUPLICATES
 
 Severity = Literal["severe", "warning", "info"]
 
@@ -40,6 +40,13 @@ TOO_CLOSE = Kind("too_close", "warning")
 HIGH_REJECTION_FLOOR = Kind("high_rejection_floor", "warning")
 UNSPLIT_SWEEP = Kind("unsplit_sweep", "warning")
 IGNORED_FEATURES = Kind("ignored_features", "warning")
+MANY_UNSUPPORTED = Kind("many_unsupported_choices", "severe")
+UNSUPPORTED_CHOICES = Kind("unsupported_choices", "warning")
+FAULTY_CHOICES = Kind("faulty_choices", "warning")
+EQUAL_SCORES = Kind("equal_scores", "warning")
+LOSES_IN_SLICES = Kind("loses_in_slices", "warning")
+LOWER_OUTCOME = Kind("lower_outcome", "warning")
+UNKNOWN_ATTENTION = Kind("unknown_position_bias", "warning")
 NO_RATIOS = Kind("no_ratios", "info")
 OTHER_NOTICE = Kind("other_notice", "warning")  # From a later release, or from a user's own policy.
 
@@ -119,4 +126,16 @@ NOTICES = {
     "a reward far beyond all others was clipped for a policy's learning; the estimates use its true value": Kind(
         "clipped_reward", "info"
     ),
+    COMBINED_REWARDS: Kind("combined_rewards", "info"),
+    "rows of an event that was already stored were left out, so any new reward in them was not counted": Kind(
+        "rewards_after_storing", "warning"
+    ),
+    "a reward was beyond table.reward_min or table.reward_max, and was taken as that limit": Kind(
+        "limited_reward", "info"
+    ),
+    "an outcome had no value, and counted as 0": Kind("missing_outcome", "info"),
+    (
+        "a column looks like a position on a page, but each row was taken as a page's only item, so items in prominent "
+        'slots look better than they are. Name it in table.position, or set that to "" if it is none'
+    ): Kind("unused_position", "warning"),
 }

@@ -44,7 +44,7 @@ def point_result(point: Point, comparison: Comparison) -> dict[str, Any]:
 
 
 def choose_and_judge(
-    metrics: pd.DataFrame, pairs: Pairs, points: Mapping[str, Point], share: float
+    metrics: pd.DataFrame, pairs: Pairs, points: Mapping[str, Point], share: float, minimise: bool = False
 ) -> dict[str, Any] | None:
     """None if the log has a single period, and so cannot be split."""
     through = events_through(metrics)
@@ -63,9 +63,10 @@ def choose_and_judge(
     return {
         "early_events": cut,
         "rest_events": ends[-1] - cut,
-        "groups": {group: {"chosen": _best_early(grid), "points": grid} for group, grid in groups.items()},
+        "groups": {group: {"chosen": _best_early(grid, minimise), "points": grid} for group, grid in groups.items()},
     }
 
 
-def _best_early(grid: Mapping[str, Any]) -> str:
-    return max(grid, key=lambda name: np.nan_to_num(grid[name]["early"]["ctr"], nan=-np.inf))
+def _best_early(grid: Mapping[str, Any], minimise: bool) -> str:
+    sign = -1 if minimise else 1
+    return max(grid, key=lambda name: np.nan_to_num(sign * grid[name]["early"]["ctr"], nan=-np.inf))

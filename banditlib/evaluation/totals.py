@@ -1,4 +1,4 @@
-"""From rows of `metrics` to each policy's sums over a part of the log."""
+"""From rows of `metrics` or `breakdowns` to each policy's sums over a part of the log."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,18 @@ import pandas as pd
 Sums = Mapping[str, np.float64]
 
 MOMENTS = ("", "_reward", "_reward2", "2", "2_reward", "2_reward2")
-_NOT_SUMS = ["segment", "period", "traffic", "time", "ctr"]
+_NOT_SUMS = [
+    "segment",
+    "period",
+    "traffic",
+    "time",
+    "ctr",
+    "slice_column",
+    "slice_value",
+    "outcome",
+    "within_pages",
+    "pairs",
+]
 
 
 def with_kept_weights(metrics: pd.DataFrame, kappa: np.ndarray) -> pd.DataFrame:
@@ -24,7 +35,7 @@ def with_kept_weights(metrics: pd.DataFrame, kappa: np.ndarray) -> pd.DataFrame:
 
 def totals(metrics: pd.DataFrame) -> dict[str, Sums]:
     """By policy, for those that have a row."""
-    groups = metrics.drop(columns=_NOT_SUMS).groupby("policy", sort=False)
+    groups = metrics.drop(columns=_NOT_SUMS, errors="ignore").groupby("policy", sort=False)
     sums = groups.sum().assign(max_weight=groups["max_weight"].max())
     rows = zip(sums.index, sums.to_numpy(np.float64), strict=True)
     return {label: dict(zip(sums.columns, row, strict=True)) for label, row in rows}

@@ -24,6 +24,7 @@ class Verdict(NamedTuple):
     supported: bool  # Whether the log can judge the policies at all.
     winner: str | None  # A policy's name in the configuration, which the variants of a sweep share.
     findings: list[Finding]
+    leader: str | None = None  # The label of the best policy if the log can judge them, however narrow its lead.
 
 
 def judge(comparison: Comparison, groups: Mapping[str, str], min_propensity: float) -> Verdict:
@@ -42,7 +43,7 @@ def judge(comparison: Comparison, groups: Mapping[str, str], min_propensity: flo
         return Verdict(False, None, [refusal, *obstacles, *too_close])
     has_rivals = len(set(groups.values())) > 1
     winner = groups[ranked[0]] if has_rivals and not too_close else None
-    return Verdict(True, winner, too_close)
+    return Verdict(True, winner, too_close, ranked[0])
 
 
 def _no_exploration(min_propensity: float) -> Finding:
@@ -62,7 +63,7 @@ def _effective_clicks(sums: Sums) -> float:
     return round(sums["match_weight_reward"] ** 2 / squares, 6) if squares else 0.0
 
 
-def _effective_matches(sums: Sums) -> float:
+def effective_matches(sums: Sums) -> float:
     """(Σw)²/Σw², which is the number of matches when the weights are equal."""
     squares = sums["match_weight2"]
     return sums["match_weight"] ** 2 / squares if squares else 0.0
@@ -81,9 +82,9 @@ def _outclassed(comparison: Comparison) -> set[str]:
     for label in set(ranked) - set(measured):
         own = comparison.estimates[label]
         # A few clicks understate their own spread, so take the one that the leader would have on as many matches.
-        if_equal = leader.variance * _effective_matches(sums[measured[0]]) / _effective_matches(sums[label])
+        if_equal = leader.variance * effective_matches(sums[measured[0]]) / effective_matches(sums[label])
         error = np.sqrt(leader.variance + np.fmax(if_equal, own.variance))
-        if leader.value - own.value > SURE_ERRORS * error:
+        if comparison.merit(leader.value - own.value) > SURE_ERRORS * error:
             outclassed.add(label)
     return outclassed
 
@@ -117,7 +118,7 @@ def _little_exploration(sums: Mapping[str, Sums]) -> Iterator[Finding]:
     """If none of the few explored events was clicked, the clicks have equal weights and look like enough."""
     names = []
     for label, own in sums.items():
-        worth = _effective_matches(own)
+        worth = effective_matches(own)
         if worth >= MIN_EVEN_SHARE * own["matched"]:
             continue
         expected_clicks = worth * own["match_weight_reward"] / own["match_weight"]
@@ -149,8 +150,7 @@ def _too_close(comparison: Comparison, ranked: list[str], groups: Mapping[str, s
     """The best must lead every other policy. One far down the table may have the widest interval."""
     for rival in ranked[1:]:
         best = ranked[0]
-        leads = comparison.difference(best, rival)["low"] > 0  # False without an interval.
-        if groups[rival] != groups[best] and not leads:
+        if groups[rival] != groups[best] and not comparison.leads(best, rival):
             yield findings.TOO_CLOSE.saying(
                 f"This log cannot tell {best} from {rival}: the 95% interval of their difference includes zero."
             )

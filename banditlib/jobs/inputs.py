@@ -15,6 +15,7 @@ from banditlib.jobs.ingestion.log import LogWriter
 from banditlib.jobs.ingestion.table import TableFormat
 from banditlib.jobs.ingestion.table_sources import folder_as_table
 from banditlib.jobs.ingestion.yahoo import YahooFormat
+from banditlib.jobs.keeping import refuse_without_table, with_kept_columns
 from banditlib.readers.table.files import is_table
 from banditlib.readers.table.settings import OPEN_BANDIT_ITEMS
 from banditlib.store.listing import Files, Source
@@ -59,9 +60,11 @@ class Inputs:
         name = self._format or self.format_by_names(backend.files, config)
         identity: dict[str, Any] = {"format": name, "clusters": config.clusters}
         if name == "yahoo":
+            refuse_without_table(config)
             return YahooFormat(backend, config), LogWriter(backend, tables, identity, config)
 
         settings = config.table.for_open_bandit() if name == "open-bandit" else config.table
+        settings = with_kept_columns(settings, config)
         given_items = self.item_table(config)
         if given_items is None and name == "open-bandit":
             given_items = self._open_bandit_items(backend.files)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 from banditlib.backends.base import Backend, Taken, Watch
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
+from banditlib.core.settings import first_difference
 from banditlib.jobs.arrivals import Arrivals
 from banditlib.jobs.ingest import Ingester
 from banditlib.jobs.inputs import Inputs
 from banditlib.jobs.learning.trainer import Trainer
 from banditlib.jobs.widths import check_widths
+from banditlib.readers.table.settings import LATER_SETTINGS, with_later_defaults
 from banditlib.store.listing import Source
 from banditlib.store.paths import literal_glob
 from banditlib.store.tables import Tables
@@ -74,12 +76,19 @@ class Replay(NamedTuple):
         log = logs[0]
         if len(self.given.paths) + len(self.given.frames) > 1:
             raise BanditError(f"{log.root} is an ingested log, which must be the only input")
-        clusters = (log.segments()[0].settings or {})["clusters"]
-        if "clusters" in self.config.model_fields_set and clusters != self.config.clusters:
-            raise BanditError(
-                f"{log.root} was ingested with clusters = {clusters}, not {self.config.clusters}; ingest again"
-            )
+        self._check_fixed_settings(log)
         return log
+
+    def _check_fixed_settings(self, log: Tables) -> None:
+        """These would change the results, and are not applied to a log that is stored already."""
+        stored = log.segments()[0].settings or {}
+        table = with_later_defaults(self.config.table.model_dump(mode="json"))
+        named = self.config.table.model_fields_set & set(LATER_SETTINGS) - {"keep"}
+        given = self.config.model_dump(include={"clusters"}, exclude_unset=True)
+        given["table"] = {key: table[key] for key in named}
+        difference = first_difference(stored | {"table": with_later_defaults(stored.get("table", {}))}, given)
+        if difference:
+            raise BanditError(f"{log.root} was ingested with {difference}; ingest again")
 
     @property
     def _name(self) -> str:

@@ -3,10 +3,14 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from banditlib.compiled.draws import mix, text_keys
+from banditlib.compiled.draws import mix, text_key, text_keys
+from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts
 from banditlib.compiled.jit import routine
 from banditlib.core.events import Events
+from banditlib.core.extras import FILE, LINE, LISTED
 
 MODULUS = 2**63
 
@@ -28,7 +32,20 @@ def events_checksum(events: Events) -> int:
     # Arrays of one layout, so that the routine is compiled only once.
     words = tuple(np.require(column, np.int64, ["C", "W"]) for column in columns)
     context_bits = np.require(events.context, np.float32, ["C", "W"]).view(np.int32)
-    return int(_add_hashes(words, context_bits)) % MODULUS
+    extras = {key: column for key, column in events.extras.items() if key not in (FILE, LINE, LISTED)}
+    of_extras = sum(_extra_checksum(key, column, events.position) for key, column in extras.items())
+    return (int(_add_hashes(words, context_bits)) + of_extras) % MODULUS
+
+
+def _extra_checksum(key: str, column: pa.Array, positions: np.ndarray) -> int:
+    """An empty text adds nothing, just as a column that its file lacks."""
+    keys = positions + text_key(key)
+    if not pa.types.is_dictionary(column.type):
+        return int(mixed_with_numbers(keys, column.to_numpy().astype(np.float64)).sum())
+    texts, codes = column.dictionary, column.indices.to_numpy()
+    hashes = mixed_with_texts(np.zeros(len(texts), np.int64), texts)
+    has_text = pc.binary_length(texts).to_numpy() > 0
+    return int(mixed_with_numbers(keys, hashes[codes])[has_text[codes]].sum())
 
 
 @routine

@@ -20,16 +20,18 @@ import pyarrow.compute as pc
 
 from banditlib.core.encoding import Encoding, Numeric
 from banditlib.core.errors import BanditError, is_passing
+from banditlib.core.extras import KEPT, OUTCOME, POSITION
 from banditlib.core.markers import Notice
 from banditlib.core.messages import NO_ITEM, PARSED
 from banditlib.readers.lines import MAX_LINE_BYTES, open_bytes
 from banditlib.readers.records import REJECT_TEXT_LENGTH, Reject
-from banditlib.readers.table.columns import FEATURE, Raw, Wanted, log_columns
+from banditlib.readers.table.columns import FEATURE, HINT, Raw, Wanted, log_columns
 from banditlib.readers.table.files import is_table, read_file
 from banditlib.readers.table.ids import NO_USER, R_NULL, event_id_text, whole_ids, without
 from banditlib.readers.table.json_lines import read_json_lines
 from banditlib.readers.table.lists import as_list_text
 from banditlib.readers.table.mending import mend
+from banditlib.readers.table.positions import LIKE_A_POSITION, position_evidence
 from banditlib.readers.table.rows import Faults, check_rows, checked_ids
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.spelling import Evidence, Habits, Spelling
@@ -57,6 +59,12 @@ def table_encoding(encoding: Encoding) -> Encoding:
 
 def _numbered_features(width: int) -> tuple[Numeric, ...]:
     return tuple(Numeric(name=str(index), mean=0.0, scale=1.0) for index in range(2, width + 1))
+
+
+def extra_keys(settings: TableSettings) -> list[str]:
+    """What a message's list `features` holds after the user's features, in order."""
+    keys = [OUTCOME + name for name in settings.outcomes] + [KEPT + name for name in settings.keep]
+    return [*keys, POSITION] if settings.position else keys
 
 
 @dataclass(frozen=True)
@@ -164,6 +172,7 @@ class MessageParser:
     def _lone_spelling(self) -> Spelling:
         """Which messages share a micro-batch is chance, so the settings and the run's encoding alone decide."""
         numeric = [FEATURE + feature.name for feature in self.encoding.user_columns if isinstance(feature, Numeric)]
+        numeric += [OUTCOME + name for name in self.settings.outcomes]
         return Spelling(
             whole_ids=bool(self.encoding.whole_ids),
             day_first=self.encoding.day_first,
@@ -194,14 +203,18 @@ class MessageParser:
     def _wanted(self, is_reward: bool, has_header: bool = False) -> Wanted:
         settings = self.settings
         identity = {"event_id": self.event_id} if self.event_id else {}
+        outcomes = {OUTCOME + name: name for name in settings.outcomes}
         if is_reward:
-            optional = {"timestamp": settings.timestamp, "item_id": settings.item_id}
+            optional = {"timestamp": settings.timestamp, "item_id": settings.item_id} | outcomes
             return Wanted(identity | {"reward": settings.reward}, optional, "")
         in_a_log = log_columns(settings.model_copy(update={"user_features": (), "event_id": ""}))
         required = dict(in_a_log.required)
         # As in a table, a feature without a value counts as its mean.
         optional = in_a_log.optional | {FEATURE + name: name for name in self.feature_names}
+        if not has_header:  # A message leaves out the keys for which it has no value.
+            optional |= {key: required.pop(key) for key in list(required) if key.startswith((KEPT, OUTCOME))}
         if self.joined:
+            optional |= {key: required.pop(key) for key in outcomes if key in required}
             optional["reward"] = required.pop("reward")  # Only to say that it is ignored.
             required |= identity
         else:
@@ -223,10 +236,14 @@ class MessageParser:
 
     def _mend_and_check(self, raw: Raw, spelling: Spelling, file: str, is_reward: bool) -> Iterator[Part]:
         columns = dict(raw.columns)
+        for key, column in columns.items():
+            is_unused = key.startswith(HINT) and key.removeprefix(HINT) not in self.feature_names
+            if is_unused and position_evidence(column).get("later slot"):
+                yield Notice(LIKE_A_POSITION, key.removeprefix(HINT))
         join_keys = {}
         if self.joined:
-            if not is_reward and "reward" in columns:
-                yield from _ignored_rewards(columns.pop("reward"))
+            for key in [] if is_reward else [key for key in columns if key.startswith(("reward", OUTCOME))]:
+                yield from _ignored_rewards(columns.pop(key))
             # A table's row does without an id that was rounded. Here it is needed, and so is left to be rejected.
             ids = without(event_id_text(columns["event_id"]), (*NO_USER, R_NULL))
             join_keys["event_id"] = whole_ids(ids) if spelling.whole_ids else ids
@@ -265,7 +282,7 @@ class MessageParser:
             "event_id": event_id,
             "is_reward": pa.repeat(is_reward, len(rows)),
             "file": pa.repeat(file, len(rows)),
-            "features": _side_by_side([rows[FEATURE + name] for name in self.feature_names], len(rows)),
+            "features": _side_by_side(rows, _carried(self.feature_names, extra_keys(self.settings))),
         }
         if named_cluster is not None:
             parsed["user_id"] = self._unless_features(as_text(named_cluster.take(places)), rows)
@@ -352,19 +369,28 @@ def _with_true_lines(part: Part, lines: np.ndarray) -> Part:
     return part.set_column(PARSED.get_field_index("line"), "line", pa.array(true_lines))
 
 
-def to_checked_rows(messages: pa.Table, feature_names: list[str]) -> pa.Table:
+def to_checked_rows(messages: pa.Table, feature_names: Sequence[str], extras: Sequence[str] = ()) -> pa.Table:
     """Parsed impressions as `check_rows` would have given them, but with their lists of numbers as text."""
+    keys = _carried(feature_names, extras)
     values = messages["features"].combine_chunks().flatten()
     columns = {name: messages[name] for name in ("file", "line", "user_id", "item_id", "reward", "propensity")}
     columns |= {"candidates": messages["candidates"], "time": messages["time"].cast(pa.int64())}
-    for place, name in enumerate(feature_names):
-        columns[FEATURE + name] = values[place :: len(feature_names)]
+    for place, key in enumerate(keys):
+        columns[key] = values[place :: len(keys)]
+        if key == POSITION or key.startswith(OUTCOME):
+            columns[key] = columns[key].cast(pa.int32() if key == POSITION else pa.float64())
     return pa.table(columns)
 
 
-def _side_by_side(columns: list[pa.ChunkedArray], count: int) -> pa.Array:
-    """For each of `count` rows, a list of its value in each column, as text."""
-    arrays = [as_list_text(column.combine_chunks()) for column in columns]
+def _carried(feature_names: Sequence[str], extras: Sequence[str]) -> list[str]:
+    return [*(FEATURE + name for name in feature_names), *extras]
+
+
+def _side_by_side(rows: pa.Table, keys: Sequence[str]) -> pa.Array:
+    """For each row, a list of its value in each of these columns, as text. It is null where there is no such column."""
+    count = len(rows)
+    columns = [rows[key].combine_chunks() if key in rows.column_names else pa.nulls(count) for key in keys]
+    arrays = [as_list_text(column).cast(pa.string()) for column in columns]
     by_column = pa.concat_arrays([pa.array([], pa.string()), *arrays])
     row_order = np.arange(len(by_column)).reshape(len(columns), count).T.reshape(-1)
     offsets = np.arange(count + 1, dtype=np.int32) * len(columns)

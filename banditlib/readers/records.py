@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.core.events import Events, Items
-from banditlib.core.markers import Notice
+from banditlib.core.markers import DUPLICATE_ROW, Notice
 
 # Larger values would lose λ to rounding once they are squared and summed.
 MAX_FEATURE = 1e6
@@ -31,6 +31,7 @@ class Duplicates(NamedTuple):
     lines: np.ndarray
     event_ids: pa.Array
     texts: pa.Array
+    reason: str = DUPLICATE_ROW
 
 
 class LargeReward(NamedTuple):

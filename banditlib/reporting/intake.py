@@ -6,8 +6,16 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from banditlib.core import fixed_faults
 from banditlib.core.large_rewards import dominant_in_whole
-from banditlib.core.markers import DOMINANT_REWARDS, DUPLICATE_MESSAGE, DUPLICATE_ROW, DUPLICATES
+from banditlib.core.markers import (
+    COMBINED_REWARDS,
+    DOMINANT_REWARDS,
+    DUPLICATE_MESSAGE,
+    DUPLICATE_ROW,
+    DUPLICATES,
+    FURTHER_REWARD,
+)
 from banditlib.evaluation import findings
 from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.wording import listing
@@ -16,17 +24,19 @@ from banditlib.reporting.run import Run, reject_reasons
 SOME_REJECTS_SHARE = 0.01  # What `max_reject_share` allows by default.
 MANY_REJECTS_SHARE = 0.1
 _SUBJECTS_SHOWN = 10
-_DUPLICATE_REASONS = (DUPLICATE_ROW, DUPLICATE_MESSAGE)
+_DUPLICATE_REASONS = (DUPLICATE_ROW, DUPLICATE_MESSAGE, FURTHER_REWARD)
 
 
 def intake_findings(run: Run) -> list[Finding]:
     noticed = _noticed(run.progress)
+    for message in fixed_faults.MESSAGES.values():  # They have findings of their own.
+        noticed.pop(message, None)
     in_segments = noticed.pop(DOMINANT_REWARDS, Counter())
     if dominant := dominant_in_whole(list(in_segments.elements()), run.progress["logged_reward"].sum()):
         noticed[DOMINANT_REWARDS] = Counter(dominant)
     return [
         *_notices(noticed, int(run.progress["events"].sum())),
-        *_rejects(run, duplicates=noticed.get(DUPLICATES, Counter()).total()),
+        *_rejects(run, duplicates=sum(noticed.get(kind, Counter()).total() for kind in (DUPLICATES, COMBINED_REWARDS))),
     ]
 
 

@@ -12,11 +12,10 @@ from matplotlib.figure import Figure
 
 from banditlib.core.errors import BanditError
 from banditlib.reporting import plots
-from banditlib.reporting.run import Run
+from banditlib.reporting.answer import next_step
+from banditlib.reporting.cells import Section, Summary
+from banditlib.reporting.run import Run, snapshot_of
 from banditlib.reporting.sections import (
-    Section,
-    Summary,
-    conclusion,
     headline,
     messages,
     printable,
@@ -36,6 +35,8 @@ _STYLE = """<style>
 .banditlib table { border-collapse: collapse; font-variant-numeric: tabular-nums; color: inherit }
 .banditlib th, .banditlib td { padding: .2rem .7rem; border-bottom: 1px solid #ddd; text-align: right;
                                white-space: nowrap; background: #fff; color: inherit }
+.banditlib .answer { font-size: 1.1rem; font-weight: 600; overflow-wrap: anywhere }
+.banditlib .next-step { margin-top: 2rem; overflow-wrap: anywhere }
 .banditlib .name { text-align: left }
 .banditlib .warning { background: #fff6e0; border-left: 4px solid #e0a100; padding: .5rem .8rem;
                       overflow-wrap: anywhere }
@@ -57,27 +58,30 @@ _SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "banditlib"}
 
 
 def write_run_page(path: PathLike, run: Run, summary: Summary) -> None:
-    _write(path, _run_parts(summary, _figures(run, summary), everything=True))
+    _write(path, _run_parts(run, summary, _figures(run, summary), everything=True))
 
 
 def notebook_report(run: Run) -> str:
     """The tables that the terminal shows, and the plot of the policies' ranking."""
     summary = report(run)
     figures = [plots.ranking(summary)] if summary["evaluated"] else []
-    return _styled(_run_parts(summary, figures, everything=False))
+    return _styled(_run_parts(run, summary, figures, everything=False))
 
 
-def _run_parts(summary: Summary, figures: Iterable[Figure], everything: bool) -> list[str]:
+def _run_parts(run: Run, summary: Summary, figures: Iterable[Figure], everything: bool) -> list[str]:
     first_table, *other_tables = map(_table, sections(summary, everything))
+    ending = next_step(summary, snapshot_of(run).log_root, run.path)
     return [
+        *_paragraphs([summary["answer"]], "answer"),
         *_paragraphs([headline(summary)], "headline"),
         *_paragraphs(messages(summary, "severe"), "warning severe"),
         first_table,
-        *_paragraphs(conclusion(summary), "conclusion"),
         *_paragraphs(messages(summary, "warning"), "warning"),
         *_paragraphs(messages(summary, "info"), "warning info"),
         *map(_svg, figures),
         *other_tables,
+        *_paragraphs(ending[:1], "next-step"),
+        *(f"<pre>{_text(command)}</pre>" for command in ending[1:]),
     ]
 
 

@@ -17,8 +17,9 @@ from banditlib.core.settings import suggestion
 from banditlib.evaluation.comparison import Comparison
 from banditlib.evaluation.curves import curves
 from banditlib.evaluation.totals import rewards_are_clicks, totals
+from banditlib.reporting.cells import Summary, reward_name
 from banditlib.reporting.run import Run
-from banditlib.reporting.sections import Summary, printable, ranked, reward_name, shortlist
+from banditlib.reporting.sections import printable, ranked, shortlist
 
 __all__ = ["ctr_over_time", "hidden_features", "ranking", "sweep"]
 
@@ -57,12 +58,13 @@ def ctr_over_time(run: Run, policies: Sequence[str] | None = None, cumulative: b
     """The CTR ratio with its 95% band: of all events so far, or of each twentieth of the log on its own."""
     if run.metrics.empty:
         raise BanditError(f"{run.path} has evaluated no event yet")
-    whole = Comparison(totals(run.metrics), {})
+    minimise = run.settings.get("minimise", False)
+    whole = Comparison(totals(run.metrics), {}, minimise=minimise)
     labels = _labels_to_plot(policies, whole)
     metrics = run.metrics[run.metrics["policy"].isin(labels)]
     frame = curves(metrics, 60 if cumulative else 20, cumulative)
     name = "CTR" if rewards_are_clicks(whole.sums[labels[0]]) else "Reward"
-    quantity = _quantity(name, whole.log.value)
+    quantity = _quantity("Cost" if minimise else name, whole.log.value)
 
     span = "so far" if cumulative else "of each stretch"
     figure = _Figure(f"{quantity.name} {span}, with 95% bands", run.synthetic)
@@ -216,7 +218,7 @@ def _quantity(name: str, logged: float) -> _Quantity:
     """Ratios, unless the log's mean reward allows none."""
     if logged > 0:
         return _Quantity(("ctr_ratio", "low", "high"), f"{name[0].upper()}{name[1:]} ratio", 1.0)
-    return _Quantity(("ctr", "ctr_low", "ctr_high"), "CTR" if name == "CTR" else "Mean reward", logged)
+    return _Quantity(("ctr", "ctr_low", "ctr_high"), "CTR" if name == "CTR" else f"Mean {name.lower()}", logged)
 
 
 def _axes(figure: Figure) -> Axes:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from banditlib.core.encoding import Encoding, Feature
-from banditlib.core.traits import TRAITS, Traits
+from banditlib.core.traits import FIXED, TRAITS, Traits
 from banditlib.evaluation import findings
 from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.wording import listing
@@ -45,7 +45,7 @@ def ignored_features(run: Snapshot, traits: Mapping[str, Traits]) -> Iterator[Fi
     ignoring_items = []
     for label, own in traits.items():
         stored = policies[label]
-        if stored["type"] == _YARDSTICK:
+        if stored["type"] in (_YARDSTICK, FIXED):
             continue
         if not own.user_features and not (clustered and own.users):
             ignoring_users.append(stored["group"])

@@ -11,14 +11,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.errors import BanditError
+from banditlib.core.training import RECIPES
 from banditlib.core.traits import TRAITS
+from banditlib.reporting.frames import outcome_frame, slice_frame
 from banditlib.store.latest import latest_rows
 from banditlib.store.paths import PathLike, is_local
-from banditlib.store.schemas import LAYOUTS, REJECTS, STATE_KEYS
+from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS, REJECTS, STATE_KEYS
 from banditlib.store.snapshot import Snapshot, open_snapshot, open_table, reading
 
 MAX_FRAME_EVENTS = 20_000_000  # About 6 GB in pandas.
 _SYNTHETIC_PREFIX = "synthetic-clicks."
+_INTERNAL_SETTINGS = (LAYOUTS, TRAITS, RECIPES, MODELS, CAROUSEL)
 _BULKY = ("state", "shared_state", "encoding", "settings", "pairs")
 
 
@@ -58,6 +61,16 @@ class Run:
         return self._frame("metrics", ["policy", "segment", "period", "traffic"])
 
     @cached_property
+    def slices(self) -> pd.DataFrame:
+        """The report's estimates, with one row for each slice, policy and estimator."""
+        return slice_frame(self._report)
+
+    @cached_property
+    def outcomes(self) -> pd.DataFrame:
+        """The same for each further outcome."""
+        return outcome_frame(self._report)
+
+    @cached_property
     def user_state(self) -> pd.DataFrame:
         """The current row of each policy and user, with the user's `ctr` and `logged_ctr`."""
         return current_users(self)
@@ -95,12 +108,18 @@ class Run:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The configuration, with defaults spelt out and sweeps expanded under `policies`."""
-        return {key: value for key, value in self._snapshot.settings.items() if key not in (LAYOUTS, TRAITS)}
+        return {key: value for key, value in self._snapshot.settings.items() if key not in _INTERNAL_SETTINGS}
 
     @property
     def synthetic(self) -> bool:
         """Whether any of the events came from `banditlib generate`."""
         return bool(self.progress["name"].str.startswith(_SYNTHETIC_PREFIX).any())
+
+    @cached_property
+    def _report(self) -> dict[str, Any]:
+        from banditlib.reporting.summary import report  # It builds on this module.
+
+        return report(self)
 
     @property
     def _snapshot(self) -> Snapshot:
@@ -171,6 +190,17 @@ def reject_reasons(run: Run) -> Counter[str]:
                 reasons[entry["values"]] += entry["counts"]
         return reasons
     return Counter()
+
+
+def breakdown_rows(run: Run) -> pd.DataFrame | None:
+    """None for a run without slices, positions or further outcomes."""
+    snapshot = run._snapshot
+    if not snapshot.has("breakdowns"):
+        if snapshot.settings.get("slices") or CAROUSEL in snapshot.settings:
+            raise BanditError(f"{run.path} has lost its table breakdowns")
+        return None
+    rows = snapshot.read("breakdowns", snapshot.schema("breakdowns").names)
+    return _sorted_frame(rows, ["segment", "policy", "slice_column", "slice_value", "outcome"])
 
 
 def pair_sums(run: Run) -> dict[frozenset[str], list[float]]:

@@ -2,26 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
 
 from banditlib.evaluation.findings import TOO_CLOSE
-
-Summary = Mapping[str, Any]
+from banditlib.reporting import cells
+from banditlib.reporting.cells import Section, Summary, reward_name
+from banditlib.reporting.part_sections import part_sections
 
 _ESTIMATORS = {"ips": "IPS", "snips": "SNIPS", "dr": "DR", "rejection": "rejection"}
-_MISSING = "-"
-
-
-class Section(NamedTuple):
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    names: int = 1  # How many of the first columns hold names rather than numbers.
-
-
-def reward_name(summary: Summary) -> str:
-    return "CTR" if summary["rewards"] == "clicks" else "reward"
+_POLICIES_IN_PARTS = 4  # Of the terminal's tables of slices and outcomes.
 
 
 def ranked(summary: Summary) -> list[str]:
@@ -29,7 +18,8 @@ def ranked(summary: Summary) -> list[str]:
     if not summary["verdict"]["supported"]:
         return list(summary["policies"])
     values = {label: result["ctr"] for label, result in summary["policies"].items()}
-    return sorted(values, key=lambda label: (math.inf if values[label] is None else -values[label], label))
+    sign = 1 if summary.get("minimise") else -1
+    return sorted(values, key=lambda label: (math.inf if values[label] is None else sign * values[label], label))
 
 
 def shortlist(labels: Sequence[str], count: int = 8, each: int = 3) -> list[str]:
@@ -54,14 +44,8 @@ def headline(summary: Summary) -> str:
     events = f"{summary['events']:,} {kind}"
     if summary["evaluated"] != summary["events"]:
         events += f" ({summary['evaluated']:,} evaluated)"
-    logged = "CTR" if summary["rewards"] == "clicks" else "mean reward"
-    return f"{events}, {summary['rejected']:,} rejected, logged {logged} {_number(summary['logged_ctr'])}"
-
-
-def conclusion(summary: Summary) -> list[str]:
-    """The sentence that names the winner, if there is one."""
-    winner = summary["verdict"]["winner"]
-    return [] if winner is None else [f"Winner: {winner}, which leads every other policy of this run."]
+    logged = "CTR" if reward_name(summary) == "CTR" else f"mean {reward_name(summary)}"
+    return f"{events}, {summary['rejected']:,} rejected, logged {logged} {cells.number(summary['logged_ctr'])}"
 
 
 def messages(summary: Summary, *severities: str) -> list[str]:
@@ -71,11 +55,20 @@ def messages(summary: Summary, *severities: str) -> list[str]:
 def sections(summary: Summary, everything: bool) -> list[Section]:
     """Without `everything`, what adds nothing on a uniformly logged file is left out, and so are the users."""
     found = [_policies(summary), *_sweep(summary), _seeds(summary), *_differences(summary), _buckets(summary)]
+    if summary.get("answer"):  # A summary that an earlier release saved has no such parts.
+        found += part_sections(summary, _labels_in_parts(summary, everything))
     if summary["evaluated"] and (everything or _is_skewed(summary)):
         found += [_estimates(summary), _weights(summary)]
     if everything:
         found.append(_users(summary))
     return [section for section in found if section.rows]
+
+
+def _labels_in_parts(summary: Summary, everything: bool) -> list[str]:
+    """With the one that the answer is about, which in a sweep need not be among the first."""
+    labels = shortlist(ranked(summary)) if everything else shortlist(ranked(summary), _POLICIES_IN_PARTS)
+    best = summary["best"]
+    return [best["policy"], *labels[:-1]] if best and best["policy"] not in labels else labels
 
 
 def _is_skewed(summary: Summary) -> bool:
@@ -86,56 +79,12 @@ def _is_skewed(summary: Summary) -> bool:
     return has_robust_estimates or keeps_few
 
 
-def _number(value: float | None) -> str:
-    return _MISSING if value is None else f"{value:{_format_for(value)}}"
-
-
-def _format_for(scale: float) -> str:
-    return ".4f" if scale == 0 or 0.001 <= abs(scale) < 1e5 else ".2e"
-
-
-def _ratio(value: float | None) -> str:
-    if value is None:
-        return _MISSING
-    return f"{value:.2f}" if abs(value) < 1e4 else f"{value:.2g}"
-
-
-def _signed(value: float | None, style: str) -> str:
-    return _MISSING if value is None else f"{value:+{style}}"
-
-
-def _above_zero(low: float | None) -> str:
-    if low is None:
-        return _MISSING
-    return "yes" if low > 0 else "no"
-
-
-def _count(value: float) -> str:
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.2f}"
-
-
-def _interval(low: str, high: str) -> str:
-    return _MISSING if _MISSING in (low, high) else f"{low} to {high}"
-
-
-def _result_header(summary: Summary) -> list[str]:
-    return [reward_name(summary), f"{reward_name(summary)} ratio", "95% interval"]
-
-
-def _result(result: Summary) -> list[str]:
-    """Where there is no ratio, the interval is that of the mean reward."""
-    interval = _interval(_ratio(result["low"]), _ratio(result["high"]))
-    if result["ctr_ratio"] is None:
-        interval = _interval(_number(result.get("ctr_low")), _number(result.get("ctr_high")))
-    return [_number(result["ctr"]), _ratio(result["ctr_ratio"]), interval]
-
-
 def _replay_header(summary: Summary) -> list[str]:
-    return ["matched", "clicks" if summary["rewards"] == "clicks" else "total", *_result_header(summary)]
+    return ["matched", "clicks" if reward_name(summary) == "CTR" else "total", *cells.result_header(summary)]
 
 
 def _replay(result: Summary) -> list[str]:
-    return [_count(result["matched"]), _count(result["clicks"]), *_result(result)]
+    return [cells.count(result["matched"]), cells.count(result["clicks"]), *cells.result(result)]
 
 
 def _policies(summary: Summary) -> Section:
@@ -148,21 +97,30 @@ def _differences(summary: Summary) -> Iterator[Section]:
     if not summary["verdict"]["supported"]:
         return
     best, *others = shortlist(ranked(summary))
-    style = _format_for(summary["policies"][best]["ctr"] or 0)
+    style = cells.format_for(summary["policies"][best]["ctr"] or 0)
+    minimise = bool(summary.get("minimise"))
     rows = []
     for pair in summary["differences"]:
         if pair["policy"] == best and pair["other"] in others:
-            gap = _signed(pair["ctr_difference"], style)
-            interval = _interval(_signed(pair["low"], style), _signed(pair["high"], style))
-            rows.append([pair["other"], gap, interval, _above_zero(pair["low"])])
+            gap = cells.signed(pair["ctr_difference"], style)
+            interval = cells.interval(cells.signed(pair["low"], style), cells.signed(pair["high"], style))
+            rows.append([pair["other"], gap, interval, _is_clear(pair, minimise)])
     too_close = any(finding["code"] == TOO_CLOSE.code for finding in summary["findings"])
     title = f"No winner: {best} against the others" if too_close else f"Lead of {best}"
-    yield Section(title, ["over", f"in {reward_name(summary)}", "95% interval", "above zero"], rows)
+    yield Section(
+        title, ["over", f"in {reward_name(summary)}", "95% interval", "below zero" if minimise else "above zero"], rows
+    )
+
+
+def _is_clear(pair: Summary, minimise: bool) -> str:
+    if pair["low"] is None:
+        return cells.MISSING
+    return "yes" if (pair["high"] < 0 if minimise else pair["low"] > 0) else "no"
 
 
 def _seeds(summary: Summary) -> Section:
-    rows = [[name, str(result["seeds"]), *_result(result)] for name, result in summary["seeds"].items()]
-    return Section("Mean over seeds", ["policy", "seeds", *_result_header(summary)], rows)
+    rows = [[name, str(result["seeds"]), *cells.result(result)] for name, result in summary["seeds"].items()]
+    return Section("Mean over seeds", ["policy", "seeds", *cells.result_header(summary)], rows)
 
 
 def _sweep(summary: Summary) -> Iterator[Section]:
@@ -172,9 +130,9 @@ def _sweep(summary: Summary) -> Iterator[Section]:
     rows = []
     for group in sweep["groups"].values():
         judged = group["points"][group["chosen"]]["rest"]
-        rows.append([group["chosen"], str(len(group["points"])), *_result(judged)])
+        rows.append([group["chosen"], str(len(group["points"])), *cells.result(judged)])
     title = f"Chosen on the first {sweep['early_events']:,} events, judged on the other {sweep['rest_events']:,}"
-    yield Section(title, ["policy", "tried", *_result_header(summary)], rows)
+    yield Section(title, ["policy", "tried", *cells.result_header(summary)], rows)
 
 
 def _buckets(summary: Summary) -> Section:
@@ -188,11 +146,11 @@ def _buckets(summary: Summary) -> Section:
 
 def _estimates(summary: Summary) -> Section:
     rows = [
-        [label, _ESTIMATORS[name], *_result(result)]
+        [label, _ESTIMATORS[name], *cells.result(result)]
         for label in shortlist(ranked(summary))
         for name, result in summary["policies"][label]["estimates"].items()
     ]
-    return Section("Other estimators", ["policy", "estimator", *_result_header(summary)], rows, names=2)
+    return Section("Other estimators", ["policy", "estimator", *cells.result_header(summary)], rows, names=2)
 
 
 def _weights(summary: Summary) -> Section:
@@ -200,8 +158,8 @@ def _weights(summary: Summary) -> Section:
     for label in shortlist(ranked(summary)):
         result = summary["policies"][label]
         found = result["weights"]
-        size = _count(round(found["effective_sample_size"] or 0))
-        rows.append([label, _ratio(found["mean"]), _ratio(found["max"]), size, _count(result["kept"])])
+        size = cells.count(round(found["effective_sample_size"] or 0))
+        rows.append([label, cells.ratio(found["mean"]), cells.ratio(found["max"]), size, cells.count(result["kept"])])
     return Section("Importance weights", ["policy", "mean", "largest", "effective sample", "kept by rejection"], rows)
 
 
@@ -209,8 +167,8 @@ def _users(summary: Summary) -> Section:
     labels = shortlist(ranked(summary), 4)
     rows = []
     for user_id, user in summary["users"].items():
-        by_policy = [_number(user["policies"][label]["ctr"]) for label in labels]
-        rows.append([user_id, _count(user["events"]), _number(user["logged_ctr"]), *by_policy])
-    quantity = "CTR" if summary["rewards"] == "clicks" else "Reward"
-    title = f"{quantity} of the busiest users or user clusters"
+        by_policy = [cells.number(user["policies"][label]["ctr"]) for label in labels]
+        rows.append([user_id, cells.count(user["events"]), cells.number(user["logged_ctr"]), *by_policy])
+    quantity = reward_name(summary)
+    title = f"{quantity[0].upper()}{quantity[1:]} of the busiest users or user clusters"
     return Section(title, ["user", "events", "logged", *labels], rows)

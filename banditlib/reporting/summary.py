@@ -1,29 +1,37 @@
 """The report of a run as one JSON-safe object. docs/estimates.md describes every key."""
 
-import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from banditlib.core.errors import BanditError
-from banditlib.core.traits import Traits
+from banditlib.core.fixed_faults import flawed_in
+from banditlib.core.markers import Notice
+from banditlib.core.profile import position_name
+from banditlib.core.traits import FIXED, Traits
 from banditlib.evaluation import findings, sweeps
+from banditlib.evaluation.breakdowns import Breakdown, break_down
 from banditlib.evaluation.cautions import cautions
 from banditlib.evaluation.comparison import Comparison
-from banditlib.evaluation.estimates import ESTIMATORS, describe, weights
+from banditlib.evaluation.estimates import ESTIMATORS
 from banditlib.evaluation.findings import Finding
-from banditlib.evaluation.totals import Sums, rewards_are_clicks, totals, with_kept_weights
+from banditlib.evaluation.totals import rewards_are_clicks, totals, with_kept_weights
 from banditlib.evaluation.verdict import judge
+from banditlib.evaluation.wording import listing
 from banditlib.experiments import summary as experiments
+from banditlib.reporting.answer import answer
+from banditlib.reporting.best import best_policy, shortfalls, training
+from banditlib.reporting.figures import differences, part_figures, policy_figures, replayed, whole
+from banditlib.reporting.fixed import fixed_findings, judge_choices
 from banditlib.reporting.intake import intake_findings
 from banditlib.reporting.policy_traits import ignored_features, policy_traits
-from banditlib.reporting.run import Run, busiest_users, current_users, open_run, pair_sums, snapshot_of
+from banditlib.reporting.run import Run, breakdown_rows, busiest_users, current_users, open_run, pair_sums, snapshot_of
 from banditlib.store.paths import PathLike
+from banditlib.store.schemas import CAROUSEL
 
-_ALL_PAIRS_UP_TO = 20
 _USERS_SHOWN = 10
 
 
@@ -40,6 +48,7 @@ def report(run: PathLike | Run, *, html: PathLike | None = None, choose_share: f
         return _report_experiment(run, html)
     opened = run if isinstance(run, Run) else open_run(run)
     summary = dict(_json_safe(_summarise(opened, choose_share)))
+    summary = {"answer": answer(summary)} | summary
     if html is not None:
         from banditlib.reporting.page import write_run_page  # Only a page waits for matplotlib to load.
 
@@ -65,11 +74,18 @@ def _summarise(run: Run, choose_share: float) -> dict[str, Any]:
         "logged_ctr": None,
         "synthetic": run.synthetic,
         "rewards": "clicks",
+        "minimise": run.settings.get("minimise", False),
         "verdict": {"supported": False, "winner": None},
+        "best": None,
         "policies": dict.fromkeys(run.settings["policies"], _UNEVALUATED),
         "differences": [],
         "seeds": {},
         "sweep": None,
+        "slices": {},
+        "losses": [],
+        "positions": {},
+        "outcomes": {},
+        "training": None,
         "users": {},
     }
     traits = policy_traits(snapshot_of(run))
@@ -88,12 +104,16 @@ def _summarise(run: Run, choose_share: float) -> dict[str, Any]:
 
 def _evaluate(run: Run, traits: Mapping[str, Traits], choose_share: float) -> tuple[dict[str, Any], list[Finding]]:
     """The keys of the report that need evaluated events, and the findings on them."""
-    settings = run.settings
+    settings = snapshot_of(run).settings
+    minimise = settings.get("minimise", False)
     propensities = run.progress["min_propensity"]
-    metrics = with_kept_weights(run.metrics, np.maximum(propensities.to_numpy(), settings["rejection_floor"]))
+    kappa = np.maximum(propensities.to_numpy(), settings["rejection_floor"])
+    metrics = with_kept_weights(run.metrics, kappa)
     pairs = pair_sums(run)
     sums = totals(metrics)
-    comparison = Comparison({label: sums[label] for label in settings["policies"]}, pairs)
+    by_rows = Comparison({label: sums[label] for label in settings["policies"]}, pairs, minimise=minimise)
+    breakdown = _break_down(run, by_rows, kappa)
+    comparison = breakdown.whole
 
     groups = {label: variant["group"] for label, variant in settings["policies"].items()}
     verdict = judge(comparison, groups, propensities.min())
@@ -102,23 +122,45 @@ def _evaluate(run: Run, traits: Mapping[str, Traits], choose_share: float) -> tu
     points = sweeps.grid_points(settings["policies"])
     sweep = None
     if sweeps.is_sweep(points):
-        sweep = sweeps.choose_and_judge(metrics, pairs, points, choose_share)
+        sweep = sweeps.choose_and_judge(metrics, pairs, points, choose_share, minimise)
         if sweep is None:
             found.append(_UNSPLIT_SWEEP)
         elif not verdict.supported:
             for group in sweep["groups"].values():
                 group["chosen"] = None
 
+    best, losses = best_policy(verdict.leader, breakdown, points, sweep) if verdict.leader else (None, [])
+    if best:
+        found += shortfalls(best["policy"], losses, breakdown)
+
+    # Left to itself the engine computes DR only for skewed logs, and the sums are then the only sign of it.
+    robust = settings["doubly_robust"] or metrics["robust2"].any()
+    estimators = [name for name in ESTIMATORS if name != "replay" and (robust or name != "dr")]
+    policies = _policies(metrics, comparison, estimators, split=settings["learning_share"] < 1)
+    found += _add_choices(run, comparison, policies)
+    positions = _positions(settings)
+    found += _unknown_attention(positions)
+
     log = next(iter(sums.values()))
+    without_robust = [name for name in estimators if name != "dr"]  # The reward model knows only the reward.
     figures = {
         "evaluated": int(log["events"]),
         "logged_ctr": comparison.log.value,
         "rewards": "clicks" if rewards_are_clicks(log) else "numbers",
         "verdict": {"supported": verdict.supported, "winner": verdict.winner},
-        "policies": _policies(metrics, comparison, settings),
-        "differences": _differences(comparison),
+        "best": best,
+        "policies": policies,
+        "differences": differences(comparison),
         "seeds": {name: sweeps.point_result(point, comparison) for name, point in points.items() if point.labels[1:]},
         "sweep": sweep,
+        "slices": {
+            column: {value: part_figures(part, estimators) for value, part in by_value.items()}
+            for column, by_value in breakdown.slices.items()
+        },
+        "losses": [loss._asdict() for loss in losses],
+        "positions": positions,
+        "outcomes": {name: part_figures(part, without_robust) for name, part in breakdown.outcomes.items()},
+        "training": training(best["policy"] if best else None, settings, traits),
         "users": _users(run),
     }
     return figures, found
@@ -131,38 +173,54 @@ _UNSPLIT_SWEEP = findings.UNSPLIT_SWEEP.saying(
 _UNEVALUATED = {"matched": 0, "clicks": 0} | dict.fromkeys(("ctr", "ctr_ratio", "low", "high", "ctr_low", "ctr_high"))
 
 
-def _policies(metrics: pd.DataFrame, comparison: Comparison, settings: dict[str, Any]) -> dict[str, Any]:
-    # Left to itself the engine computes DR only for skewed logs, and the sums are then the only sign of it.
-    robust = settings["doubly_robust"] or metrics["robust2"].any()
-    estimators = [name for name in ESTIMATORS if name != "replay" and (robust or name != "dr")]
-    split = settings["learning_share"] < 1
+def _break_down(run: Run, by_rows: Comparison, kappa: np.ndarray) -> Breakdown:
+    rows = breakdown_rows(run)
+    if rows is None:
+        return Breakdown(by_rows, {}, {})
+    settings = snapshot_of(run).settings
+    position = settings.get(CAROUSEL, {}).get("column")
+    return break_down(with_kept_weights(rows, kappa), by_rows, settings["max_slice_values"], position)
+
+
+def _policies(metrics: pd.DataFrame, comparison: Comparison, estimators: Sequence[str], split: bool) -> dict[str, Any]:
     buckets = {traffic: totals(rows) for traffic, rows in metrics.groupby("traffic")} if split else {}
     policies = {}
     for label, sums in comparison.sums.items():
-        policies[label] = _replayed(sums) | {
-            "kept": int(sums["kept"]),
-            "estimates": {name: describe(sums, name) for name in estimators},
-            "weights": weights(sums),
-            "buckets": {
-                traffic: {"events": int(bucket[label]["events"])} | _replayed(bucket[label])
-                for traffic, bucket in sorted(buckets.items(), reverse=True)
-            },
+        policies[label] = policy_figures(sums, estimators)
+        policies[label]["buckets"] = {
+            traffic: {"events": int(bucket[label]["events"])} | replayed(bucket[label])
+            for traffic, bucket in sorted(buckets.items(), reverse=True)
         }
     return policies
 
 
-def _replayed(sums: Sums) -> dict[str, Any]:
-    return {"matched": int(sums["matched"]), "clicks": _whole(sums["clicks"])} | describe(sums)
+def _add_choices(run: Run, comparison: Comparison, policies: dict[str, Any]) -> list[Finding]:
+    """Give each fixed policy its key `choices`, and return the findings on those."""
+    fixed = [label for label, stored in run.settings["policies"].items() if stored["type"] == FIXED]
+    if not fixed:
+        return []
+    flawed = flawed_in(Notice(**notice) for notices in run.progress["notices"] for notice in notices)
+    events = int(run.progress["events"].sum())
+    choices = {}
+    for label in fixed:
+        own = [one for one in flawed if one.policy == label]
+        choices[label] = judge_choices(comparison.sums[label], own, events)
+        policies[label]["choices"] = choices[label]._asdict()
+    return list(fixed_findings(choices, flawed, events))
 
 
-def _differences(comparison: Comparison) -> list[dict[str, Any]]:
-    """Every pair, better policy first. Among many policies, only the best against each other."""
-    ranked = comparison.ranked()
-    limit = None if len(ranked) <= _ALL_PAIRS_UP_TO else len(ranked) - 1
-    return [
-        {"policy": one, "other": other} | comparison.difference(one, other)
-        for one, other in itertools.islice(itertools.combinations(ranked, 2), limit)
-    ]
+def _positions(settings: Mapping[str, Any]) -> dict[str, Any]:
+    stored = settings.get(CAROUSEL, {}).get("positions", [])
+    return {position_name(one["position"]): {key: one[key] for key in ("seen", "low", "high")} for one in stored}
+
+
+def _unknown_attention(positions: Mapping[str, Any]) -> Iterator[Finding]:
+    unknown = [name for name, own in positions.items() if own["seen"] is None]
+    if unknown:
+        yield findings.UNKNOWN_ATTENTION.saying(
+            f"The log cannot tell how much position {listing(unknown)} is seen: that takes items that earned rewards "
+            "both there and elsewhere. Learners may mistake its effect for its items' appeal."
+        )
 
 
 def _users(run: Run) -> dict[str, Any]:
@@ -173,14 +231,10 @@ def _users(run: Run) -> dict[str, Any]:
         user.update(events=row.events, logged_ctr=row.logged_ctr)
         user.setdefault("policies", {})[row.policy] = {
             "matched": row.matched,
-            "clicks": _whole(row.clicks),
+            "clicks": whole(row.clicks),
             "ctr": row.ctr,
         }
     return users
-
-
-def _whole(number: float) -> int | float:
-    return int(number) if float(number).is_integer() else number
 
 
 def _json_safe(value: Any) -> Any:

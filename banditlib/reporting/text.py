@@ -1,19 +1,30 @@
 """A report for the terminal."""
 
 from banditlib.experiments import summary as experiments
-from banditlib.reporting.sections import Section, Summary, conclusion, headline, messages, printable, sections
+from banditlib.reporting.answer import next_step
+from banditlib.reporting.cells import Section, Summary
+from banditlib.reporting.run import Run, snapshot_of
+from banditlib.reporting.sections import headline, messages, printable, sections
 
 
-def render(summary: Summary) -> str:
-    """What `report` returned, for a run or an experiment, as text."""
+def render(summary: Summary, run: Run | None = None) -> str:
+    """What `report` returned, for a run or an experiment, as text. Without the `run`, a command calls it RUN."""
     if "studies" in summary:
         return experiments.render(summary)
     severe = [f"Severe: {message}" for message in messages(summary, "severe")]
     tables = map(_table, sections(summary, everything=False))
     warnings = [f"Warning: {message}" for message in messages(summary, "warning")]
     notes = [f"Note: {message}" for message in messages(summary, "info")]
-    blocks = [[headline(summary)], severe, *tables, conclusion(summary), warnings + notes]
+    opening = [summary["answer"]] if "answer" in summary else []
+    step = next_step(summary, *_folders(run))
+    ending = [*step[:1], *(f"  {command}" for command in step[1:])]
+    blocks = [opening, [headline(summary)], severe, *tables, warnings + notes, ending]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks if lines)
+
+
+def _folders(run: Run | None) -> tuple[str, str]:
+    """Of the log and of the run."""
+    return ("RUN", "RUN") if run is None else (snapshot_of(run).log_root, run.path)
 
 
 def _table(section: Section) -> list[str]:

@@ -8,6 +8,7 @@ from banditlib.config import Config, Variant
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.settings import suggestion
+from banditlib.core.traits import FIXED
 from banditlib.engine.records import Records
 from banditlib.policies.base import Shape
 from banditlib.store.layouts import check_layout
@@ -32,7 +33,8 @@ class Description(NamedTuple):
     encoding: Encoding
 
     def check_layout(self, run: Snapshot) -> None:
-        check_layout(run.root, run.settings, self.variant.label, Records.of(self.variant.policy, self.shape))
+        records = Records.of(self.variant.policy, self.shape, self.variant.models_context)
+        check_layout(run.root, run.settings, self.variant.label, records)
 
 
 def describe(run: Snapshot, policy: str | None) -> Description:
@@ -70,10 +72,16 @@ def read_shared(run: Snapshot, label: str) -> bytes | None:
 
 def _variant(run: Snapshot, policy: str | None) -> Variant:
     stored = run.settings["policies"]
-    if policy is None and len(stored) > 1:
-        raise BanditError(f"{run.root} has several policies; name one of: {', '.join(stored)}")
-    label = next(iter(stored)) if policy is None else str(policy)
+    servable = [label for label, own in stored.items() if own["type"] != FIXED] or list(stored)
+    if policy is None and len(servable) > 1:
+        raise BanditError(f"{run.root} has several policies; name one of: {', '.join(servable)}")
+    label = servable[0] if policy is None else str(policy)
     if label not in stored:
         raise BanditError(f"{run.root} has no policy '{label}'; {suggestion(label, stored)}")
+    if stored[label]["type"] == FIXED:
+        raise BanditError(
+            f"{label} is a fixed policy, of which {run.root} holds only the figures; serve your own model"
+        )
     section = {key: value for key, value in stored[label].items() if key not in ("group", "swept")}
-    return Config(policies={label: section}).inheriting({label: section}).variants()[0]
+    config = Config(policies={label: section}, reward_model=run.settings.get("reward_model", "means"))
+    return config.inheriting({label: section}).variants()[0]

@@ -16,6 +16,7 @@ from banditlib.readers.table.values import as_id_lists, as_text
 from banditlib.serving.commits import BEFORE_ALL, Description, describe, read_records, read_shared
 from banditlib.serving.features import Features
 from banditlib.serving.scorer import Scorer
+from banditlib.serving.undertrained import warn_if_undertrained
 from banditlib.store.paths import PathLike
 from banditlib.store.snapshot import open_snapshot
 
@@ -49,6 +50,7 @@ def score_frame(run: PathLike, frame: "DataFrame", policy: str | None = None) ->
     items = read_records(snapshot, "item", scorer.label, BEFORE_ALL)
     scorer.check("item", next(iter(items.values()), None))
     commit = _Commit(description, read_shared(snapshot, scorer.label), items, int(time.time() * MICROSECONDS))
+    warn_if_undertrained(snapshot, description, scorer.shared(commit.shared), depth=2)
     scoring = Scoring(snapshot, scorer.label, commit, _name_users, _score)
     return rows.scored(scoring, scorer.features.names if needs_features else [])
 

@@ -30,18 +30,18 @@ def rank_candidates(
     scored: int,
     places: Any,
     ranked_scores: Any,
-) -> float:
+) -> tuple[float, float]:
     """Score the next part of a pool, of which `scored` candidates are done. `scores` has LANES places to spare.
 
     After the last part, fill `places` and `ranked_scores` with the top of the ranking, and return the chance of its
-    first item.
+    first item and the chance of exploring.
     """
     count = len(scores) - LANES
     part = _every_place(len(items))
     event = Event(context, time, key, True)
     epsilon = score(settings_rows[0], shared_rows[0], user_rows[0], items, part, event, scores[scored:])
     if scored + len(items) < count:
-        return 0.0
+        return 0.0, 0.0
 
     ranking = rank(scores, count, max(exploration, epsilon), key)
     first = choose(ranking, key, _CHOICE_DRAWS)
@@ -52,7 +52,7 @@ def rank_candidates(
         pool = _every_place(count)
         _shuffle(pool, key)  # So that equal scores come in a fair order.
         _fill_by_score(pool, scores, places, ranked_scores)
-    return chance_of(ranking, scores[first])
+    return chance_of(ranking, scores[first]), ranking.epsilon
 
 
 def score_pools(

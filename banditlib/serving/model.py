@@ -9,13 +9,16 @@ from datetime import UTC, datetime
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from banditlib.core.errors import BanditError, first_line
 from banditlib.core.events import ANONYMOUS, MICROSECONDS
 from banditlib.serving.arguments import distinct_candidates, id_text, is_whole
 from banditlib.serving.commits import BEFORE_ALL, Mark, describe, marks_from, read_records, read_shared
-from banditlib.serving.scorer import Scorer
+from banditlib.serving.scorer import Ranked, Scorer
+from banditlib.serving.slates import fill_slots
+from banditlib.serving.undertrained import warn_if_undertrained
 from banditlib.store.paths import PathLike
 from banditlib.store.snapshot import Snapshot, open_snapshot
 
@@ -34,6 +37,26 @@ class Decision(NamedTuple):
     record: dict[str, Any]  # One row of a log in the `table` format, ready for JSON.
 
 
+class Slate(NamedTuple):
+    """One entry in each list for each slot, from the first on."""
+
+    items: list[Any]  # As they were given.
+    scores: list[float]
+    probabilities: list[float]  # Of that item standing in that slot.
+    records: list[dict[str, Any]]  # As a decision's, with a `position` that counts from 1.
+
+
+class _Request(NamedTuple):
+    event_id: str
+    time: float  # In seconds.
+    key: int  # For its draws.
+    user_id: str
+    context: np.ndarray
+    logged_features: dict[str, Any]
+    given: list[Any]  # The distinct candidates.
+    item_ids: list[str]  # The same as text.
+
+
 class Model:
     """One policy of a run, as of one commit. Any number of threads may share it."""
 
@@ -50,6 +73,7 @@ class Model:
         self._refresh_locks: dict[int, threading.Lock] = {}  # By process: a fork may copy one while it is held.
         self._advance(run)
         self._compile()
+        warn_if_undertrained(run, self._description, self._shared, depth=3)
 
     def __repr__(self) -> str:
         return f"<Model {self._scorer.label} at segment {self.segment} of {self._path}>"
@@ -63,6 +87,26 @@ class Model:
         self, user: str | int | None, candidates: Iterable[str | int], k: int = 1, *, features: Any = None
     ) -> Decision:
         """Choose k different candidates for a user. Log the decision's `record`, with the reward once it is known."""
+        request = self._request(user, candidates, k, features)
+        ranked = self._ranked(request, k)
+        record = _record(request, request.event_id, ranked.places[0], ranked.chance)
+        return Decision([request.given[place] for place in ranked.places], ranked.scores, ranked.chance, record)
+
+    def slate(self, user: str | int | None, candidates: Iterable[str | int], k: int, *, features: Any = None) -> Slate:
+        """Fill the k slots of a page. Log all of its `records`, and read them with `table.position = "position"`."""
+        request = self._request(user, candidates, k, features)
+        ranked = self._ranked(request, 1)
+        scores = ranked.all_scores[: len(request.item_ids)]
+        if np.isnan(scores).any():
+            raise BanditError(f"a score of {self._scorer.label} is not a number; scale the features")
+        places, probabilities = fill_slots(scores, k, ranked.epsilon, request.key)
+        records = []
+        for position, (place, probability) in enumerate(zip(places, probabilities, strict=True), 1):
+            event_id = f"{request.event_id}-{position:0{len(str(k))}}"  # Of one length, so that a page stays together.
+            records.append(_record(request, event_id, place, probability) | {"position": position})
+        return Slate([request.given[place] for place in places], scores[places].tolist(), probabilities, records)
+
+    def _request(self, user: Any, candidates: Any, k: Any, features: Any) -> _Request:
         scorer = self._scorer
         given, item_ids = distinct_candidates(candidates, self._whole_ids)
         if (type(k) is not int and not is_whole(k)) or not 1 <= k <= len(item_ids):
@@ -74,26 +118,18 @@ class Model:
         context, logged_features = scorer.features.encode(features, user_id)
         user_id = user_id or (scorer.features.cluster(context) if is_clustered else ANONYMOUS)
 
-        with _state_lock:
-            shared, stored_user = self._shared, self._users.get(user_id)
-            stored_items = list(map(self._items.get, item_ids))
         # The id is not seeded: two services with one seed must not log events that count as each other's duplicates.
         noise = os.urandom(16)
-        now = time.time()
         key = self._seeded.getrandbits(_KEY_BITS) if self._seeded else int.from_bytes(noise) % 2**_KEY_BITS
-        state = shared, scorer.user(user_id, stored_user, shared), item_ids, stored_items
-        places, scores, probability = scorer.rank(*state, context, int(now * MICROSECONDS), key, self._exploration, k)
-        record = {
-            **logged_features,
-            "event_id": noise.hex(),
-            "timestamp": datetime.fromtimestamp(now, UTC).isoformat(timespec="microseconds"),
-            "user_id": user_id or None,
-            "item_id": item_ids[places[0]],
-            "candidates": item_ids,
-            "propensity": probability,
-            "reward": 0.0,
-        }
-        return Decision([given[place] for place in places], scores, probability, record)
+        return _Request(noise.hex(), time.time(), key, user_id, context, logged_features, given, item_ids)
+
+    def _ranked(self, request: _Request, k: int) -> Ranked:
+        scorer = self._scorer
+        with _state_lock:
+            shared, stored_user = self._shared, self._users.get(request.user_id)
+            stored_items = list(map(self._items.get, request.item_ids))
+        state = shared, scorer.user(request.user_id, stored_user, shared), request.item_ids, stored_items
+        return scorer.rank(*state, request.context, int(request.time * MICROSECONDS), request.key, self._exploration, k)
 
     def refresh(self) -> bool:
         """Move to the run's latest commit, and say whether there was a new one. After an error the model is intact."""
@@ -140,13 +176,26 @@ class Model:
         return True
 
 
+def _record(request: _Request, event_id: str, place: int, probability: float) -> dict[str, Any]:
+    return {
+        **request.logged_features,
+        "event_id": event_id,
+        "timestamp": datetime.fromtimestamp(request.time, UTC).isoformat(timespec="microseconds"),
+        "user_id": request.user_id or None,
+        "item_id": request.item_ids[place],
+        "candidates": request.item_ids,
+        "propensity": probability,
+        "reward": 0.0,
+    }
+
+
 def load_model(
     run: PathLike, policy: str | None = None, *, exploration: float = 0.05, seed: int | None = None
 ) -> Model:
     """Load a policy from the latest commit of a run, without a JVM. `policy` may be left out if the run has one.
 
     At least the share `exploration` of first items is drawn uniformly, so that the records can evaluate any policy.
-    A `seed` makes the draws of a sequence of calls repeatable.
+    A `seed` makes the draws of a sequence of calls repeatable. It warns of a policy that saw little of its log.
     """
     if isinstance(exploration, bool) or not isinstance(exploration, Real) or not 0 <= float(exploration) <= 1:
         raise BanditError(f"exploration must be a number from 0 to 1, not {exploration!r}")

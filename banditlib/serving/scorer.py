@@ -1,6 +1,7 @@
 """One policy's compiled scoring over stored records, which starts the users and items that have none."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,14 @@ from banditlib.serving.features import Features
 from banditlib.store.layouts import check_size
 
 _PART_BYTES = 2**23  # A large pool is scored in parts, since all its records together could take gigabytes.
+
+
+class Ranked(NamedTuple):
+    places: list[int]  # The top k, among the items.
+    scores: list[float]
+    chance: float  # Of the first.
+    epsilon: float
+    all_scores: np.ndarray  # By place, and then some spare lanes.
 
 
 class Scorer:
@@ -71,8 +80,7 @@ class Scorer:
         key: int,
         exploration: float,
         k: int,
-    ) -> tuple[list[int], list[float], float]:
-        """The top k places among the items, their scores, and the chance of the first."""
+    ) -> Ranked:
         places, scores = np.empty(k, np.int64), np.empty(k)
         all_scores = np.empty(len(item_ids) + LANES)
         model = self._origin.settings, shared, user
@@ -80,10 +88,12 @@ class Scorer:
             for first in range(0, len(item_ids), self._part_size):
                 part = slice(first, first + self._part_size)
                 items = self.items(item_ids[part], stored_items[part], shared)
-                chance = self._rank(*model, items, context, time, key, exploration, all_scores, first, places, scores)
+                chance, epsilon = self._rank(
+                    *model, items, context, time, key, exploration, all_scores, first, places, scores
+                )
         except FloatingPointError:
             raise BanditError(f"a score of {self.label} is not a number; scale the features") from None
-        return places.tolist(), scores.tolist(), chance
+        return Ranked(places.tolist(), scores.tolist(), chance, epsilon, all_scores)
 
     def score(
         self,

@@ -1,5 +1,7 @@
 """Conversions between NumPy, Arrow and bytes."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 
@@ -39,10 +41,15 @@ def pack(columns: dict[str, np.ndarray | pa.Array]) -> bytes:
     return to_bytes(pa.record_batch(lists))
 
 
-def unpack(data: bytes | pa.Buffer) -> dict[str, pa.Array]:
-    batch = _open(data).read_next_batch()
+def unpack(data: bytes | pa.Buffer, is_wanted: Callable[[str], bool] | None = None) -> dict[str, pa.Array]:
+    """The arrays that are not wanted stay compressed."""
+    reader = _open(data)
+    if is_wanted is not None:
+        wanted = [place for place, name in enumerate(reader.schema.names) if is_wanted(name)]
+        reader = reader if len(wanted) == len(reader.schema) else _open(data, wanted)
+    batch = reader.read_next_batch()
     return {name: column.values for name, column in zip(batch.schema.names, batch.columns, strict=True)}
 
 
-def _open(data: bytes | pa.Buffer) -> pa.RecordBatchReader:
-    return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False))
+def _open(data: bytes | pa.Buffer, fields: list[int] | None = None) -> pa.RecordBatchReader:
+    return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields))

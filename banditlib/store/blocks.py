@@ -1,16 +1,27 @@
 """Events as they are stored: thousands to a row, because Spark's cost is by the row."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from banditlib.core.events import Events
+from banditlib.core.events import Events, renumber
+from banditlib.core.extras import LINE
 from banditlib.store.arrays import pack, unpack
 
 _INDEXES = ("user", "pool", "shown", "pool_items")
 _IDS_AT_ONCE = 1_000_000
+
+ExtrasFilter = Callable[[str], bool]  # Says by its key whether one of the extras is to be read.
+
+
+def every_extra(key: str) -> bool:
+    return True
+
+
+def no_extra(key: str) -> bool:
+    return False
 
 
 class Block(NamedTuple):
@@ -22,8 +33,8 @@ class Block(NamedTuple):
     data: pa.Buffer
     context: pa.Buffer | None  # None where the user features are not needed.
 
-    def decode(self) -> Events:
-        return decode_block(self.data, self.context)
+    def decode(self, wanted: ExtrasFilter = no_extra) -> Events:
+        return decode_block(self.data, self.context, wanted)
 
 
 def blocks_of(rows: pa.RecordBatch) -> Iterator[Block]:
@@ -39,7 +50,7 @@ def user_ids_in(blocks: Iterable[bytes | pa.Buffer]) -> pa.Array:
     waiting: list[pa.Array] = []
     waiting_ids = 0
     for block in blocks:
-        waiting.append(unpack(block)["user_ids"])
+        waiting.append(unpack(block, "user_ids".__eq__)["user_ids"])
         waiting_ids += len(waiting[-1])
         if waiting_ids > max(len(distinct), _IDS_AT_ONCE):
             distinct = pa.chunked_array([distinct, *waiting]).unique()
@@ -64,11 +75,19 @@ def encode_block(events: Events) -> tuple[bytes, bytes]:
         columns["propensity"] = events.propensity
     if events.payoffs is not None:
         columns["payoffs"] = events.payoffs
+    for key, column in sorted(events.extras.items()):
+        columns |= {f"{part}/{key}": values for part, values in _parts_of_extra(key, column).items()}
     return pack(columns), pack({"context": events.context.reshape(-1)})
 
 
-def decode_block(block: bytes | pa.Buffer, context: bytes | pa.Buffer | None) -> Events:
-    columns = unpack(block)
+def decode_block(
+    block: bytes | pa.Buffer, context: bytes | pa.Buffer | None, wanted: ExtrasFilter = no_extra
+) -> Events:
+    columns = unpack(block, lambda name: "/" not in name or wanted(name.partition("/")[2]))
+    extras: dict[str, dict[str, pa.Array]] = {}
+    for name in [name for name in columns if "/" in name]:
+        part, _, key = name.partition("/")
+        extras.setdefault(key, {})[part] = columns.pop(name)
     ids = {name: columns.pop(name) for name in ("user_ids", "item_ids")}
     values = {name: column.to_numpy() for name, column in columns.items()}
     count = len(values["user"])
@@ -82,13 +101,37 @@ def decode_block(block: bytes | pa.Buffer, context: bytes | pa.Buffer | None) ->
         context=features.reshape(count, len(features) // count),
         pool_offsets=offsets,
         payoffs=values.get("payoffs"),
+        extras={key: _extra_of_parts(parts) for key, parts in extras.items()},
         **{name: values[name].astype(np.int32) for name in _INDEXES},
         **ids,
     )
 
 
+def _parts_of_extra(key: str, column: pa.Array) -> dict[str, np.ndarray | pa.Array]:
+    if pa.types.is_dictionary(column.type):
+        used, codes = renumber(column.indices.to_numpy().copy(), len(column.dictionary))
+        return {"codes": _narrow(codes), "texts": column.dictionary.take(used)}
+    if pa.types.is_list(column.type):
+        lengths = column.value_lengths().fill_null(0).to_numpy()
+        return {"lengths": _narrow(lengths), "entries": _narrow(column.flatten().to_numpy())}
+    if key == LINE:
+        return {"steps": np.diff(column.to_numpy(), prepend=0)}
+    return {"numbers": column}
+
+
+def _extra_of_parts(parts: Mapping[str, pa.Array]) -> pa.Array:
+    if "codes" in parts:
+        return pa.DictionaryArray.from_arrays(parts["codes"].to_numpy().astype(np.int32), parts["texts"], safe=False)
+    if "lengths" in parts:
+        offsets = np.append(0, parts["lengths"].to_numpy().cumsum(dtype=np.int64)).astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, parts["entries"].to_numpy().astype(np.int32))
+    if "steps" in parts:
+        return pa.array(parts["steps"].to_numpy().cumsum())
+    return parts["numbers"]
+
+
 def _narrow(counts: np.ndarray) -> np.ndarray:
-    return counts.astype(np.min_scalar_type(counts.max()))
+    return counts.astype(np.min_scalar_type(counts.max(initial=0)))
 
 
 def _uniform(offsets: np.ndarray, pool: np.ndarray) -> np.ndarray:

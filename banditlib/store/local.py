@@ -91,6 +91,13 @@ class LocalTables(Tables):
             rows = table.head(1, columns=["block"], filter=pc.field("segment") == segment)
         return bytes(rows["block"][0].as_py())
 
+    def first_blocks(self, segment: int) -> list[bytes]:
+        table = open_table(self.root, "events")
+        assert table is not None
+        with reading(self.root):
+            rows = table.to_table(["block"], (pc.field("segment") == segment) & (pc.field("start") == 0))
+        return list(rows["block"].to_pylist())
+
     def count(self, name: str, first_segment: int = COPIED, last_segment: int | None = None) -> int:
         table = open_table(self.root, name)
         if table is None:

@@ -13,6 +13,7 @@ EVENTS = pa.schema(
     {"segment": _COUNT, "start": _COUNT, "bucket": _COUNT, "events": _COUNT, "block": _BYTES, "context": _BYTES}
 )
 EVENT_KEYS = pa.schema({"segment": _COUNT, "block": _BYTES})
+POSITION_SUMS = pa.schema({"segment": _COUNT, "block": _BYTES})
 ITEMS = pa.schema({"segment": _COUNT, "item_id": _TEXT, "features": _VECTOR})
 REJECTS = pa.schema({"segment": _COUNT, "file": _TEXT, "line": _COUNT, "reason": _TEXT, "detail": _TEXT, "text": _TEXT})
 
@@ -81,6 +82,9 @@ STATE_KEYS = {"user_state": "user_id", "item_state": "item_id"}
 COPIED = -1
 # The key, among the `settings` of `progress`, of each policy's fingerprint.
 LAYOUTS = "layouts"
+# Likewise: of what each fixed policy's model chose on the first events, and of a carousel's column and its positions.
+MODELS = "models"
+CAROUSEL = "carousel"
 
 TABLE_PROPERTIES = {
     "delta.dataSkippingNumIndexedCols": "2",  # Files are skipped by no other columns.

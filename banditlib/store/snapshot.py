@@ -97,6 +97,9 @@ class Snapshot:
     def committed(self) -> pc.Expression:
         return pc.field("segment") <= self.last_segment
 
+    def has(self, name: str) -> bool:
+        return name in self._tables
+
     def schema(self, name: str) -> pa.Schema:
         return self._tables[name].schema
 
@@ -136,6 +139,8 @@ def open_snapshot(path: PathLike) -> Snapshot:
     progress, last_segment = _read_progress(root)
     for _ in range(_ATTEMPTS):
         tables = {name: open_table(root, name) for name in RUN_TABLES}
+        if (breakdowns := open_table(root, "breakdowns")) is not None:
+            tables["breakdowns"] = breakdowns
         # A compaction follows a commit and drops rows that the commit replaced. If no commit came, none was dropped.
         before = last_segment
         progress, last_segment = _read_progress(root)

@@ -56,6 +56,10 @@ class Tables(ABC):
         """One value of the column `block` of `events`, from a segment that has some."""
 
     @abstractmethod
+    def first_blocks(self, segment: int) -> list[bytes]:
+        """The values of the column `block` of `events` that hold a segment's first chunk."""
+
+    @abstractmethod
     def count(self, name: str, first_segment: int = COPIED, last_segment: int | None = None) -> int:
         """How many rows these segments have in a table, which may not exist."""
 

@@ -91,4 +91,4 @@ def test_the_command_needs_neither_java_nor_pyspark_and_says_which_engine_it_pic
     no_java = os.environ | {"PATH": "", "JAVA_HOME": ""}
     done = subprocess.run([*command, "--policy", "random"], env=no_java, capture_output=True, text=True, check=True)
     assert done.stderr.startswith("Using the embedded engine")
-    assert done.stdout.startswith("300 events, 0 rejected")
+    assert "\n300 events, 0 rejected" in done.stdout

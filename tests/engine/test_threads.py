@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+from banditlib.engine.loop import run_events
 from tests.policies.harness import LABEL, start, state_of, world
 
 
@@ -16,6 +17,6 @@ def test_workers_in_several_threads_share_one_loop_and_nothing_else():
 
     alone = learn(None)
     for run in runs:
-        assert run.learner(LABEL)._run_events is alone.learner(LABEL)._run_events
+        assert run.learner(LABEL)._compiled(run_events) is alone.learner(LABEL)._compiled(run_events)
         assert state_of(run) == state_of(alone)
         assert run.metrics.equals(alone.metrics)

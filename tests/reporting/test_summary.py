@@ -52,7 +52,7 @@ def test_command_prints_json_or_tables(swept, summary, capsys):
     assert json.loads(capsys.readouterr().out) == summary
     assert main(["report", str(swept)]) == 0
     text = capsys.readouterr().out
-    assert text.startswith("200,000 synthetic events, 0 rejected")
+    assert text.startswith(summary["answer"] + "\n\n200,000 synthetic events, 0 rejected")
     assert all(part in text for part in (POLICY, "deployment", "SNIPS", "Mean over seeds", "Chosen on the first"))
     assert main(["report", str(swept), "--choose-share", "1"]) == 1
     assert "between 0 and 1" in capsys.readouterr().err

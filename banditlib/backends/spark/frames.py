@@ -15,7 +15,7 @@ from pyspark.sql import functions as sql
 from pyspark.sql.types import ArrayType, StructField, StructType
 
 from banditlib.backends.reading import FRAME
-from banditlib.readers.table.columns import FEATURE, Raw, Wanted
+from banditlib.readers.table.columns import FEATURE, Raw, Wanted, names_a_frame
 from banditlib.readers.table.nested import locate_paths
 from banditlib.store.listing import Source
 
@@ -72,8 +72,7 @@ def number_rows(frame: DataFrame, wanted: Wanted, source: Source | None = None) 
     # The rows are read several times, and a query need not give the same ones twice.
     rows = rows.toDF("file", "offset", "id", *used).localCheckpoint(False, StorageLevel.DISK_ONLY)
 
-    # Stored logs have named their frames without the event ids.
-    naming = {name: key for name, key in zip(used, paths, strict=True) if key != "event_id"}
+    naming = {name: key for name, key in zip(used, paths, strict=True) if names_a_frame(key)}
     row_hash = sql.lit(0) if source else _row_hash(rows, naming)
     by_stretch = rows.groupBy("file", "offset", sql.shiftright("id", _ROW_BITS))
     found = by_stretch.agg(sql.min("id"), sql.count("*"), sql.sum(row_hash)).collect()

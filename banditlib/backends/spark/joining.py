@@ -7,13 +7,15 @@ after the micro-batch, so no state is rewritten. Spark's own stream join would d
 from pyspark.sql import Column, DataFrame, Window, WindowSpec
 from pyspark.sql import functions as sql
 
-from banditlib.backends.live import Clock
+from banditlib.backends.live import Clock, Earning
 from banditlib.core.markers import DUPLICATE_MESSAGE
 
 LATE_IMPRESSION = "the impression came too late"
 LATE_REWARD = "the reward came after its impression's waiting time"
 ORPHAN = "the reward has no impression within the waiting time"
 UNPLACED = "the reward names none of the items that were shown under its event id"
+
+_FIRST_REWARD = Earning()
 
 
 def passes(clock: Clock, waits: int) -> Column:
@@ -33,14 +35,20 @@ def _is_released(clock: Clock) -> Column:
     return passes(clock, 0) & sql.col("features").isNotNull()
 
 
-def remembered(stored: DataFrame, clock: Clock, joined: bool, new: DataFrame | None) -> DataFrame:
+def remembered(
+    stored: DataFrame, clock: Clock, joined: bool, new: DataFrame | None, earning: Earning = _FIRST_REWARD
+) -> DataFrame:
     """The stored messages that can still matter. Given the `new` ones, only those of events that stir in this batch.
 
     Three waits of traffic can be a hundred batches, which would otherwise all be shuffled and sorted.
     """
     recent = stored.where(sql.col("time") > sql.timestamp_micros(sql.lit(clock.forgotten))).drop("segment")
     due = passes(clock, 1) if joined else _is_released(clock)
-    waiting = recent.where(~due).drop("candidates", "features")  # Only an impression that falls due needs its bulk.
+    waiting = recent.where(~due).drop("candidates")  # Only an impression that falls due needs its bulk.
+    if joined and earning.outcome_places:
+        waiting = waiting.withColumn("features", sql.when(sql.col("is_reward"), sql.col("features")))
+    else:
+        waiting = waiting.drop("features")
     if new is not None:
         ids = new.select("event_id")
         ids = ids.union(recent.where(stirs(clock)).select("event_id")) if joined else ids
@@ -49,7 +57,14 @@ def remembered(stored: DataFrame, clock: Clock, joined: bool, new: DataFrame | N
     return recent.where(due).unionByName(waiting, allowMissingColumns=True)
 
 
-def decide(new: DataFrame, earlier: DataFrame | None, clock: Clock, joined: bool, in_order: bool = False) -> DataFrame:
+def decide(
+    new: DataFrame,
+    earlier: DataFrame | None,
+    clock: Clock,
+    joined: bool,
+    in_order: bool = False,
+    earning: Earning = _FIRST_REWARD,
+) -> DataFrame:
     """The messages with `reason` (to reject it now), `keep` (store it) and `due` (learn it now, with `reward`).
 
     A duplicate that differs from the message that was kept also has `conflicts`.
@@ -59,18 +74,24 @@ def decide(new: DataFrame, earlier: DataFrame | None, clock: Clock, joined: bool
     if earlier is not None:
         messages = messages.unionByName(earlier.withColumn("is_new", sql.lit(False)))
     messages = messages.withColumn("content", sql.xxhash64(*(name for name in new.columns if name != "file")))
-    return _decide_two_streams(messages, clock) if joined else _decide_one_stream(messages, clock, in_order)
+    return _decide_two_streams(messages, clock, earning) if joined else _decide_one_stream(messages, clock, in_order)
 
 
-def _same_event() -> WindowSpec:
+def _same_event(*further: Column) -> WindowSpec:
     """Messages without an id are spread out by their content."""
-    return Window.partitionBy("event_id", "slot", sql.when(sql.col("event_id").isNull(), sql.col("content")))
+    return Window.partitionBy("event_id", "slot", sql.when(sql.col("event_id").isNull(), sql.col("content")), *further)
 
 
-def _with_first(messages: DataFrame) -> DataFrame:
-    """Of an event's impressions, and of its rewards, `first` is a stored one, or the earliest, or the best rewarded."""
+def _with_first(messages: DataFrame, earning: Earning = _FIRST_REWARD) -> DataFrame:
+    """Of an event's impressions, and of its rewards, `first` is a stored one, or the earliest, or the best rewarded.
+
+    Where rewards are combined, each that differs from the others in its time or its values is a first.
+    """
     is_reward = sql.col("is_reward")
-    by_arrival = _same_event().orderBy(is_reward, "is_new", "time", sql.desc("reward"), "file", "line", "content")
+    version = sql.when(is_reward, sql.struct("time", "reward", *_outcomes(earning)))
+    by_arrival = (_same_event(version) if earning.rule else _same_event()).orderBy(
+        is_reward, "is_new", "time", sql.desc("reward"), "file", "line", "content"
+    )
     first_of_its_kind = sql.coalesce(sql.lag(is_reward).over(by_arrival) != is_reward, sql.lit(True))
     first = sql.col("event_id").isNull() | first_of_its_kind
     # A reward may be timed by its arrival.
@@ -103,12 +124,12 @@ def _with_slots(messages: DataFrame, late: Column) -> DataFrame:
     return messages.withColumns({"is_page": is_page, "slot": sql.coalesce(only_item, sql.col("item_id"))})
 
 
-def _decide_two_streams(messages: DataFrame, clock: Clock) -> DataFrame:
+def _decide_two_streams(messages: DataFrame, clock: Clock, earning: Earning) -> DataFrame:
     time = sql.unix_micros("time")
     is_new = sql.col("is_new")
     is_reward = sql.col("is_reward")
     late = is_new & ~is_reward & (time + clock.wait <= clock.before)
-    messages = _with_first(_with_slots(messages, late))
+    messages = _with_first(_with_slots(messages, late), earning)
     first = sql.col("first")
     same_event = _same_event()
     messages = messages.withColumn("shown_at", sql.max(sql.when(first & ~is_reward & ~late, time)).over(same_event))
@@ -124,11 +145,40 @@ def _decide_two_streams(messages: DataFrame, clock: Clock) -> DataFrame:
     )
     messages = messages.withColumn("reason", reason)
     accepted = sql.col("reason").isNull()
-    earned = sql.max(sql.when(is_reward & accepted & fits, sql.col("reward"))).over(same_event)
-    return messages.withColumns(
+    counts = is_reward & accepted & fits
+    earned = _earned(sql.col("reward"), counts, earning.rule)
+    return _with_outcomes(messages, counts, earning).withColumns(
         {
             "keep": is_new & accepted,
             "due": ~is_reward & accepted & passes(clock, 1),
-            "reward": sql.when(is_reward, sql.col("reward")).otherwise(sql.coalesce(earned, sql.lit(0.0))),
+            "reward": sql.when(is_reward, sql.col("reward")).otherwise(earned),
         }
     )
+
+
+def _earned(value: Column, counts: Column, rule: str | None) -> Column:
+    """What the rewards that count make of this value, on every message of their event."""
+    counted = sql.when(counts, value)
+    if rule in (None, "max"):
+        return sql.coalesce(sql.max(counted).over(_same_event()), sql.lit(0.0))
+    in_order = _same_event().orderBy("time", "file", "line", "reward")  # This also fixes the rounding of a sum.
+    whole_event = in_order.rowsBetween(Window.unboundedPreceding, Window.unboundedFollowing)
+    combined = {"first": sql.first(counted, True), "last": sql.last(counted, True), "sum": sql.sum(counted)}[rule]
+    return sql.coalesce(combined.over(whole_event), sql.lit(0.0))
+
+
+def _outcomes(earning: Earning) -> list[Column]:
+    values = [sql.get("features", place).cast("double") for place in earning.outcome_places]
+    return [sql.coalesce(value, sql.lit(0.0)) for value in values]
+
+
+def _with_outcomes(messages: DataFrame, counts: Column, earning: Earning) -> DataFrame:
+    """Each impression's `features`, with the outcomes of its rewards in their places."""
+    if not earning.outcome_places:
+        return messages
+    earned = [_earned(value, counts, earning.rule).cast("string") for value in _outcomes(earning)]
+    messages = messages.withColumn("earned", sql.array(*earned))
+    first, stop = earning.outcome_places[0], earning.outcome_places[-1] + 1
+    features = sql.col("features")
+    filled = sql.concat(sql.slice(features, 1, first), "earned", sql.slice(features, stop + 1, sql.size(features)))
+    return messages.withColumn("features", sql.when(sql.col("is_reward"), features).otherwise(filled)).drop("earned")

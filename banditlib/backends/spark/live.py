@@ -71,7 +71,7 @@ class _Parsed(ParsedBatch):
             self._rows = self._rows.withColumn("reason", reason)
         new = self._rows.where(is_message).select(*PARSED.names)
         earlier = self._earlier(new, join) if join.any_stored else None
-        with computed_once(decide(new, earlier, join.clock, join.two_streams, join.in_order)) as decided:
+        with computed_once(decide(new, earlier, join.clock, join.two_streams, join.in_order, join.earning)) as decided:
 
             def outputs(launcher: Launcher) -> DataFrame:
                 events = launcher.over_frame(self._settled(decided), join.task)
@@ -89,7 +89,9 @@ class _Parsed(ParsedBatch):
         stirring = join.new_messages
         if join.two_streams:
             stirring += stored.where(stirs(join.clock)).count()
-        return remembered(stored, join.clock, join.two_streams, new if stirring <= _BROADCAST_IDS else None)
+        return remembered(
+            stored, join.clock, join.two_streams, new if stirring <= _BROADCAST_IDS else None, join.earning
+        )
 
     def _settled(self, decided: DataFrame) -> DataFrame:
         """The impressions that are due and all rejects, in one partition and in an order that no retry can change."""

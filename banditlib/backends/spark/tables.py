@@ -48,6 +48,10 @@ class SparkTables(Tables):
         (row,) = rows.select("block").take(1)
         return bytes(row.block)
 
+    def first_blocks(self, segment: int) -> list[bytes]:
+        rows = read_frame(self._spark, self, "events").where((sql.col("segment") == segment) & (sql.col("start") == 0))
+        return [bytes(row.block) for row in rows.select("block").collect()]
+
     def count(self, name: str, first_segment: int = COPIED, last_segment: int | None = None) -> int:
         if not self.exists(name):
             return 0

@@ -12,15 +12,26 @@ from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.markers import NEW_FEATURES, PLAIN_VERSION, TABLE_VERSION, Notice, SegmentMarker, StoredFile
+from banditlib.core.markers import (
+    NEW_FEATURES,
+    PLAIN_VERSION,
+    QUESTIONS_VERSION,
+    TABLE_VERSION,
+    Notice,
+    SegmentMarker,
+    StoredFile,
+)
+from banditlib.core.profile import PROFILE
 from banditlib.core.settings import first_difference
 from banditlib.jobs.ingestion.event_keys import StoredKeys
+from banditlib.jobs.ingestion.profiler import Profiler
 from banditlib.jobs.ingestion.summary import Summary
 from banditlib.jobs.learning.start import starting_run
 from banditlib.readers.records import CHANGED_FEATURES
 from banditlib.readers.table.ids import FLOAT_IDS
+from banditlib.readers.table.settings import TableSettings, with_later_defaults
 from banditlib.store.log import LOG_TABLES, check_rejects, check_whole, read_items
-from banditlib.store.schemas import EVENT_KEYS, ITEMS
+from banditlib.store.schemas import EVENT_KEYS, ITEMS, POSITION_SUMS
 from banditlib.store.tables import NewRows, Tables
 
 MAX_ITEMS = 1_000_000
@@ -57,6 +68,13 @@ class LogWriter:
         for name in [*LOG_TABLES, "event_keys"]:
             tables.discard_from(name, len(self.segments))
 
+        table = TableSettings.model_construct(**settings.get("table", {}))
+        self._table_version = QUESTIONS_VERSION if table.needs_version_3 else TABLE_VERSION
+        if table.position:
+            tables.check_ours("position_sums", POSITION_SUMS)
+            tables.discard_from("position_sums", len(self.segments))
+        self.profiler = Profiler(tables, self.segments)
+
     def mark(
         self,
         summary: Summary,
@@ -71,15 +89,18 @@ class LogWriter:
         _notice_changes(summary, sorted(changed))
         new_items = self._add_items(summary, changed)
         is_first = summary.segment == 0
+        settings = dict(self._settings) if is_first else {}
+        if profile := self.profiler.add(summary.segment, summary.tallied).model_dump(exclude_defaults=True):
+            settings[PROFILE] = profile
         return SegmentMarker(
             **dict(summary.facts()),
             segment=summary.segment,
-            format_version=PLAIN_VERSION if encoding.dialect and stream is None else TABLE_VERSION,
+            format_version=PLAIN_VERSION if encoding.dialect and stream is None else self._table_version,
             name=name,
             files=list(files),
             items=new_items,
             encoding=encoding if is_first else None,
-            settings=self._settings if is_first else None,
+            settings=settings or None,
             stream=stream,
         )
 
@@ -97,6 +118,8 @@ class LogWriter:
             rows["event_keys"] = outcome.rows("event_keys").before(stop)
         if self._new_items:
             rows["items"] = pa.Table.from_pylist(self._new_items, ITEMS)
+        if len(position_sums := self.profiler.take_unsaved()):
+            rows["position_sums"] = position_sums
         if any(marker.rejected for marker in markers):
             rows["rejects"] = outcome.rows("rejects").before(stop)
         self.tables.commit_segments(rows, markers)
@@ -128,9 +151,12 @@ class LogWriter:
     def _resume(self) -> None:
         first = self.segments[0]
         stored = dict(first.settings or {})
-        if stored.get("table", {}).get("decimal") is None:  # A later file may be the first that needs it.
-            stored["table"] = {key: value for key, value in stored.get("table", {}).items() if key != "decimal"}
-        difference = first_difference(stored, self._settings)
+        stored["table"] = with_later_defaults(stored.get("table", {}))
+        if stored["table"].get("decimal") is None:  # A later file may be the first that needs it.
+            stored["table"].pop("decimal", None)
+        difference = first_difference(
+            stored, self._settings | {"table": with_later_defaults(self._settings.get("table", {}))}
+        )
         if difference:
             raise BanditError(f"{self.tables.root} was ingested with {difference}; use the same or another --out")
         check_whole(self.tables, self.segments)

@@ -10,15 +10,20 @@ import pyarrow.compute as pc
 
 from banditlib.core.errors import BanditError
 from banditlib.core.events import BUCKETS, Events, Items
-from banditlib.core.markers import DUPLICATE_ROW, Notice
+from banditlib.core.extras import KEPT, POSITION, names_after
+from banditlib.core.markers import Notice
+from banditlib.core.profile import MAX_TRACKED_VALUES
 from banditlib.core.tasks import Output, Rows, TaskResult
+from banditlib.evaluation.attention import Cells
 from banditlib.readers.checksum import events_checksum
 from banditlib.readers.records import Duplicates, Parsed, Reject, RewardSizes
+from banditlib.readers.table.kept import commonest_slices
 from banditlib.store.blocks import encode_block
 from banditlib.store.schemas import EVENTS, REJECTS
 
 CHUNK_EVENTS = 2**19
 _CHUNK_VALUES = 2**23  # Wide features or many distinct pools end a chunk sooner.
+_COUNTED_VALUES = 4 * MAX_TRACKED_VALUES  # Of each kept column of a chunk.
 _REJECTS_PER_BATCH = 10_000
 _HOPELESS_REJECTS = 100_000
 
@@ -42,6 +47,15 @@ class Chunk(SegmentResult):
 
 
 @dataclass(frozen=True)
+class Tallied(SegmentResult):
+    """What a chunk's extras add to the log's profile."""
+
+    start: int
+    values: dict[str, Counter[str]]  # By kept column.
+    cells: Cells | None
+
+
+@dataclass(frozen=True)
 class FoundItems(SegmentResult):
     after_events: int  # An item keeps the features that it is first found with.
     items: Items
@@ -60,6 +74,7 @@ class SizedRewards(SegmentResult):
 @dataclass(frozen=True)
 class DuplicateTally(SegmentResult):
     file: str
+    reason: str
     count: int
 
 
@@ -105,7 +120,7 @@ def _packed(segment: int, parsed: Iterable[Parsed], gives_up: bool) -> Iterator[
             yield SizedRewards(segment, record)
         elif isinstance(record, Duplicates):
             yield Rows("rejects", segment, _duplicate_rejects(segment, record))
-            yield DuplicateTally(segment, record.file, len(record.lines))
+            yield DuplicateTally(segment, record.file, record.reason, len(record.lines))
         else:
             yield from rejects.add(record)
             if gives_up and not chunks.accepted and rejects.count >= _HOPELESS_REJECTS:
@@ -148,6 +163,15 @@ class _Chunks:
             max_propensity=float(events.propensity.max()),
             checksum=events_checksum(events),
         )
+        if events.extras:
+            yield _tallied(self._segment, events)
+
+
+def _tallied(segment: int, events: Events) -> Tallied:
+    kept = names_after(KEPT, events.extras)
+    values = {name: commonest_slices(events.extras[KEPT + name], _COUNTED_VALUES) for name in kept}
+    cells = Cells.of(events) if POSITION in events.extras else None
+    return Tallied(segment, int(events.position[0]), values, cells)
 
 
 def _blocks(segment: int, chunk: Events) -> pa.RecordBatch:
@@ -164,7 +188,7 @@ def _duplicate_rejects(segment: int, duplicates: Duplicates) -> pa.RecordBatch:
     count = len(duplicates.lines)
     place = [pa.repeat(segment, count), pa.repeat(duplicates.file, count), duplicates.lines]
     detail = pc.utf8_slice_codeunits(duplicates.event_ids, 0, 100)
-    return pa.record_batch([*place, pa.repeat(DUPLICATE_ROW, count), detail, duplicates.texts], schema=REJECTS)
+    return pa.record_batch([*place, pa.repeat(duplicates.reason, count), detail, duplicates.texts], schema=REJECTS)
 
 
 class _Rejects:

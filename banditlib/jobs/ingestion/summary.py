@@ -10,7 +10,7 @@ import numpy as np
 
 from banditlib.backends.outcome import Outcome
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import DUPLICATES, Facts, Notice
+from banditlib.core.markers import COMBINED_REWARDS, DUPLICATES, FURTHER_REWARD, Facts, Notice
 from banditlib.jobs.ingestion.parts import (
     Chunk,
     DuplicateTally,
@@ -20,6 +20,7 @@ from banditlib.jobs.ingestion.parts import (
     RejectTally,
     SegmentResult,
     SizedRewards,
+    Tallied,
 )
 from banditlib.readers.checksum import MODULUS
 from banditlib.readers.table.rewards import dominant_rewards
@@ -35,6 +36,7 @@ class Summary:
         self.label = label
         own = Outcome([result for result in outcome.results(SegmentResult) if result.segment == segment])
         self.chunks = own.results(Chunk)
+        self.tallied = sorted(own.results(Tallied), key=lambda chunk: chunk.start)
         self._tallies = own.results(RejectTally)
         self._refusals = own.results(Refusal)
         self.events = sum(chunk.events for chunk in self.chunks)
@@ -51,7 +53,8 @@ class Summary:
         for noticed in own.results(Noticed):
             self.notice(noticed.notice)
         for tally in own.results(DuplicateTally):
-            self.notice(Notice(DUPLICATES, tally.file.rpartition("/")[2], tally.count))
+            message = COMBINED_REWARDS if tally.reason == FURTHER_REWARD else DUPLICATES
+            self.notice(Notice(message, tally.file.rpartition("/")[2], tally.count))
         for notice in dominant_rewards([sized.sizes for sized in own.results(SizedRewards)]):
             self.notice(notice)
 

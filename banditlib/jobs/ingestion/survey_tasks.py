@@ -13,6 +13,7 @@ from banditlib.core.tasks import Output, Parcel, TaskResult
 from banditlib.jobs.ingestion.event_keys import stored_keys
 from banditlib.readers.checksum import MODULUS
 from banditlib.readers.table.columns import Raw
+from banditlib.readers.table.combining import combine_repeats, combining_keys
 from banditlib.readers.table.duplicates import STORED, Origin, Repeats, find_repeats, row_keys
 from banditlib.readers.table.files import Read
 from banditlib.readers.table.mending import mended
@@ -60,7 +61,7 @@ def survey_rows(
     dealer = _Dealer(groups)
     for name, rows in surveyed_rows(mended(observed(), settings, spelling), settings, found.survey):
         if groups:
-            keys = row_keys(rows)
+            keys = combining_keys(rows) if settings.combining else row_keys(rows)
             found.key_sums[name] += int(keys["key"].to_numpy().sum()) % MODULUS
             yield from dealer.add(Origin(source, name), keys)
     yield from dealer.flush()
@@ -74,11 +75,12 @@ def deal_stored_keys(span: StoredSpan, groups: int, read: Read) -> Iterator[Outp
     yield from dealer.flush()
 
 
-def find_group_repeats(group: int, parcels: list[bytes]) -> Iterator[Output]:
+def find_group_repeats(combining: str | None, group: int, parcels: list[bytes]) -> Iterator[Output]:
     if parcels:
         tables = [from_bytes(parcel) for parcel in parcels]
         origins = [Origin(*json.loads(table.schema.metadata[b"origin"])) for table in tables]
-        yield FoundRepeats(find_repeats(list(zip(origins, tables, strict=True))))
+        parts = list(zip(origins, tables, strict=True))
+        yield FoundRepeats(combine_repeats(parts, combining) if combining else find_repeats(parts))
 
 
 class _Dealer:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from banditlib.backends.base import Backend
 from banditlib.backends.reading import Regroup, RowReading
 from banditlib.core.events import DAY, MICROSECONDS
-from banditlib.core.markers import Notice
+from banditlib.core.markers import FURTHER_REWARD, Notice
 from banditlib.jobs.ingestion import survey_tasks as tasks
 from banditlib.jobs.ingestion.event_keys import keys_reading
 from banditlib.jobs.ingestion.log import LogWriter
@@ -19,15 +19,18 @@ from banditlib.jobs.ingestion.summary import as_microseconds
 from banditlib.jobs.ingestion.table_sources import is_brief
 from banditlib.readers.checksum import MODULUS
 from banditlib.readers.table.columns import log_columns
+from banditlib.readers.table.combining import AFTER_STORED
 from banditlib.readers.table.dates import is_compact
 from banditlib.readers.table.duplicates import (
     CONFLICTING_DUPLICATES,
     COPIED_FILE,
     IDENTICAL_ROWS,
+    Combined,
     DuplicateLines,
     Origin,
     Repeats,
     are_suspicious,
+    line_bits,
     origin_order,
     without_duplicates,
 )
@@ -44,6 +47,7 @@ SOME_WITHOUT_IDS = "some rows have no event id, so their duplicates could not be
 ROUND_TIMES = "all times are multiples of 10,000 seconds, so a spreadsheet may have rounded them and lost their order"
 
 _SHARED_IDS_SHARE = 0.1
+_LATEST_REWARD = 7 * DAY  # When rewards are combined, rows are compared with the stored events of this long before.
 _GROUP_BYTES = 2**23
 _GROUP_KEYS = 2**20
 _MAX_GROUPS = 2**16
@@ -60,18 +64,27 @@ class Study:
     repeats: dict[str, Repeats] = field(default_factory=lambda: defaultdict(Repeats))  # By file.
     copies: dict[str, str] = field(default_factory=dict)  # By file, what it is a copy of.
 
-    def duplicate_lines(self) -> DuplicateLines:
-        bits = {name: repeats.line_bits() for name, repeats in self.repeats.items()}
-        return DuplicateLines(bits, frozenset(self.copies))
+    def left_out(self) -> list[DuplicateLines]:
+        duplicates = {name: line_bits(repeats.packed_lines) for name, repeats in self.repeats.items()}
+        combined = {name: line_bits(repeats.packed_combined) for name, repeats in self.repeats.items()}
+        return [DuplicateLines(duplicates, frozenset(self.copies)), DuplicateLines(combined, reason=FURTHER_REWARD)]
+
+    def totals(self) -> dict[str, Combined]:
+        """By file."""
+        return {name: repeats.totals_by_line() for name, repeats in self.repeats.items() if repeats.totals}
 
     def count(self, kind: str) -> int:
         """Of a kind of repeat, in the files that are no copies."""
         return sum(repeats.counts[kind] for name, repeats in self.repeats.items() if name not in self.copies)
 
 
-def prepared(settings: TableSettings, spelling: Spelling | None, duplicates: DuplicateLines, read: Read) -> Read:
+def prepared(
+    settings: TableSettings, spelling: Spelling | None, left_out: Sequence[DuplicateLines], read: Read
+) -> Read:
     """A source's rows as its study says that they are to be read."""
-    return mended(without_duplicates(read, duplicates), settings, spelling)
+    for lines in left_out:
+        read = without_duplicates(read, lines)
+    return mended(read, settings, spelling)
 
 
 class Surveyor:
@@ -107,7 +120,8 @@ class Surveyor:
         _mark_copies(list(studies.values()))
         for study in studies.values():
             study.copies |= _noticed_copies(study, noticed)
-            study.survey.leave_out(study.duplicate_lines())
+            for lines in study.left_out():
+                study.survey.leave_out(lines)
         return studies
 
     def habits(self, studies: Sequence[Study]) -> Habits:
@@ -136,7 +150,8 @@ class Surveyor:
         study.evidence.refuse_doubtful_numbers(spelling, self._settings)
         # A column that was not asked for may hold something else, such as the kind of event.
         is_shared = study.count("of another user") > _SHARED_IDS_SHARE * study.survey.rows
-        return spelling._replace(event_ids=bool(self._settings.event_id) or not is_shared)
+        is_asked_for = bool(self._settings.event_id or self._settings.combine_rewards)
+        return spelling._replace(event_ids=is_asked_for or not is_shared)
 
     def _periods(self, studies: Mapping[Source, Study], segment: int) -> dict[Source, Period | None]:
         today = int(time.time() * MICROSECONDS) // DAY
@@ -159,6 +174,8 @@ class Surveyor:
                 yield Notice(COPIED_FILE, f"{name} repeats {original}")
             if conflicting := study.count("conflicting"):
                 yield Notice(CONFLICTING_DUPLICATES, "", conflicting)
+            if late := study.count("after stored"):
+                yield Notice(AFTER_STORED, "", late)
 
         total = Survey.total(study.survey for study in studies)
         identical = sum(study.count("identical") for study in studies)
@@ -171,16 +188,17 @@ class Surveyor:
             yield Notice(ROUND_TIMES, "", total.rows)
 
     def _stored_span(self, new: Survey, segment: int) -> tasks.StoredSpan | None:
+        first_time = new.first_time - (_LATEST_REWARD if self._settings.combining else 0)
         overlapped = [
             marker.segment
             for marker in self._log.segments[:segment]
             if marker.first_time and marker.last_time
             if as_microseconds(marker.first_time) <= new.last_time
-            if as_microseconds(marker.last_time) >= new.first_time
+            if as_microseconds(marker.last_time) >= first_time
         ]
         if not overlapped or not new.with_ids or not self._log.tables.exists("event_keys"):
             return None
-        return tasks.StoredSpan(range(overlapped[0], overlapped[-1] + 1), new.first_time, new.last_time)
+        return tasks.StoredSpan(range(overlapped[0], overlapped[-1] + 1), first_time, new.last_time)
 
     def _survey(
         self, spellings: Mapping[Source, Spelling | None], stored: tasks.StoredSpan | None
@@ -195,7 +213,7 @@ class Surveyor:
         if stored:
             task = partial(tasks.deal_stored_keys, stored, groups)
             readings.append(keys_reading(self._backend.files, self._log.tables.root, stored.segments, task))
-        regroup = Regroup(groups, tasks.find_group_repeats) if groups else None
+        regroup = Regroup(groups, partial(tasks.find_group_repeats, self._settings.combining)) if groups else None
         outcome = self._backend.peek(readings, is_brief(reading.source for reading in readings), regroup)
 
         studies = [Study(spellings[source]) for source in sources]

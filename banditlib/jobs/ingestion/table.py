@@ -66,6 +66,10 @@ class TableFormat(Format):
             if not found.rows and found.has_rejects:
                 return [[source]]
         groups = group_by_time({source: found for source, found in surveys.items() if found.rows})
+        if any(study.count("across sources") for study in self._new.values()):
+            groups = [[source for source in sources if surveys[source].rows]]  # A segment must hold its own rewards.
+        if self._settings.keep:
+            self._log.profiler.texts = tuple(sorted({key for one in self._new.values() for key in one.evidence.texts}))
         return groups if groups or self._log.tables.exists("segments") else [sources]
 
     def same_events(self, summary: Summary, stored: SegmentMarker) -> bool:
@@ -127,11 +131,12 @@ class TableFormat(Format):
             ranges = tasks.Ranges(segment, groups, total.splits(encoding.user_features))
             plans.append(ranges)
             groups = ranges.groups.stop
-            if total.rows:
-                task = partial(tasks.deal_rows, ranges, self._settings, encoding)
-            else:
-                task = partial(tasks.rejects_only, segment, self._settings, self.config.max_reject_share)
-            readings += [self._reading(source, study, task) for source, study in studies.items()]
+            for source, study in studies.items():
+                if total.rows:
+                    task = partial(tasks.deal_rows, ranges, self._settings, encoding, study.totals())
+                else:
+                    task = partial(tasks.rejects_only, segment, self._settings, self.config.max_reject_share)
+                readings.append(self._reading(source, study, task))
 
         listed = self._items.encoded(encoding)
         described = self._log.with_dropped(listed) if listed else None
@@ -141,6 +146,8 @@ class TableFormat(Format):
     def why_older(self, name: str, facts: Facts, previous: SegmentMarker) -> str | None:
         start, end = facts.first_time, previous.last_time
         assert start and end
+        if start < end and not self._settings.timestamp:
+            return "without times, the rows of each file count from 1"
         if start < end:
             return f"it starts at {start:%F %T}, and that ends at {end:%F %T}"
         # Two queries of one table may both hold the rows at their boundary.
@@ -168,7 +175,7 @@ class TableFormat(Format):
         return self._surveyor.study(sources, segment)
 
     def _reading(self, source: Source, study: Study, task: Callable[[Read], Iterator[Output]]) -> RowReading:
-        prepare = partial(prepared, self._settings, study.spelling, study.duplicate_lines())
+        prepare = partial(prepared, self._settings, study.spelling, study.left_out())
         return RowReading(source, self._wanted, self._settings, partial(_run_prepared, task, prepare))
 
     def _first_rows(self, studies: Mapping[Source, Study], total: Survey) -> pa.Table | None:

@@ -1,6 +1,6 @@
 """What the tasks of a table's ingestion do."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,10 +14,13 @@ from banditlib.jobs.ingestion.event_keys import key_rows
 from banditlib.jobs.ingestion.parts import refusing, to_outputs
 from banditlib.readers.records import Parsed
 from banditlib.readers.table.columns import Raw
+from banditlib.readers.table.combining import with_totals
+from banditlib.readers.table.duplicates import Combined
 from banditlib.readers.table.encoding import to_events
 from banditlib.readers.table.files import Read
+from banditlib.readers.table.limits import BEYOND_LIMITS, within_limits
 from banditlib.readers.table.order import Key, in_order, range_numbers
-from banditlib.readers.table.rows import check_rows
+from banditlib.readers.table.rows import Faults, check_rows
 from banditlib.readers.table.settings import TableSettings
 from banditlib.store.arrays import from_bytes, to_bytes
 
@@ -63,20 +66,40 @@ def rejects_only(segment: int, settings: TableSettings, max_reject_share: float,
     return to_outputs(segment, remarks(), max_reject_share)
 
 
-def deal_rows(ranges: Ranges, settings: TableSettings, encoding: Encoding, read: Read) -> Iterator[Output]:
+def deal_rows(
+    ranges: Ranges, settings: TableSettings, encoding: Encoding, totals: Mapping[str, Combined], read: Read
+) -> Iterator[Output]:
     """Send each good row to its range's group, and tell each group how many rows went to those before it."""
-    return refusing(ranges.segment, _deal(ranges, settings, encoding, read))
+    return refusing(ranges.segment, _deal(ranges, settings, encoding, totals, read))
 
 
-def _deal(ranges: Ranges, settings: TableSettings, encoding: Encoding, read: Read) -> Iterator[Output]:
+def _final_rows(
+    raw: Raw, settings: TableSettings, encoding: Encoding, totals: Combined | None
+) -> tuple[pa.Table, list[Parsed]]:
+    """The good rows with their whole rewards, and what there is to say of them and the others."""
+    rows, rejects = check_rows(raw, settings, encoding)
+    rows = with_totals(rows, totals)
+    limited = within_limits(rows, settings)
+    faults = Faults(raw._replace(faults=()))
+    if limited.refused.any():
+        places = np.searchsorted(raw.lines, rows["line"].to_numpy())
+        rewards = np.zeros(len(raw.lines))
+        rewards[places] = rows["reward"].to_numpy()
+        faults.add(np.isin(np.arange(len(rewards)), places[limited.refused]), BEYOND_LIMITS, pa.array(rewards))
+    return limited.rows, [*rejects, *faults.rejects(), *limited.notices]
+
+
+def _deal(
+    ranges: Ranges, settings: TableSettings, encoding: Encoding, totals: Mapping[str, Combined], read: Read
+) -> Iterator[Output]:
     counts = np.zeros(len(ranges.groups), np.int64)
     remarks: list[Parsed] = []
     for record in read:
         if not isinstance(record, Raw):
             remarks.append(record)
             continue
-        rows, rejects = check_rows(record, settings, encoding)
-        yield from to_outputs(ranges.segment, [*remarks, *rejects])
+        rows, own_remarks = _final_rows(record, settings, encoding, totals.get(record.name))
+        yield from to_outputs(ranges.segment, [*remarks, *own_remarks])
         remarks = []
 
         numbers = range_numbers(rows, ranges.splits)

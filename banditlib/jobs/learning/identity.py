@@ -6,12 +6,16 @@ from typing import Any
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
 from banditlib.core.settings import first_difference
+from banditlib.core.training import SHAPING_SETTINGS
+from banditlib.store.paths import normalise
 
 # These decide how input is read or how work is divided, and the log checks its own.
 _NOT_COMPARED = {
     *("policies", "clusters", "max_reject_share", "table", "live"),
     *("engine", "tasks", "commit_events", "poll_seconds", "upkeep_commits", "keep_seconds", "start_from"),
 }
+# A run that was begun before these settings existed has their defaults.
+_LATER_SETTINGS = {"reward_model", "minimise", "slices", "max_slice_values"}
 
 
 def run_settings(config: Config) -> dict[str, Any]:
@@ -26,6 +30,21 @@ def run_settings(config: Config) -> dict[str, Any]:
             "half_life_hours": variant.half_life_hours,
         }
     return config.model_dump(mode="json", exclude=_NOT_COMPARED) | {"policies": policies}
+
+
+def recipes(config: Config) -> dict[str, Any]:
+    """By label, the settings that were given and that its model depends on."""
+    of_run = config.model_dump(mode="json", include={*SHAPING_SETTINGS, "start_from"}, exclude_defaults=True)
+    if config.start_from:  # Its records must have the same fields.
+        of_run |= {"start_from": normalise(config.start_from), "reward_model": config.reward_model}
+    return {
+        variant.label: {"run": of_run, "policy": variant.policy.model_dump(mode="json", exclude_defaults=True)}
+        for variant in config.variants()
+    }
+
+
+def with_later_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    return Config().model_dump(mode="json", include=_LATER_SETTINGS) | dict(stored)
 
 
 def inheriting(run: str, stored: Mapping[str, Any], config: Config) -> Config:
@@ -44,6 +63,6 @@ def check_settings(run: str, stored: Mapping[str, Any], config: Config) -> None:
     given_labels = ", ".join(sorted(given["policies"]))
     difference: str | None = f"the policies {stored_labels}, not {given_labels}"
     if stored_labels == given_labels:
-        difference = first_difference(stored, given)
+        difference = first_difference(with_later_defaults(stored), given)
     if difference:
         raise BanditError(f"{run} was started with {difference}; use the same settings or another --out")

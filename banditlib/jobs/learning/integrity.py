@@ -36,6 +36,15 @@ def check_run(backend: Backend, run: Tables, learnt: Sequence[ProgressMarker], c
         raise restored_error(run.root, "item_state", "progress")
 
 
+def check_breakdowns(run: Tables, learnt: Sequence[ProgressMarker], cuts: int) -> None:
+    """Each cut counts every event that was measured."""
+    last = learnt[-1].segment
+    if not run.exists("breakdowns") or count_events(run, "breakdowns", last) != cuts * count_events(
+        run, "metrics", last
+    ):
+        raise restored_error(run.root, "breakdowns", "progress")
+
+
 def check_feature_changes(run: Tables, learnt: Sequence[SegmentMarker]) -> None:
     """A change of features is no update, so the counts would not miss a commit that held nothing else."""
     changes = [marker.segment for marker in learnt if marker.changes_items]

@@ -12,17 +12,24 @@ import pyarrow as pa
 from banditlib.backends.base import Backend
 from banditlib.backends.outcome import Outcome
 from banditlib.config import Config
-from banditlib.core.markers import Marker, Notice, PairSums, ProgressMarker, SegmentMarker, Totals
+from banditlib.core.markers import QUESTIONS_VERSION, Marker, Notice, PairSums, ProgressMarker, SegmentMarker, Totals
+from banditlib.core.profile import Attention
+from banditlib.core.training import RECIPES
 from banditlib.core.traits import TRAITS
+from banditlib.engine.breakdown_rows import BREAKDOWNS, breakdown_rows
+from banditlib.engine.breakdowns import GroupSums
 from banditlib.engine.metrics import METRICS, segment_metrics
+from banditlib.engine.questions import Questions
 from banditlib.engine.records import Records
-from banditlib.jobs.learning.identity import check_settings, inheriting, run_settings
-from banditlib.jobs.learning.integrity import check_feature_changes, check_run
+from banditlib.jobs.learning.asking import Asking
+from banditlib.jobs.learning.flaws import flawed_events, refuse_many_faults
+from banditlib.jobs.learning.identity import check_settings, inheriting, recipes, run_settings
+from banditlib.jobs.learning.integrity import check_breakdowns, check_feature_changes, check_run
 from banditlib.jobs.learning.task import Measured, Merged, Noticed
 from banditlib.policies.traits import traits_of
 from banditlib.store.layouts import fingerprint
 from banditlib.store.log import check_learnt_from, check_whole
-from banditlib.store.schemas import COPIED, ITEM_STATE, LAYOUTS, RUN_TABLES, USER_STATE
+from banditlib.store.schemas import CAROUSEL, COPIED, ITEM_STATE, LAYOUTS, MODELS, RUN_TABLES, USER_STATE
 from banditlib.store.tables import NewRows, Tables
 
 
@@ -36,6 +43,7 @@ class RunWriter:
 
         learnt = run.progress()
         segments = log.segments()
+        self._recipes = recipes(config)
         if learnt:
             config = inheriting(run.root, learnt[-1].settings, config)
             check_settings(run.root, learnt[-1].settings, config)
@@ -48,7 +56,15 @@ class RunWriter:
         if log is not run:
             check_whole(log, segments)
         run.check_not_restored("progress", len(learnt), RUN_TABLES)
-        for name in RUN_TABLES:
+
+        self.asking = Asking(log, config)
+        self.asking.follow(segments[: len(learnt)])
+        if learnt:
+            self.asking.check_models(run.root, learnt[-1].settings.get(MODELS, {}))
+            if cuts := self.asking.questions().cuts:
+                check_breakdowns(run, learnt, len(cuts))
+        run.check_ours("breakdowns", BREAKDOWNS)
+        for name in [*RUN_TABLES, "breakdowns"]:
             run.discard_from(name, len(learnt) if learnt else COPIED)
 
         self.config = config  # What the markers record.
@@ -64,11 +80,19 @@ class RunWriter:
         return self.last.segment + 1 if self.last else 0
 
     def commit(
-        self, segments: Sequence[SegmentMarker], outcome: Outcome, records: Mapping[str, Records], started: float
+        self,
+        segments: Sequence[SegmentMarker],
+        outcome: Outcome,
+        records: Mapping[str, Records],
+        questions: Questions,
+        started: float,
     ) -> None:
         """`started` is when work on these segments began, by the monotonic clock."""
         settings = run_settings(self.config) | {LAYOUTS: {label: fingerprint(own) for label, own in records.items()}}
         settings[TRAITS] = self._traits(self.first or segments[0])
+        settings[RECIPES] = self._recipes
+        if self.asking.model_digests:
+            settings[MODELS] = self.asking.model_digests
         labels = list(records)
         by_segment = defaultdict(list)
         for one in outcome.results(Measured):
@@ -76,12 +100,21 @@ class RunWriter:
 
         noticed = {one.segment: one.notices for one in outcome.results(Noticed)}
         metrics = []
-        markers = []
+        breakdowns = []
+        markers: list[ProgressMarker] = []
         for segment in segments:
-            by_shard = {one.shard: one.sums(len(labels)) for one in by_segment[segment.segment]}
+            by_shard = {one.shard: one.sums(len(labels), questions) for one in by_segment[segment.segment]}
             measured, pairs = segment_metrics(segment.segment, labels, by_shard)
             metrics.append(measured)
-            markers.append(self._marker(segment, settings, _pair_sums(labels, pairs), noticed.get(segment.segment, [])))
+            shards = [by_shard[shard] for shard in sorted(by_shard)]
+            if questions.cuts:
+                total = GroupSums.total([shard.groups for shard in shards])
+                breakdowns.append(breakdown_rows(segment.segment, labels, questions.cuts, total))
+            flawed = flawed_events([shard.flaws for shard in shards])
+            refuse_many_faults(flawed, segment, self.config.max_reject_share)
+            notices = [*noticed.get(segment.segment, []), *(one.as_notice() for one in flawed)]
+            own_settings = settings | self._carousel(questions, segment.profile.positions, markers)
+            markers.append(self._marker(segment, own_settings, _pair_sums(labels, pairs), notices))
 
         (merged,) = outcome.results(Merged)
         events = sum(segment.events for segment in segments)
@@ -90,6 +123,8 @@ class RunWriter:
         if events or is_first:
             rows["user_state"] = outcome.rows("user_state")
             rows["metrics"] = pa.concat_tables(metrics)
+            if breakdowns:
+                rows["breakdowns"] = pa.concat_tables(breakdowns)
         if merged.changed_items or is_first:
             rows["item_state"] = outcome.rows("item_state")
 
@@ -109,11 +144,24 @@ class RunWriter:
         deploys = self.config.learning_share < 1
         return {one.label: traits_of(one.policy, shape, deploys)._asdict() for one in self.config.variants()}
 
+    def _carousel(
+        self, questions: Questions, positions: Sequence[Attention], pending: Sequence[ProgressMarker]
+    ) -> dict[str, Any]:
+        """So that the report needs no log. A segment without events has the positions of the one before it."""
+        if questions.position is None:
+            return {}
+        previous = pending[-1] if pending else self.last
+        if previous and not positions:
+            return {CAROUSEL: previous.settings[CAROUSEL]}
+        return {CAROUSEL: {"column": questions.position, "positions": [one.model_dump() for one in positions]}}
+
     def _marker(
         self, segment: SegmentMarker, settings: dict[str, Any], pairs: list[PairSums], notices: list[Notice]
     ) -> ProgressMarker:
         copied = {field: getattr(segment, field) for field in Marker.model_fields}
         copied["notices"] = [*segment.notices, *notices]
+        if self.config.minimise or self.config.reward_model == "context" or self.asking.has_fixed_policies:
+            copied["format_version"] = QUESTIONS_VERSION
         return ProgressMarker(**copied, log=self._log_root, settings=settings, pairs=pairs)
 
     def _remember(self, markers: Sequence[ProgressMarker]) -> None:

@@ -16,7 +16,7 @@ from banditlib.core.markers import ProgressMarker
 from banditlib.core.settings import first_difference
 from banditlib.core.tasks import Output, Rows
 from banditlib.engine.records import USER_TALLIES, Records
-from banditlib.jobs.learning.identity import run_settings
+from banditlib.jobs.learning.identity import run_settings, with_later_defaults
 from banditlib.store.arrays import to_matrix
 from banditlib.store.latest import latest_rows
 from banditlib.store.layouts import check_layout
@@ -71,6 +71,11 @@ def copy_model(
 
 
 def _check_policies(source: str, last: ProgressMarker, config: Config) -> None:
+    of_run = first_difference(
+        with_later_defaults(last.settings), config.model_dump(include={"minimise", "reward_model"})
+    )
+    if of_run:
+        raise BanditError(f"start_from: {source} has {of_run}")
     theirs = last.settings["policies"]
     for label, settings in run_settings(config)["policies"].items():
         if label not in theirs:

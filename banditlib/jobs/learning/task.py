@@ -2,19 +2,25 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from banditlib.backends.learning import Share
 from banditlib.core.events import Events, Items
+from banditlib.core.extras import FILE, LINE
 from banditlib.core.markers import Notice, SharedState
 from banditlib.core.tasks import Output, Rows, TaskResult
+from banditlib.engine.binding import Flaws
+from banditlib.engine.breakdowns import GroupSums
 from banditlib.engine.learner import Saved
 from banditlib.engine.plan import Plan, Segment
+from banditlib.engine.questions import Questions
+from banditlib.engine.segment_run import ShardSums
 from banditlib.engine.sums import SUMS, TRAFFIC
-from banditlib.engine.worker import Piece, ShardSums, Worker
+from banditlib.engine.worker import Piece, Worker
 from banditlib.jobs.learning.items import FeatureChanges
 from banditlib.store.arrays import pack, unpack
 from banditlib.store.blocks import Block
@@ -28,17 +34,24 @@ class Measured(TaskResult):
     segment: int
     shard: int
     packed: bytes  # Compressed, since the driver holds those of a whole commit, and a sweep's are large.
+    flaws: Flaws
 
     @classmethod
     def of(cls, segment: int, shard: int, sums: ShardSums) -> "Measured":
-        numbers = {"periods": sums.periods.reshape(-1).view(np.float64), "pairs": sums.pairs.reshape(-1)}
-        return cls(segment, shard, pack(numbers))
+        arrays = {"periods": sums.periods, "all pairs": sums.pairs} | sums.groups._asdict()
+        numbers = {name: array.reshape(-1).view(np.float64) for name, array in arrays.items()}
+        return cls(segment, shard, pack(numbers), sums.flaws)
 
-    def sums(self, policies: int) -> ShardSums:
+    def sums(self, policies: int, questions: Questions) -> ShardSums:
         numbers = unpack(self.packed)
         periods = numbers["periods"].to_numpy().view(SUMS)
         periods = periods.reshape(policies, len(periods) // (policies * len(TRAFFIC)), len(TRAFFIC))
-        return ShardSums(periods, numbers["pairs"].to_numpy().reshape(policies, policies, 3))
+        empty = GroupSums.empty(questions.cuts, policies, has_pages=questions.position is not None)
+        groups = [
+            numbers[name].to_numpy().view(like.dtype).reshape(like.shape) for name, like in empty._asdict().items()
+        ]
+        pairs = numbers["all pairs"].to_numpy().reshape(policies, policies, 3)
+        return ShardSums(periods, pairs, GroupSums(*groups), self.flaws)
 
 
 @dataclass(frozen=True)
@@ -98,12 +111,14 @@ class LearningTask:
                 yield segment, ()
 
     def _pieces(self, blocks: Iterable[Block]) -> Iterator[Piece]:
+        wanted = self.plan.questions.extras()
         for start, chunk in itertools.groupby(blocks, key=lambda block: block.start):
             by_shard = defaultdict(list)
             for block in chunk:
-                by_shard[block.bucket % self.plan.config.shards].append(block.decode())
-            for shard, parts in by_shard.items():
-                yield Piece(start, shard, Events.concatenate(parts).in_order())
+                by_shard[block.bucket % self.plan.config.shards].append(block)
+            for shard, own in by_shard.items():
+                events = Events.concatenate([block.decode(wanted.__contains__) for block in own])
+                yield Piece(start, shard, events.in_order(), partial(_name_rows, own))
 
     def _merged_state(self, worker: Worker) -> Iterator[Output]:
         changed_items = 0
@@ -112,6 +127,16 @@ class LearningTask:
             yield Rows("item_state", self.segments[-1].number, items)
         shared = [SharedState(learner.label, learner.shared.records.tobytes()) for learner in worker.learners]
         yield Merged(shared, changed_items)
+
+
+def _name_rows(blocks: Sequence[Block], positions: Sequence[int]) -> list[str]:
+    """Only a faulty event is worth reading its file and line for."""
+    names = {position: f"event {position + 1}" for position in positions}  # In a log that has kept no column.
+    for block in blocks:
+        events = block._replace(context=None).decode((FILE, LINE).__contains__)
+        for row in np.flatnonzero(np.isin(events.position, positions)) if events.extras else ():
+            names[events.position[row]] = f"line {events.extras[LINE][row]} of {events.extras[FILE][row]}"
+    return list(names.values())
 
 
 def _notice_counts(worker: Worker) -> Counter[tuple[str, str]]:

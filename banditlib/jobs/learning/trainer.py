@@ -20,6 +20,7 @@ from banditlib.jobs.learning.run import RunWriter
 from banditlib.jobs.learning.start import copy_model, starting_run
 from banditlib.jobs.learning.task import LearningTask
 from banditlib.jobs.learning.upkeep import Upkeep
+from banditlib.jobs.widths import check_reward_model
 from banditlib.store.layouts import check_layout
 from banditlib.store.log import LOG_TABLES
 from banditlib.store.schemas import ITEM_STATE, RUN_TABLES, STATE_KEYS
@@ -38,8 +39,8 @@ class Trainer:
         self._writer = RunWriter(backend, run, log, config)
         self._config = self._writer.config
         self._first_with_events: Marker | None = self._writer.first_with_events
-        own_log = [*LOG_TABLES, "segments", "messages", "event_keys"] if log is run else []
-        self._upkeep = Upkeep(backend, run, [*RUN_TABLES, "progress", *own_log], config)
+        own_log = [*LOG_TABLES, "segments", "messages", "event_keys", "position_sums"] if log is run else []
+        self._upkeep = Upkeep(backend, run, [*RUN_TABLES, "progress", "breakdowns", *own_log], config)
 
     @property
     def totals(self) -> Totals:
@@ -76,11 +77,14 @@ class Trainer:
         if self._first_with_events is None:
             self._first_with_events = next((marker for marker in pending if marker.events), None)
         encoding = self._encoding(pending)
+        check_reward_model(self._config, encoding)
+        self._writer.asking.follow(pending)
+        questions = self._writer.asking.questions()
         if self._writer.last is None:
             self._config = self._settled_for_new_run(encoding, pending[0])
             self._writer.config = self._config
         first_segment = _for_engine(self._first_with_events or pending[0])
-        return Plan(self._config, encoding.item_features, encoding.user_features, first_segment)
+        return Plan(self._config, encoding.item_features, encoding.user_features, first_segment, questions=questions)
 
     def _settled_for_new_run(self, encoding: Encoding, first: SegmentMarker) -> Config:
         config = self._config
@@ -96,7 +100,7 @@ class Trainer:
 
     def _learn(self, plan: Plan, segments: Sequence[SegmentMarker], bar: Progress, started: float) -> None:
         variants = self._config.variants()
-        records = {variant.label: Records.of(variant.policy, plan.shape) for variant in variants}
+        records = {one.label: Records.of(one.policy, plan.shape, one.models_context) for one in variants}
         shared = self._shared_records(segments, records)
         events = _events(segments)
         learning = Learning(
@@ -106,7 +110,7 @@ class Trainer:
             run=self._run,
             segments=range(segments[0].segment, segments[-1].segment + 1),
             events=events,
-            uses_context=any(variant.policy.uses_context for variant in variants),
+            uses_context=any(variant.policy.uses_context or variant.models_context for variant in variants),
             user_bytes={label: records[label].user.itemsize for label in shared},
             few_users=self._config.start_from is not None or events < self.totals.events / 10,
         )
@@ -114,7 +118,7 @@ class Trainer:
             self._backend.described(f"Learning through {segments[-1].name}: {self.totals.plus(segments)}"),
             self._backend.learn(learning, bar.advance) as outcome,
         ):
-            self._writer.commit(segments, outcome, records, started)
+            self._writer.commit(segments, outcome, records, plan.questions, started)
 
     def _shared_records(self, segments: Sequence[SegmentMarker], records: dict[str, Records]) -> dict[str, bytes]:
         """By policy, from the last commit or from `start_from`. Empty if the run starts from nothing."""
@@ -162,4 +166,6 @@ def _for_engine(marker: Marker) -> Segment:
     if marker.first_time is None or marker.min_propensity is None or marker.max_propensity is None:
         return Segment(marker.segment, 0, 0, 1.0, 1.0)
     first_time = (marker.first_time - EPOCH) // timedelta(microseconds=1)
-    return Segment(marker.segment, marker.events, first_time, marker.min_propensity, marker.max_propensity)
+    propensities = marker.min_propensity, marker.max_propensity
+    positions = marker.profile.positions if isinstance(marker, SegmentMarker) else ()
+    return Segment(marker.segment, marker.events, first_time, *propensities, positions)

@@ -7,15 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from banditlib.backends.live import Clock, Join, KeptMessages, LiveBackend, LiveFile, MicroBatch
+from banditlib.backends.live import Clock, Earning, Join, KeptMessages, LiveBackend, LiveFile, MicroBatch
 from banditlib.backends.outcome import Outcome
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
 from banditlib.core.events import MICROSECONDS
+from banditlib.core.extras import OUTCOME
 from banditlib.core.live_settings import LiveSettings, SourceSettings
 from banditlib.core.markers import Notice, SegmentMarker
 from banditlib.jobs.ingestion.log import LogWriter
 from banditlib.jobs.ingestion.summary import Summary
+from banditlib.jobs.keeping import with_kept_columns
 from banditlib.jobs.live.checkpoint import CHECKPOINT, Checkpoint
 from banditlib.jobs.live.delta_watcher import DeltaWatcher
 from banditlib.jobs.live.folder_watcher import FolderWatcher
@@ -27,7 +29,8 @@ from banditlib.jobs.live.position import Position
 from banditlib.jobs.live.tasks import EventMaker
 from banditlib.jobs.live.watcher import Review, Watcher
 from banditlib.jobs.widths import check_widths
-from banditlib.readers.messages import MessageParser, table_encoding
+from banditlib.readers.messages import MessageParser, extra_keys, table_encoding
+from banditlib.readers.table.settings import TableSettings
 from banditlib.store.paths import normalise
 from banditlib.store.schemas import MESSAGES
 from banditlib.store.tables import Tables, restored_error
@@ -49,6 +52,7 @@ class LiveLog:
         self._run = run
         self._config = config
         self._live = live
+        self._table = live_table(config, live)
         self._warned: set[str] = set()
 
         markers = run.segments()
@@ -58,7 +62,7 @@ class LiveLog:
         checkpoint = Checkpoint(backend.files, run.root)
         self._position.check_checkpoint(checkpoint, run.root)
         self._check_messages()
-        self._log = LogWriter(backend, run, _settings(config, live), config, inherits_items=True)
+        self._log = LogWriter(backend, run, _settings(config, self._table, live), config, inherits_items=True)
         run.check_ours("messages", MESSAGES)
         run.discard_from("messages", len(markers))
 
@@ -92,11 +96,22 @@ class LiveLog:
             self._review(batch, lanes, parser, review)
             after = review.position
             clock = Clock(before.clock, after.clock, round(self._live.wait_seconds * MICROSECONDS))
-            maker = EventMaker(segment, table_encoding(self._encoding), self._items.listed)
+            maker = EventMaker(segment, table_encoding(self._encoding), self._items.listed, self._table)
             accepted = sum(lane.accepted for lane in lanes)
             in_order = not self._live.impressions.kafka  # A partition has an order of its own, and files have none.
             any_stored = before.messages > 0
-            join = Join(self._run, segment, clock, two_streams, in_order, accepted, any_stored, review.copies, maker)
+            join = Join(
+                self._run,
+                segment,
+                clock,
+                two_streams,
+                self._earning(),
+                in_order,
+                accepted,
+                any_stored,
+                review.copies,
+                maker,
+            )
             with parsed.join(join) as outcome:
                 self._commit(_batch_name(batch.number), outcome, review)
 
@@ -153,9 +168,12 @@ class LiveLog:
         lead_seconds = min(_FUTURE_SECONDS, live.wait_seconds / 2)
         latest_time = round((time.time() + lead_seconds) * MICROSECONDS)
         encoding = table_encoding(self._encoding)
-        return MessageParser(
-            self._config.table, self._event_id_column(), live.rewards is not None, encoding, latest_time
-        )
+        return MessageParser(self._table, self._event_id_column(), live.rewards is not None, encoding, latest_time)
+
+    def _earning(self) -> Earning:
+        first = len(table_encoding(self._encoding).user_columns)
+        places = [place for place, key in enumerate(extra_keys(self._table), first) if key.startswith(OUTCOME)]
+        return Earning(self._table.combine_rewards, tuple(places))
 
     def _event_id_column(self) -> str:
         """Either section may name it. Two streams cannot do without it."""
@@ -198,6 +216,17 @@ class LiveLog:
                 logger.warning("%s%s", text[0].upper(), text[1:])
 
 
+def live_table(config: Config, live: LiveSettings) -> TableSettings:
+    if not config.table.timestamp:
+        raise BanditError('learn needs the time of each impression, so table.timestamp cannot be ""')
+    if config.table.combine_rewards and live.rewards is None:
+        raise BanditError(
+            "table.combine_rewards needs a [live.rewards] stream: with one stream, an event is learnt as soon as its "
+            "first message comes"
+        )
+    return with_kept_columns(config.table, config, is_live=True)
+
+
 def check_finished_batches_are_learnt(backend: LiveBackend, run: Tables) -> None:
     """Spark finishes a micro-batch only once it is learnt, so no crash can leave `progress` short of one."""
     finished = Checkpoint(backend.files, run.root).last_finished()
@@ -227,7 +256,7 @@ def _watchers(
     return watchers
 
 
-def _settings(config: Config, live: LiveSettings) -> dict[str, Any]:
+def _settings(config: Config, table: TableSettings, live: LiveSettings) -> dict[str, Any]:
     """What is fixed for the life of a live run."""
     return {
         "format": "live",
@@ -238,7 +267,7 @@ def _settings(config: Config, live: LiveSettings) -> dict[str, Any]:
             "wait_seconds": live.wait_seconds,
             "event_id": live.event_id,
         },
-        "table": config.table.model_dump(mode="json", exclude={"items"}),
+        "table": table.model_dump(mode="json", exclude={"items"}),
     }
 
 

@@ -15,10 +15,12 @@ from banditlib.core.markers import DUPLICATE_MESSAGE, DUPLICATES, Notice
 from banditlib.core.messages import PARSED
 from banditlib.core.tasks import Output
 from banditlib.jobs.ingestion.parts import to_outputs
-from banditlib.readers.messages import to_checked_rows
+from banditlib.readers.messages import extra_keys, to_checked_rows
 from banditlib.readers.records import REJECT_TEXT_LENGTH, Parsed, Reject
 from banditlib.readers.table.duplicates import CONFLICTING_DUPLICATES
 from banditlib.readers.table.encoding import to_events
+from banditlib.readers.table.limits import BEYOND_LIMITS, within_limits
+from banditlib.readers.table.settings import TableSettings
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class EventMaker:
     segment: int
     encoding: Encoding
     listed: Items | None
+    settings: TableSettings
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[Output]:
         """`batches` hold the rejects, and the due impressions in order."""
@@ -42,9 +45,13 @@ class EventMaker:
                 yield Notice(DUPLICATES, "", duplicates)
             if conflicts := batch["conflicts"].true_count:
                 yield Notice(CONFLICTING_DUPLICATES, "", conflicts)
-            due = pa.table(batch.filter(pc.invert(rejected)))
+            messages = pa.table(batch.filter(pc.invert(rejected)))
+            due, refused, notices = within_limits(messages, self.settings)
+            yield from notices
+            for row in messages.filter(refused).to_pylist() if refused.any() else ():
+                yield _reject(row | {"reason": BEYOND_LIMITS})
             if len(due):
-                checked = _with_candidates(to_checked_rows(due, feature_names))
+                checked = _with_candidates(to_checked_rows(due, feature_names, extra_keys(self.settings)))
                 yield from to_events(checked, self.encoding, self.listed, None, position)
                 position += len(due)
 

@@ -8,12 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.core.errors import BanditError
+from banditlib.core.extras import KEPT, OUTCOME, POSITION
 from banditlib.readers.table.faults import Fault
-from banditlib.readers.table.settings import TableSettings
+from banditlib.readers.table.settings import EVERY_COLUMN, TableSettings
 from banditlib.readers.table.text import BlockLines
 
 # A column's key is its role, such as "reward", or this prefix and the name of a feature.
 FEATURE = "feature:"
+# Columns that are read only to say that they look like a position. Their keys are this prefix and the name.
+HINT = "hint:"
+_POSITION_NAMES = ("position", "pos", "slot", "rank", "position_index", "slot_index", "item_position", "list_position")
 _LISTED_COLUMNS = 50
 
 
@@ -41,6 +45,7 @@ class Wanted(NamedTuple):
     optional: dict[str, str]
     features_setting: str
     takes_rest: bool = False  # Every other column is a feature.
+    keeps_rest: bool = False  # Every column that has no role is kept.
 
     @property
     def is_nested(self) -> bool:
@@ -61,18 +66,31 @@ class Wanted(NamedTuple):
             taken = set(map(fold, names.values()))
             rest = [name.strip() for name in found if fold(name) not in taken and not _is_saved_index(name)]
             names |= {FEATURE + name: name for name in rest}
-        places = {key: find_column(found, name, path) for key, name in names.items()}
+        if self.keeps_rest:
+            taken = {fold(name) for key, name in names.items() if not key.startswith((FEATURE, HINT))}
+            names |= {
+                KEPT + name.strip(): name for name in found if fold(name) not in taken and not _is_saved_index(name)
+            }
+        places = {key: _place_of(key, found, name, path) for key, name in names.items()}
         return {key: place for key, place in places.items() if place is not None}
 
     def _no_column(self, key: str, found: Sequence[str], path: str) -> BanditError:
-        setting = self.features_setting if key.startswith(FEATURE) else key
+        setting = {FEATURE: self.features_setting, OUTCOME: "outcomes"}.get(key[: key.find(":") + 1], key)
+        asker = (
+            "slices, a fixed policy or table.keep names it"
+            if key.startswith(KEPT)
+            else f"table.{setting} sets the name"
+        )
         listed = ", ".join(repr(name[:60]) for name in found[:_LISTED_COLUMNS]) or "none"
         if len(found) > _LISTED_COLUMNS:
             listed += ", …"
-        return BanditError(
-            f"{path} has no column '{self.required[key]}' (table.{setting} sets the name); "
-            f"the columns found are {listed}"
-        )
+        return BanditError(f"{path} has no column '{self.required[key]}' ({asker}); the columns found are {listed}")
+
+
+def _place_of(key: str, found: Sequence[str], name: str, owner: str) -> int | None:
+    if key.startswith(HINT):  # Nobody asked for it, so two of that name are no error.
+        return next((place for place, other in enumerate(found) if fold(other) == fold(name)), None)
+    return find_column(found, name, owner)
 
 
 def find_column(found: Sequence[str], name: str, owner: str) -> int | None:
@@ -88,6 +106,8 @@ def find_column(found: Sequence[str], name: str, owner: str) -> int | None:
 
 def log_columns(settings: TableSettings) -> Wanted:
     required = {"timestamp": settings.timestamp, "item_id": settings.item_id, "reward": settings.reward}
+    if not settings.timestamp:
+        del required["timestamp"]
     optional = {}
     for role in ("user_id", "candidates", "propensity", "event_id"):
         name = getattr(settings, role)
@@ -96,7 +116,16 @@ def log_columns(settings: TableSettings) -> Wanted:
         elif name:  # "" ignores the column.
             required[role] = name
     required |= {FEATURE + name: name for name in settings.user_features}
-    return Wanted(required, optional, "user_features")
+    required |= {OUTCOME + name: name for name in settings.outcomes}
+    required |= {KEPT + name: name for name in settings.keep if name != EVERY_COLUMN}
+    if settings.combine_rewards and "event_id" in optional:
+        required["event_id"] = optional.pop("event_id")
+    if settings.position:
+        required[POSITION] = settings.position
+    elif settings.position is None:
+        has_a_role = {fold(name) for key, name in required.items() if not key.startswith((FEATURE, KEPT))}
+        optional |= {HINT + name: name for name in _POSITION_NAMES if fold(name) not in has_a_role}
+    return Wanted(required, optional, "user_features", keeps_rest=EVERY_COLUMN in settings.keep)
 
 
 def item_columns(settings: TableSettings) -> Wanted:
@@ -113,7 +142,14 @@ def holds_numbers(key: str, settings: TableSettings) -> bool:
     """Whether a column may."""
     if key == "timestamp":
         return settings.time_format in ("s", "ms", "excel")
+    if key.startswith(OUTCOME):
+        return True
     return key in ("reward", "propensity") or (key.startswith(FEATURE) and not is_categorical(key, settings))
+
+
+def names_a_frame(key: str) -> bool:
+    """Whether a column counts towards a DataFrame's name. Stored logs have named their frames without the others."""
+    return key != "event_id" and not key.startswith(HINT)
 
 
 def _is_saved_index(name: str) -> bool:

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts
+from banditlib.core.markers import DUPLICATE_ROW
 from banditlib.readers.records import REJECT_TEXT_LENGTH, Duplicates
 from banditlib.readers.table.columns import FEATURE, Raw
 from banditlib.readers.table.files import Read
@@ -80,24 +81,47 @@ def are_suspicious(identical: int, rows: int, identical_rewarded: int, rewarded:
     return identical > _SUSPICIOUS_SHARE * rows or identical_rewarded > _SUSPICIOUS_SHARE * rewarded
 
 
+class Combined(NamedTuple):
+    """The events of one file whose reward or outcomes are changed by further rows."""
+
+    lines: np.ndarray
+    values: np.ndarray  # For each line: the reward, and then the outcomes in order of name.
+
+
 @dataclass
 class Repeats:
     """What some keys show of one file."""
 
     packed_lines: list[bytes] = field(default_factory=list)  # Of the rows that repeat an event id.
     counts: Counter[str] = field(default_factory=Counter)  # By the kinds that `find_repeats` names.
+    packed_combined: list[bytes] = field(default_factory=list)  # The lines that give an event a further reward.
+    totals: list[Combined] = field(default_factory=list)
 
     def add(self, other: "Repeats") -> None:
         self.packed_lines += other.packed_lines
         self.counts.update(other.counts)
+        self.packed_combined += other.packed_combined
+        self.totals += other.totals
 
-    def line_bits(self) -> bytes:
-        bits = np.zeros(0, np.uint8)
-        for packed in self.packed_lines:
-            lines = np.frombuffer(zlib.decompress(packed), np.int64).cumsum()
-            bits = np.pad(bits, (0, max(0, lines[-1] // 8 + 1 - len(bits))))
-            np.bitwise_or.at(bits, lines // 8, (1 << lines % 8).astype(np.uint8))
-        return bits.tobytes()
+    def totals_by_line(self) -> Combined:
+        """For one that has some."""
+        lines = np.concatenate([part.lines for part in self.totals])
+        values = np.concatenate([part.values for part in self.totals])
+        order = np.argsort(lines)
+        return Combined(lines[order], values[order])
+
+
+def pack_lines(lines: np.ndarray) -> list[bytes]:
+    return [zlib.compress(np.diff(np.sort(lines), prepend=0).tobytes(), 1)] if len(lines) else []
+
+
+def line_bits(packed_lines: Sequence[bytes]) -> bytes:
+    bits = np.zeros(0, np.uint8)
+    for packed in packed_lines:
+        lines = np.frombuffer(zlib.decompress(packed), np.int64).cumsum()
+        bits = np.pad(bits, (0, max(0, lines[-1] // 8 + 1 - len(bits))))
+        np.bitwise_or.at(bits, lines // 8, (1 << lines % 8).astype(np.uint8))
+    return bits.tobytes()
 
 
 def origin_order(origin: Origin) -> tuple[bool, int, str, int]:
@@ -105,25 +129,41 @@ def origin_order(origin: Origin) -> tuple[bool, int, str, int]:
     return origin != STORED, len(origin.name), origin.name, origin.source
 
 
-def find_repeats(parts: Sequence[tuple[Origin, pa.Table]]) -> dict[Origin, Repeats]:
-    """Of the rows with one key and time, a stored one is kept, or else the one with the highest reward.
+class Suspects(NamedTuple):
+    """The rows that share their key with another."""
 
-    That choice does not depend on the order of files or rows, and a later export has seen more of the rewards.
-    """
+    origins: list[Origin]  # In `origin_order`.
+    origin_of_row: np.ndarray
+    keys: pa.Table
+
+
+def repeated_rows(parts: Sequence[tuple[Origin, pa.Table]]) -> Suspects | None:
     origins = sorted({origin for origin, _ in parts}, key=origin_order)
     numbers = {origin: number for number, origin in enumerate(origins)}
-    keys = pa.concat_tables(part for _, part in parts)
+    keys = pa.concat_tables([part for _, part in parts], promote_options="default")  # Stored keys have no outcomes.
     origin_of_row = np.repeat([numbers[origin] for origin, _ in parts], [len(part) for _, part in parts])
 
     # Sorting the keys alone is many times quicker, and most have no repeat.
     ordered = np.sort(keys["key"].to_numpy())
     repeated = pa.array(ordered[1:][ordered[1:] == ordered[:-1]])
     if not len(repeated):
+        return None
+    rows = np.flatnonzero(as_mask(pc.is_in(keys["key"].combine_chunks(), repeated)))
+    return Suspects(origins, origin_of_row[rows], keys.take(rows))
+
+
+def find_repeats(parts: Sequence[tuple[Origin, pa.Table]]) -> dict[Origin, Repeats]:
+    """Of the rows with one key and time, a stored one is kept, or else the one with the highest reward.
+
+    That choice does not depend on the order of files or rows, and a later export has seen more of the rewards.
+    """
+    suspects = repeated_rows(parts)
+    if suspects is None:
         return {}
-    suspects = np.flatnonzero(as_mask(pc.is_in(keys["key"].combine_chunks(), repeated)))
-    time, key, content, reward, line, has_id, user = (column.to_numpy() for column in keys.take(suspects).columns)
-    origin = origin_of_row[suspects]
-    is_new = origin != numbers.get(STORED, -1)
+    origins, origin, keys = suspects
+    names = ("time", "key", "content", "reward", "line", "has_id", "user")
+    time, key, content, reward, line, has_id, user = (keys[name].to_numpy() for name in names)
+    is_new = np.array([one != STORED for one in origins])[origin]
     order = np.lexsort((line, origin, content, -reward, is_new, key))
     time, key, content, reward, line, has_id, user, origin, is_new = (
         column[order] for column in (time, key, content, reward, line, has_id, user, origin, is_new)
@@ -143,9 +183,7 @@ def find_repeats(parts: Sequence[tuple[Origin, pa.Table]]) -> dict[Origin, Repea
     for number in np.unique(origin[repeats]).tolist():
         own = origin == number
         counts = Counter({kind: int((rows & own).sum()) for kind, rows in kinds.items()})
-        lines = np.sort(line[kinds["duplicate"] & own])
-        packed = [zlib.compress(np.diff(lines, prepend=0).tobytes(), 1)] if len(lines) else []
-        found[origins[number]] = Repeats(packed, counts)
+        found[origins[number]] = Repeats(pack_lines(line[kinds["duplicate"] & own]), counts)
     return found
 
 
@@ -154,6 +192,7 @@ class DuplicateLines(NamedTuple):
 
     bits: Mapping[str, bytes]  # By the file's name, one for each line.
     copies: frozenset[str] = frozenset()  # The names of the files that are left out whole.
+    reason: str = DUPLICATE_ROW
 
     def among(self, name: str, lines: np.ndarray) -> np.ndarray:
         if name in self.copies:
@@ -168,15 +207,15 @@ def without_duplicates(read: Read, duplicates: DuplicateLines) -> Read:
     for record in read:
         repeated = duplicates.among(record.name, record.lines) if isinstance(record, Raw) else None
         if isinstance(record, Raw) and repeated is not None and repeated.any():
-            yield from _split(record, repeated)
+            yield from _split(record, repeated, duplicates.reason)
         else:
             yield record
 
 
-def _split(raw: Raw, repeated: np.ndarray) -> Iterator[Raw | Duplicates]:
+def _split(raw: Raw, repeated: np.ndarray, reason: str) -> Iterator[Raw | Duplicates]:
     lines = raw.lines[repeated]
     ids = event_id_text(raw.columns.get("event_id", pa.nulls(len(repeated)))).filter(repeated).fill_null("")
     texts = raw.text.take(lines) if raw.text else pa.repeat("", len(lines))
-    yield Duplicates(raw.path, lines, ids, pc.utf8_slice_codeunits(texts, 0, REJECT_TEXT_LENGTH))
+    yield Duplicates(raw.path, lines, ids, pc.utf8_slice_codeunits(texts, 0, REJECT_TEXT_LENGTH), reason)
     kept = pa.array(~repeated)
     yield raw._replace(lines=raw.lines[~repeated], columns={key: own.filter(kept) for key, own in raw.columns.items()})

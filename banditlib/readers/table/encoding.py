@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from banditlib.core.encoding import Embedding, Encoding, Feature
 from banditlib.core.errors import BanditError
 from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE, MICROSECONDS, Events, Items
+from banditlib.core.extras import FILE, KEPT, LINE, LISTED, OUTCOME, POSITION, Extras, names_after
 from banditlib.core.markers import ANONYMOUS_VISITS, Notice
 from banditlib.readers.clusters import assign_clusters, fit_centres
 from banditlib.readers.pools import distinct_pools, places_in_pools
@@ -18,14 +19,16 @@ from banditlib.readers.table.catalogue import Catalogue
 from banditlib.readers.table.columns import FEATURE, is_categorical
 from banditlib.readers.table.features import Encoder, fit_features, width
 from banditlib.readers.table.ids import FLOAT_IDS, whole_ids
+from banditlib.readers.table.kept import may_hold_lists
 from banditlib.readers.table.rewards import reward_sizes
 from banditlib.readers.table.settings import TableSettings
-from banditlib.readers.table.values import as_mask, offsets_of
+from banditlib.readers.table.values import as_mask, lengths_of, offsets_of, with_entries
 
 UNIFORM_ASSUMED = "the log has no propensity column, so uniform logging over the candidates was assumed"
 ONE_USER = "the log has no user ids and no user features, so all events count as one user's"
 UNLISTED_ITEM = "an item is not in the items table, and got average features"
 PLACEHOLDER_USER = "an id that may stand for no one was taken as one person's; if it does, list it in table.anonymous"
+MISSING_OUTCOME = "an outcome had no value, and counted as 0"
 _PLACEHOLDERS = ("na", "-1", "anon", "anonymous", "guest", "unknown", "00000000-0000-0000-0000-000000000000")
 _BUSY_TIMES = 5
 _NAMED_ITEMS = 20
@@ -80,7 +83,11 @@ def _check_categorical(keys: Sequence[str], settings: TableSettings) -> None:
 
 def _check_time_unit(start: pa.Table, settings: TableSettings) -> None:
     times = start["time"].to_numpy()
-    if not settings.time_format and _SPREADSHEET_DAYS[0] <= times[0] <= times[-1] < _SPREADSHEET_DAYS[1]:
+    if (
+        settings.timestamp
+        and not settings.time_format
+        and _SPREADSHEET_DAYS[0] <= times[0] <= times[-1] < _SPREADSHEET_DAYS[1]
+    ):
         raise BanditError(
             f"{start['file'][0]}: the timestamp {times[0] / MICROSECONDS} may count seconds or a spreadsheet's days; "
             'set table.time_format to "s" or "excel"'
@@ -148,6 +155,9 @@ def to_events(
             if not whole_ids(ids).equals(ids):
                 yield Notice(FLOAT_IDS, role)
     yield reward_sizes(rows)
+    for name in names_after(OUTCOME, rows.column_names):
+        if missing := rows[OUTCOME + name].null_count:
+            yield Notice(MISSING_OUTCOME, name, missing)
     pool_sizes = np.diff(pools.offsets)[pools.of_row]
     events = Events(
         position=np.arange(first_position, first_position + count),
@@ -162,6 +172,7 @@ def to_events(
         item_ids=pools.ids,
         pool_offsets=pools.offsets,
         pool_items=pools.items,
+        extras=_extras(rows, pools),
     )
     if (events.shown < 0).any():
         raise BanditError("the input changed while it was being read; run the command again")
@@ -217,6 +228,25 @@ def _pools(candidates: pa.Array, everything: pa.Array | None) -> _Pools:
     ids = entries.unique().sort()
     offsets, items, pool_of_list, _ = distinct_pools(offsets_of(sizes), _places(entries, ids))
     return _Pools(ids, offsets, items, pool_of_list[list_of_row])
+
+
+def _extras(rows: pa.Table, pools: _Pools) -> Extras:
+    extras = {}
+    for key in sorted(rows.column_names):
+        if key.startswith(KEPT):
+            extras[key] = rows[key].combine_chunks().fill_null("").dictionary_encode()
+        elif key.startswith(OUTCOME) or key == POSITION:
+            extras[key] = rows[key].combine_chunks().fill_null(0)
+    kept = [column for key, column in extras.items() if key.startswith(KEPT)]
+    if kept:
+        extras[FILE] = rows["file"].combine_chunks().dictionary_encode()
+        extras[LINE] = rows["line"].combine_chunks()
+    if not rows["candidates"].null_count and any(map(may_hold_lists, kept)):  # Scores follow the row's own order.
+        candidates = rows["candidates"].combine_chunks()
+        pool_of_entry = np.repeat(pools.of_row, lengths_of(candidates))
+        places = places_in_pools(pools.offsets, pools.items, pool_of_entry, _places(candidates.flatten(), pools.ids))
+        extras[LISTED] = with_entries(candidates, pa.array(places))
+    return extras
 
 
 def _items(ids: pa.Array, shown: np.ndarray, listed: Items | None, features: int) -> Iterator[Items | Notice]:

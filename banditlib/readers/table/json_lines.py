@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 import pyarrow.json as arrow_json
 
 from banditlib.core.errors import BanditError
+from banditlib.core.extras import KEPT, OUTCOME, POSITION
 from banditlib.readers.records import REJECT_TEXT_LENGTH, Reject
-from banditlib.readers.table.columns import FEATURE, Raw, Wanted, fold, holds_numbers, is_categorical
+from banditlib.readers.table.columns import FEATURE, HINT, Raw, Wanted, fold, holds_numbers, is_categorical
 from banditlib.readers.table.lists import holds_lists
 from banditlib.readers.table.nested import inner_values, with_inner_columns
 from banditlib.readers.table.settings import TableSettings
@@ -87,7 +88,9 @@ def _may_be_altered(table: pa.Table, earlier: list[str], wanted: Wanted, path: s
 
 
 def _type_is_safe(key: str, column: pa.ChunkedArray, settings: TableSettings) -> bool:
-    if key.startswith(FEATURE) and holds_lists(column):
+    if key.startswith(HINT):
+        return True
+    if key.startswith((FEATURE, KEPT)) and holds_lists(column):
         return not is_categorical(key, settings)  # A category is its spelling.
     kind = column.type
     if key == "candidates" and pa.types.is_list(kind):
@@ -97,7 +100,7 @@ def _type_is_safe(key: str, column: pa.ChunkedArray, settings: TableSettings) ->
     if key == "timestamp":
         is_exact = pc.less(pc.abs(column), EXACT_FLOATS)
         return bool(pc.all(is_exact).as_py())
-    return key in ("reward", "propensity") or key.startswith(FEATURE)
+    return key in ("reward", "propensity", POSITION) or key.startswith((FEATURE, KEPT, OUTCOME))
 
 
 def _line_by_line(

@@ -58,7 +58,7 @@ def as_lists(column: pa.Array) -> pa.Array:
         return _lists_of(column.flatten(), lengths_of(column), as_mask(column.is_null()))
     split = _split(column)
     entries = pc.ascii_trim_whitespace(split.flatten())
-    return _lists_of(_numbers(entries), lengths_of(split), lacks_number(column))
+    return _lists_of(entry_numbers(entries), lengths_of(split), lacks_number(column))
 
 
 def as_list_text(column: pa.Array) -> pa.Array:
@@ -212,7 +212,7 @@ def _split(text: pa.Array) -> pa.Array:
     return pc.if_else(has_commas, by_commas, pc.ascii_split_whitespace(inside))
 
 
-def _numbers(entries: pa.Array) -> pa.Array:
+def entry_numbers(entries: pa.Array) -> pa.Array:
     """Null for an entry that is no number. As in a typed list, true is 1 and false is 0."""
     try:
         entries[:1].cast(pa.float64())  # A cast that fails is slow, since it words an error for each entry.

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.events import DAY
+from banditlib.core.events import DAY, MICROSECONDS
 from banditlib.core.markers import Notice
 from banditlib.readers.table import dates
-from banditlib.readers.table.columns import FEATURE, Raw, is_categorical
+from banditlib.readers.table.columns import FEATURE, HINT, Raw, is_categorical
 from banditlib.readers.table.faults import Fault
 from banditlib.readers.table.files import Read
 from banditlib.readers.table.ids import (
@@ -62,10 +62,18 @@ def mended(read: Read, settings: TableSettings, spelling: Spelling | None) -> Re
 
 def mend(raw: Raw, settings: TableSettings, spelling: Spelling) -> Iterator[Raw | Notice]:
     """Notices, and last the rows. Those that are beyond mending get a fault."""
-    mender = _Mender(raw, settings, spelling)
+    mender = _Mender(_as_asked(raw, settings), settings, spelling)
     mender.mend_all()
     yield from (notice for notice in mender.notices if notice.events)
     yield raw._replace(columns=mender.columns, faults=(*raw.faults, *mender.faults))
+
+
+def _as_asked(raw: Raw, settings: TableSettings) -> Raw:
+    """Without the columns that were only looked at, and with row numbers for times if the log has none."""
+    columns = {key: column for key, column in raw.columns.items() if not key.startswith(HINT)}
+    if not settings.timestamp:
+        columns["timestamp"] = pa.array(raw.lines * MICROSECONDS, pa.timestamp("us"))
+    return raw._replace(columns=columns)
 
 
 class _Mender:
@@ -207,7 +215,7 @@ class _Mender:
 
 def _as_in_version_1(raw: Raw, settings: TableSettings) -> Raw:
     """It knew no event ids and no anonymous visitors, and of all spellings only the decimal comma."""
-    columns = {key: column for key, column in raw.columns.items() if key != "event_id"}
+    columns = {key: column for key, column in raw.columns.items() if key != "event_id" and not key.startswith(HINT)}
     as_written = settings.decimal == "." or (settings.decimal is None and raw.delimiter == ",")
     if raw.delimiter and not as_written:
         for key, text in columns.items():

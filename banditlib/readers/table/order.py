@@ -85,7 +85,7 @@ class Survey:
 
     def leave_out(self, duplicates: DuplicateLines) -> None:
         """The counts stay those of all rows."""
-        self.has_duplicates = any(duplicates.bits.values()) or bool(duplicates.copies)
+        self.has_duplicates |= any(duplicates.bits.values()) or bool(duplicates.copies)
         for name, keys in self.samples.items():
             lines = np.array(list(keys), np.int64)
             for line in lines[duplicates.among(name, lines)].tolist():
@@ -213,7 +213,7 @@ def _at_or_after(keys: pa.Table, split: Key) -> np.ndarray:
 
 
 def in_order(parts: Iterable[pa.Table]) -> pa.Table:
-    rows = pa.concat_tables(parts)
+    rows = pa.concat_tables(parts, promote_options="default")  # Files may differ in their kept columns.
     return rows.take(_order(rows))
 
 

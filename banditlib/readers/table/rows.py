@@ -11,11 +11,14 @@ from banditlib.compiled.hashes import counter_order, mixed_with_texts
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE
+from banditlib.core.extras import KEPT, OUTCOME, POSITION
 from banditlib.readers.pools import check_pools
 from banditlib.readers.records import REJECT_TEXT_LENGTH, Reject
 from banditlib.readers.table.columns import FEATURE, Raw, is_categorical
 from banditlib.readers.table.features import Encoder
+from banditlib.readers.table.kept import kept_text
 from banditlib.readers.table.lists import as_feature, compact
+from banditlib.readers.table.positions import is_position
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.values import (
     ID_LISTS,
@@ -26,6 +29,7 @@ from banditlib.readers.table.values import (
     as_text,
     as_times,
     contains_bytes,
+    lacks_number,
     lengths_of,
     matching,
     offsets_of,
@@ -42,7 +46,7 @@ class Checked(NamedTuple):
     """`rows` has file, line, time, user_id, item_id, reward, propensity, candidates, event_key, id_order and features.
 
     A feature is text or lists of numbers. An optional column that the file lacks is all null, and the user of an
-    anonymous visit is ANONYMOUS.
+    anonymous visit is ANONYMOUS. Any position, outcomes and kept columns follow, under the keys of `core.extras`.
     """
 
     rows: pa.Table
@@ -50,7 +54,10 @@ class Checked(NamedTuple):
 
 
 def check_rows(raw: Raw, settings: TableSettings, encoding: Encoding | None = None) -> Checked:
-    """Without an `encoding` it is not known which features are numbers, so they go unchecked."""
+    """Without an `encoding` it is not known which features are numbers, so they go unchecked.
+
+    The kept columns, in which no value is a fault, are then left out.
+    """
     if encoding is not None:
         _check_user_ids(raw, encoding)
     count = len(raw.lines)
@@ -63,8 +70,12 @@ def check_rows(raw: Raw, settings: TableSettings, encoding: Encoding | None = No
     has_propensities = "propensity" in raw.columns and count > 0
     propensity = _propensities(raw, faults) if has_propensities else np.full(count, np.nan)
     candidates = _candidates(raw, item, settings, faults) if "candidates" in raw.columns else pa.nulls(count, ID_LISTS)
+    extras = {key: _outcomes(raw, key, faults) for key in raw.columns if key.startswith(OUTCOME)}
+    if POSITION in raw.columns:
+        extras[POSITION] = _positions(raw, candidates, faults)
     features = feature_columns(raw, settings)
     if encoding is not None:
+        extras |= {key: kept_text(column) for key, column in raw.columns.items() if key.startswith(KEPT)}
         features, feature_faults = Encoder(encoding.user_columns).read(features)
         for fault in feature_faults:
             faults.add(fault.rows, fault.reason, fault.text)
@@ -79,7 +90,8 @@ def check_rows(raw: Raw, settings: TableSettings, encoding: Encoding | None = No
         "propensity": pa.array(propensity, from_pandas=True),
         "candidates": candidates,
     }
-    rows = pa.table(columns | _identities(raw, time, item) | features)
+    key_times = np.zeros_like(time) if settings.combining else time
+    rows = pa.table(columns | _identities(raw, key_times, item) | features | extras)
     good_rows = rows.filter(~faults.bad) if faults.bad.any() else rows
     return Checked(good_rows, faults.rejects())
 
@@ -198,6 +210,28 @@ def _rewards(raw: Raw, faults: Faults) -> np.ndarray:
     rewards = _numbers(raw, "reward", faults)
     faults.add(np.abs(rewards) > MAX_REWARD, f"the reward is beyond ±{MAX_REWARD:g}", raw.columns["reward"])
     return rewards
+
+
+def _outcomes(raw: Raw, key: str, faults: Faults) -> pa.Array:
+    """Null where there is no value, as is usual for the revenue of a visit that bought nothing."""
+    given = raw.columns[key]
+    numbers = convert(raw, key, as_numbers)
+    unusable = ~(np.abs(numbers) <= MAX_REWARD)
+    if unusable.any():
+        reason = f"the outcome '{key.removeprefix(OUTCOME)}' is not a number within ±{MAX_REWARD:g}"
+        faults.add(unusable & ~lacks_number(as_text(given)), reason, given)
+    return pa.array(numbers, mask=unusable)
+
+
+def _positions(raw: Raw, candidates: pa.Array, faults: Faults) -> pa.Array:
+    given = raw.columns[POSITION]
+    numbers = _numbers(raw, POSITION, faults)
+    usable = is_position(numbers)
+    faults.add(~usable, f"the position is not a whole number from 0 to {MAX_POOL_SIZE:,}", given)
+    if "candidates" in raw.columns:
+        too_late = numbers > lengths_of(candidates)
+        faults.add(too_late, "the position is beyond the number of candidates, which must be the whole page's", given)
+    return pa.array(np.where(usable, numbers, 0).astype(np.int32))
 
 
 def _propensities(raw: Raw, faults: Faults) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The `[table]` section of the configuration, and the Open Bandit Dataset's preset of it."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -9,19 +10,30 @@ from banditlib.core.settings import Settings
 # Microseconds in each unit that `time_format` may name.
 TIME_UNITS = {"s": 1_000_000, "ms": 1_000, "us": 1, "ns": 0.001, "excel": 86_400_000_000}
 OPEN_BANDIT_ITEMS = "item_context.csv"
+EVERY_COLUMN = "*"  # In `keep`.
+# A log that was begun before these settings existed has their defaults.
+LATER_SETTINGS = ("position", "keep", "outcomes", "reward_min", "reward_max", "beyond_limits", "combine_rewards")
 
 
 class TableSettings(Settings):
     """docs/formats.md explains them. An optional column is read if None finds it by its own name; "" ignores it."""
 
-    timestamp: str = Field("timestamp", min_length=1)
+    timestamp: str = "timestamp"  # With "", a row's number is its time.
     item_id: str = Field("item_id", min_length=1)
     reward: str = Field("reward", min_length=1)
     user_id: str | None = None
     candidates: str | None = None
     propensity: str | None = None
     event_id: str | None = None
+    position: str | None = None  # It is read only if it is named.
     anonymous: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
+
+    outcomes: tuple[str, ...] = ()
+    reward_min: float | None = None
+    reward_max: float | None = None
+    beyond_limits: Literal["clip", "reject"] = "clip"
+    combine_rewards: Literal["first", "last", "sum", "max"] | None = None
 
     user_features: tuple[str, ...] = ()
     items: str | None = None
@@ -35,7 +47,7 @@ class TableSettings(Settings):
     time_format: str | None = None
     encoding: str = "utf-8-sig"
 
-    @field_validator("user_features", "item_features", "categorical", mode="before")
+    @field_validator("user_features", "item_features", "categorical", "keep", "outcomes", mode="before")
     @classmethod
     def _list_one_name(cls, names: object) -> object:
         return [names] if isinstance(names, str) else names
@@ -63,10 +75,33 @@ class TableSettings(Settings):
 
     @model_validator(mode="after")
     def _refuse_outcome_as_feature(self) -> Self:
-        for name in (self.reward, self.item_id):
+        for name in (self.reward, self.item_id, *self.outcomes):
             if name in self.user_features:
                 raise ValueError(f"'{name}' cannot be a user feature: it is not known before the item is chosen")
         return self
+
+    @model_validator(mode="after")
+    def _check_reward_rules(self) -> Self:
+        limits = [limit for limit in (self.reward_min, self.reward_max) if limit is not None]
+        if limits != sorted(limits):
+            raise ValueError(f"reward_min = {limits[0]:g} is above reward_max = {limits[1]:g}")
+        if self.beyond_limits == "reject" and not limits:
+            raise ValueError("beyond_limits needs reward_min or reward_max")
+        if self.combine_rewards and self.event_id == "":
+            raise ValueError('combine_rewards finds the rows of an event by their id, so event_id cannot be ""')
+        if len({self.reward, *self.outcomes}) <= len(self.outcomes):
+            raise ValueError("outcomes must name columns other than the reward, each once")
+        return self
+
+    @property
+    def combining(self) -> str | None:
+        """The rule for rows with one id and item, if their times may differ. Row numbers always do."""
+        return self.combine_rewards or (None if self.timestamp else "max")
+
+    @property
+    def needs_version_3(self) -> bool:
+        has_limits = self.reward_min is not None or self.reward_max is not None
+        return bool(self.position or self.keep or self.outcomes or self.combining or has_limits)
 
     @property
     def has_time_pattern(self) -> bool:
@@ -77,3 +112,11 @@ class TableSettings(Settings):
         users = tuple(f"user_feature_{number}" for number in range(4))
         preset = {"reward": "click", "propensity": "propensity_score", "user_features": users}
         return self.model_copy(update={key: preset[key] for key in preset.keys() - self.model_fields_set})
+
+
+def with_later_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A log's stored `[table]` settings, as they compare with those of a command."""
+    settings = TableSettings().model_dump(mode="json", include=set(LATER_SETTINGS)) | dict(stored)
+    if not settings["position"]:  # Whether to look for a likely column changes no event.
+        settings["position"] = None
+    return settings

@@ -11,11 +11,13 @@ import pyarrow.compute as pc
 
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
+from banditlib.core.extras import KEPT, OUTCOME
 from banditlib.core.markers import Notice
 from banditlib.readers.table import dates
-from banditlib.readers.table.columns import FEATURE, Raw, holds_numbers
+from banditlib.readers.table.columns import FEATURE, HINT, Raw, holds_numbers
 from banditlib.readers.table.ids import NO_USER, R_NULL
 from banditlib.readers.table.number_marks import Marks, marks_of
+from banditlib.readers.table.positions import LIKE_A_POSITION, position_evidence
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.strays import Period
 from banditlib.readers.table.values import as_mask, as_text, contains_bytes, is_text, lacks_number, matching
@@ -81,6 +83,7 @@ class Evidence:
     examples: dict[tuple[str, Marks | str], Example] = field(default_factory=dict)
     delimiter: str | None = None
     categories: set[str] = field(default_factory=set)  # The keys of the features whose type says that they are.
+    texts: set[str] = field(default_factory=set)  # The keys of the ids and kept columns whose type is text.
 
     def add(self, other: "Evidence") -> None:
         self.counts.update(other.counts)
@@ -88,15 +91,20 @@ class Evidence:
             self.examples[kind] = min(example, self.examples.get(kind, example))
         self.delimiter = self.delimiter or other.delimiter
         self.categories |= other.categories
+        self.texts |= other.texts
 
     def observe(self, raw: Raw, settings: TableSettings) -> None:
         self.delimiter = raw.delimiter
         for key, column in raw.columns.items():
             if key.startswith(FEATURE) and pa.types.is_dictionary(column.type):
                 self.categories.add(key)
+            elif key.startswith(HINT):
+                self.counts.update({(key, kind): count for kind, count in position_evidence(column).items()})
             elif holds_numbers(key, settings) and is_text(column):
                 text = as_text(column)
                 self._observe_numbers(raw, key, text if raw.delimiter else pc.utf8_trim_whitespace(text))
+            if raw.text is None and key.startswith((KEPT, "item_id", "user_id")) and is_text(column):
+                self.texts.add(key)
         if _TIME in raw.columns and not has_time_type(raw) and not settings.has_time_pattern:
             self._observe_times(raw, settings)
         if "user_id" in raw.columns and is_text(raw.columns["user_id"]):
@@ -191,6 +199,14 @@ class Evidence:
             doubtful = self.counts[key, Marks.POINT_OR_THOUSANDS] + self.counts[key, Marks.COMMA_OR_THOUSANDS]
             if mark and doubtful and not settings.decimal and self._marks_shown([key]) != {mark}:
                 yield Notice(NUMBER_MARKS, f"'{_name(key, settings)}' with '{mark}' for decimals", doubtful)
+        for key, kind in list(self.counts):
+            if kind == "later slot" and self.counts[key, kind] and self._looks_like_a_position(key):
+                yield Notice(LIKE_A_POSITION, key.removeprefix(HINT))
+
+    def _looks_like_a_position(self, key: str) -> bool:
+        return (
+            bool(self.counts[key, "first slot"]) and self.counts[key, "slot"] > _NEARLY_ALL * self.counts[key, "given"]
+        )
 
     def _needs_mending(self, key: str, mark: str | None) -> bool:
         """Whether this is a column of numbers, some of which cannot be read as they stand."""
@@ -240,4 +256,6 @@ def has_time_type(raw: Raw) -> bool:
 
 
 def _name(key: str, settings: TableSettings) -> str:
-    return key.removeprefix(FEATURE) if key.startswith(FEATURE) else getattr(settings, key) or key
+    if key.startswith((FEATURE, OUTCOME)):
+        return key.partition(":")[2]
+    return getattr(settings, key) or key

@@ -1,0 +1,36 @@
+"""What a table's events may carry besides the columns that every log has. Each is an Arrow array under a key."""
+
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+Extras = Mapping[str, pa.Array]
+
+KEPT = "kept:"  # Before a column's name. Its values are dictionary-encoded text, with "" for none.
+OUTCOME = "outcome:"  # Before a column's name. float64.
+POSITION = "position"  # The slot of a page, as the log numbers it.
+# These come with kept columns.
+FILE, LINE = "file", "line"
+LISTED = "listed"  # For each candidate as its row lists them, the place in the sorted pool.
+
+
+def names_after(prefix: str, keys: Sequence[str] | Extras) -> list[str]:
+    return [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+
+
+def no_values(count: int) -> pa.DictionaryArray:
+    """A kept column that these events' file did not have."""
+    return pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int32()), count), [""])
+
+
+def concatenate(parts: Sequence[Extras], lengths: Sequence[int]) -> Extras:
+    types = {key: column.type for part in parts for key, column in part.items()}
+    joined = {}
+    for key, kind in sorted(types.items()):
+        columns = [part[key] if key in part else _absent(kind, n) for part, n in zip(parts, lengths, strict=True)]
+        joined[key] = pa.concat_arrays(columns)
+    return joined
+
+
+def _absent(kind: pa.DataType, count: int) -> pa.Array:
+    return no_values(count) if pa.types.is_dictionary(kind) else pa.nulls(count, kind)

@@ -1,0 +1,47 @@
+"""What ingestion finds out about a log's kept columns and positions, for learning and the report to use."""
+
+from collections.abc import Iterable
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict
+
+PROFILE = "profile"  # Its key among the `settings` of a marker.
+MAX_TRACKED_VALUES = 256  # Of one kept column.
+LAST_POSITION = 50  # Later positions are measured together with this one.
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Attention(_Stored):
+    """How much one position is seen, as a share of how much the first is."""
+
+    position: int
+    seen: float | None  # These three are None where the log cannot tell.
+    low: float | None
+    high: float | None
+    assumed: float  # What learners divide its rewards by: `seen`, drawn towards 1 while there are few rewards.
+
+
+class Profile(_Stored):
+    """A segment's marker holds what that segment added."""
+
+    # By kept column, the values that can be slices. A value enters in the first segment that has it, or never.
+    values: dict[str, tuple[str, ...]] = {}
+    texts: tuple[str, ...] = ()  # The keys of the columns whose type says that even digits are text.
+    positions: tuple[Attention, ...] = ()  # From the log up to and with this segment.
+
+    def then(self, later: Iterable[Self]) -> Self:
+        """The profile of the log once it has these further segments."""
+        values, texts, positions = dict(self.values), self.texts, self.positions
+        for one in later:
+            for name, added in one.values.items():
+                values[name] = values.get(name, ()) + added
+            texts = texts or one.texts
+            positions = one.positions or positions
+        return self.model_copy(update={"values": values, "texts": texts, "positions": positions})
+
+
+def position_name(position: int) -> str:
+    return f"{LAST_POSITION}+" if position >= LAST_POSITION else str(position)

@@ -1,0 +1,138 @@
+"""Fixed policies that a kept column gives: as a choice, a probability, or a score for each candidate."""
+
+import ast
+import json
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditlib.core.events import Events
+from banditlib.core.extras import KEPT, LISTED, no_values
+from banditlib.core.fixed_faults import Flaw
+from banditlib.engine.fixed.given import Given, by_scores
+from banditlib.engine.loop import NO_CHOICE
+from banditlib.readers.pools import places_in_pools
+from banditlib.readers.table.ids import whole_id
+from banditlib.readers.table.kept import plain_values
+from banditlib.readers.table.lists import entry_numbers
+from banditlib.readers.table.values import (
+    as_mask,
+    as_numbers,
+    lacks_number,
+    lengths_of,
+    matching,
+    offsets_of,
+    with_entries,
+)
+
+_PROBABILITY_SLACK = 1e-6  # A sum of float32 may come out this far above 1.
+_BY_ITEM = r"^\s*\{.*:"  # As in {"shoes": 0.3, "hat": 0.1}.
+_NUMPY_WRAPPING = r"np\.\w+\(|array\(|, *dtype=\w+|\)"
+
+
+def kept_column(events: Events, name: str) -> pa.DictionaryArray:
+    return events.extras[KEPT + name] if KEPT + name in events.extras else no_values(len(events))
+
+
+def by_choice(name: str, events: Events, slots: np.ndarray) -> Given:
+    column = kept_column(events, name)
+    ids = plain_values(column.dictionary)
+    codes = column.indices.to_numpy()
+
+    # Pools are sorted by id, so they can be searched once the items are numbered in that order.
+    in_order = events.item_ids.sort()
+    numbers = pc.index_in(events.item_ids, in_order).to_numpy()
+    chosen = pc.coalesce(pc.index_in(column.dictionary, in_order), pc.index_in(ids, in_order)).fill_null(-1).to_numpy()
+    places = places_in_pools(events.pool_offsets, numbers.take(events.pool_items), events.pool, chosen.take(codes))
+
+    flaws = np.zeros(len(events), np.int8)
+    unplaced = np.flatnonzero(places < 0)
+    flaws[unplaced] = np.where(as_mask(ids.is_null())[codes[unplaced]], Flaw.MISSING, Flaw.OUTSIDE_POOL)
+    return Given((places == events.shown).astype(np.float64), places, flaws)
+
+
+def by_probability(name: str, events: Events, slots: np.ndarray) -> Given:
+    column = kept_column(events, name)
+    numbers = as_numbers(pc.replace_substring(column.dictionary, ",", "."))  # No probability has a thousands mark.
+    flaws = np.zeros(len(numbers), np.int8)
+    unusable = ~((numbers >= 0) & (numbers <= 1 + _PROBABILITY_SLACK))
+    if unusable.any():
+        flaws[unusable] = np.where(lacks_number(column.dictionary.filter(unusable)), Flaw.MISSING, Flaw.NO_PROBABILITY)
+    chances = np.where(unusable, 0.0, np.minimum(numbers, 1.0))
+    codes = column.indices.to_numpy()
+    return Given(chances[codes], np.full(len(events), NO_CHOICE, np.int32), flaws[codes])
+
+
+def by_score_column(name: str, separator: str | None, events: Events, slots: np.ndarray) -> Given:
+    """A list has its scores in the order of its row's candidates. An object has them by item id."""
+    column = kept_column(events, name)
+    codes = column.indices.to_numpy()
+    sizes = np.diff(events.pool_offsets)[events.pool]
+    offsets = offsets_of(sizes)
+    is_object = matching(column.dictionary, _BY_ITEM)
+    lists = number_lists(pc.if_else(is_object, "", column.dictionary), separator).take(codes)
+
+    listed = events.extras.get(LISTED)
+    has_order = sizes == (1 if listed is None else lengths_of(listed))
+    fits = (lengths_of(lists) == sizes) & has_order
+    scores = np.full(offsets[-1], np.nan)
+    places = 0 if listed is None else listed.filter(fits).flatten().to_numpy()
+    scores[np.repeat(offsets[:-1][fits], sizes[fits]) + places] = as_floats(lists.filter(fits).flatten())
+
+    if is_object.any():
+        _fill_by_item(scores, offsets, events, column, np.flatnonzero(is_object[codes]))
+
+    given = by_scores(offsets, scores, events.shown, slots)
+    given.flaw[~fits & ~is_object[codes]] = Flaw.WRONG_LENGTH  # These and the missing ones have only NaN for scores.
+    given.flaw[lacks_number(column.dictionary)[codes]] = Flaw.MISSING
+    return given
+
+
+def has_scores_by_item(column: pa.DictionaryArray) -> bool:
+    return bool(matching(column.dictionary, _BY_ITEM).any())
+
+
+def number_lists(text: pa.Array, separator: str | None = None) -> pa.Array:
+    """Lists of float64, with null for an entry that is no number."""
+    if matching(text, r"\(").any():
+        text = pc.replace_substring_regex(text, _NUMPY_WRAPPING, "")
+    marks = [mark for mark in (separator, "|", ";") if mark and mark != ","]
+    has_decimal_commas = np.zeros(len(text), bool)
+    for mark in marks:
+        has_decimal_commas |= as_mask(pc.match_substring(text, mark))
+    if has_decimal_commas.any():
+        text = pc.if_else(has_decimal_commas, pc.replace_substring(text, ",", "."), text)
+        for mark in marks:
+            text = pc.replace_substring(text, mark, " ")
+    text = pc.ascii_trim(pc.replace_substring(text, ",", " "), "[](){} \t\r\n")
+    lists = pc.ascii_split_whitespace(pc.if_else(pc.equal(text, ""), None, text))
+    return with_entries(lists, entry_numbers(lists.flatten()))
+
+
+def as_floats(numbers: pa.Array) -> np.ndarray:
+    return np.asarray(numbers.to_numpy(zero_copy_only=False), np.float64)
+
+
+def _fill_by_item(
+    scores: np.ndarray, offsets: np.ndarray, events: Events, column: pa.DictionaryArray, rows: np.ndarray
+) -> None:
+    """A candidate that its object lacks keeps its NaN."""
+    item_ids = events.item_ids.to_pylist()
+    for row, text in zip(rows.tolist(), column.take(rows).to_pylist(), strict=True):
+        by_item = _parsed_object(text)
+        first, stop = events.pool_offsets[events.pool[row] :][:2]
+        for entry, item in enumerate(events.pool_items[first:stop].tolist(), offsets[row]):
+            score = by_item.get(item_ids[item])
+            if isinstance(score, int | float):
+                with suppress(OverflowError):
+                    scores[entry] = score
+
+
+def _parsed_object(text: str) -> dict[str, object]:
+    """As JSON or Python writes it. It is empty if it cannot be read."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, AttributeError):
+            return {whole_id(str(key)): value for key, value in parse(text.strip()).items()}
+    return {}

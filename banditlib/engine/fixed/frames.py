@@ -1,0 +1,120 @@
+"""The pandas frame that a model scores: a row for each event and candidate, typed as pandas would read the log."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditlib.core.events import Events
+from banditlib.core.extras import KEPT, POSITION
+from banditlib.engine.fixed.columns import as_floats, kept_column, number_lists
+from banditlib.readers.table.ids import NULLS, without
+from banditlib.readers.table.lists import mostly_lists
+from banditlib.readers.table.number_marks import Marks, marks_of, respelt, unmarked
+from banditlib.readers.table.values import as_mask, as_numbers, cast_whole, lacks_number, lengths_of
+
+ITEM, USER, TIME = "item_id", "user_id", "timestamp"
+Kind = Literal["text", "whole", "number", "truth", "list"]
+
+_TRUTHS = ("false", "true")
+
+
+class Source(NamedTuple):
+    """Where one of the frame's columns comes from."""
+
+    key: str  # One of the three above, POSITION, or that of a kept column.
+    kind: Kind = "text"
+
+
+class FrameLayout(NamedTuple):
+    columns: Mapping[str, Source]  # By their names in the log.
+    decimal: str | None  # The log's decimal mark, if it is known.
+
+
+def coded_text(events: Events, key: str) -> tuple[pa.Array, np.ndarray]:
+    """The distinct texts of a column, and each event's place among them. For items, that of the one shown."""
+    if key == ITEM:
+        return events.item_ids, events.pool_items[events.pool_offsets[events.pool] + events.shown]
+    if key == USER:
+        return events.user_ids, events.user
+    column = kept_column(events, key.removeprefix(KEPT))
+    return column.dictionary, column.indices.to_numpy()
+
+
+def kind_of(text: pa.Array, decimal: str | None) -> Kind:
+    """Of a column with these values, which its file gave no type."""
+    given = text.filter(~lacks_number(text))
+    if len(given) and pc.all(pc.is_in(pc.utf8_lower(given), pa.array(_TRUTHS))).as_py():
+        return "truth"
+    if len(given) and cast_whole(given, pa.int64()) is not None:
+        return "whole"
+    if not np.isnan(_numbers(given, decimal)).any():
+        return "number"
+    is_numeric_list = mostly_lists([given]) and not number_lists(given).flatten().null_count
+    return "list" if is_numeric_list else "text"
+
+
+class Frames:
+    """Makes frames of parts of some events."""
+
+    def __init__(self, layout: FrameLayout, events: Events) -> None:
+        self.unreadable = np.zeros(len(events), bool)
+        self._layout = layout
+        self._values: dict[str, Any] = {}  # By name: a value for each event, or for the items one for each id.
+        for name, (key, kind) in layout.columns.items():
+            if key == TIME:
+                self._values[name] = events.time
+            elif key == POSITION:
+                self._values[name] = events.extras[POSITION].to_numpy().astype(np.int64)
+            else:
+                texts, codes = coded_text(events, key)
+                values, unreadable = _typed(texts, kind, layout.decimal)
+                self._values[name] = values if key == ITEM else values[codes]
+                if key != ITEM:
+                    self.unreadable |= unreadable[codes]
+                elif unreadable.any():  # An id such as "new" has joined ids that were all numbers.
+                    self._values[name] = np.where(unreadable, texts.to_numpy(zero_copy_only=False), values)
+
+    def of(self, rows: np.ndarray, items: np.ndarray) -> Any:
+        """`rows` has the event of each of the frame's rows, and `items` its candidate."""
+        import pandas as pd  # Slow to import, and the other fixed policies do without it.
+
+        columns = {}
+        for name, source in self._layout.columns.items():
+            values = self._values[name][items if source.key == ITEM else rows]
+            columns[name] = pd.to_datetime(values, unit="us", utc=True) if source.key == TIME else values
+        return pd.DataFrame(columns, copy=False)
+
+
+def _typed(text: pa.Array, kind: Kind, decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """The values, with NaN for none; and which of the texts do not fit the kind."""
+    all_fit = np.zeros(len(text), bool)
+    if kind == "text":
+        present = without(text, (*NULLS, ""))
+        return np.where(as_mask(present.is_null()), np.nan, present.to_numpy(zero_copy_only=False)), all_fit
+    if kind == "list":
+        return _arrays(text)
+    if kind == "whole" and (whole := cast_whole(text, pa.int64())) is not None:
+        return whole.to_numpy(), all_fit
+    numbers = _numbers(text, decimal)
+    unread = np.isnan(numbers)
+    if kind == "truth" and not unread.any():
+        return numbers != 0, all_fit
+    return numbers, unread & ~lacks_number(text)
+
+
+def _numbers(text: pa.Array, decimal: str | None) -> np.ndarray:
+    if decimal is not None:
+        marks = marks_of(text)
+        text = respelt(text, (marks == Marks.COMMA_OR_THOUSANDS) | (marks == Marks.POINT_OR_THOUSANDS), decimal)
+    return as_numbers(unmarked(text))
+
+
+def _arrays(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    missing = lacks_number(text)
+    lists = number_lists(text)
+    arrays = np.split(as_floats(lists.flatten()), lengths_of(lists).cumsum()[:-1])
+    values = (np.nan if is_missing else array for array, is_missing in zip(arrays, missing, strict=True))
+    return np.fromiter(values, object, len(text)), np.zeros(len(text), bool)

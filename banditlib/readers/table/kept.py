@@ -1,0 +1,52 @@
+"""Columns that are stored with the events as they were written, for slices and fixed policies to read later."""
+
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditlib.core.breakdowns import MISSING_SLICE, OTHER_SLICE
+from banditlib.readers.table.ids import NULLS, whole_ids, without
+from banditlib.readers.table.lists import as_list_text, holds_lists
+from banditlib.readers.table.values import as_mask, as_text, matching, python_text
+
+_LONGEST_VALUE = 200  # Bytes. A longer one is no slice of its own.
+_TWO_NUMBERS = r"[\d.fyn)][^\d.a-zA-Z+-]+[-+]?[\d.inIN]"  # As in "0.5|-inf": one ends, and after a gap another starts.
+
+
+def kept_text(column: pa.Array) -> pa.Array:
+    """Any column as text, with "" for no value."""
+    if holds_lists(column):
+        return as_list_text(column.cast(pa.list_(column.type.value_type))).fill_null("")
+    with suppress(pa.ArrowException):
+        return as_text(column).fill_null("")
+    values = column.to_pylist(maps_as_pydicts="lossy")
+    return pa.array(map(python_text, values), pa.string()).fill_null("")
+
+
+def plain_values(text: pa.Array) -> pa.Array:
+    """Trimmed, with 1.0 as 1, and null for each way to write that there is no value."""
+    return without(whole_ids(pc.utf8_trim_whitespace(text)), (*NULLS, ""))
+
+
+def slice_names(text: pa.Array) -> pa.Array:
+    """The slice that each of a kept column's values would be, if all had one of their own."""
+    is_long = pc.greater(pc.binary_length(text), _LONGEST_VALUE)
+    return plain_values(pc.if_else(is_long, OTHER_SLICE, text)).fill_null(MISSING_SLICE)
+
+
+def commonest_slices(column: pa.DictionaryArray, limit: int) -> Counter[str]:
+    uses = np.bincount(column.indices.to_numpy(), minlength=len(column.dictionary))
+    names = slice_names(column.dictionary).dictionary_encode()
+    counts = np.bincount(names.indices.to_numpy(), uses).astype(np.int64)
+    tally = pa.table({"name": names.dictionary, "count": counts})
+    tally = tally.filter((counts > 0) & as_mask(pc.not_equal(names.dictionary, OTHER_SLICE)))
+    top = tally.sort_by([("count", "descending"), ("name", "ascending")])[:limit]
+    return Counter(dict(zip(top["name"].to_pylist(), top["count"].to_pylist(), strict=True)))
+
+
+def may_hold_lists(column: pa.DictionaryArray) -> bool:
+    """False only if no value is a list of two or more numbers."""
+    return bool(matching(column.dictionary[:1], _TWO_NUMBERS).any() or matching(column.dictionary, _TWO_NUMBERS).any())

@@ -1,0 +1,116 @@
+"""The sentences that a report opens and ends with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from banditlib.core.training import model_folder, training_command
+from banditlib.evaluation import findings
+from banditlib.evaluation.wording import listing
+from banditlib.reporting.cells import Summary, format_for, number, reward_name
+
+_OBSTACLES = {
+    findings.NOTHING_EVALUATED.code: "no event has been evaluated yet",
+    findings.NO_EXPLORATION.code: "it has no exploration",
+    findings.BIASED_WEIGHTS.code: "a policy's importance weights do not average 1",
+    findings.LITTLE_EXPLORATION.code: "it has too little exploration",
+    findings.FEW_CLICKS.code: "it has too few matched rewards",
+}
+_LOSSES_NAMED = 3
+
+
+def answer(summary: Summary) -> str:
+    """Which policy, by how much, how sure, and where it loses."""
+    codes = [finding["code"] for finding in summary["findings"]]
+    best = summary["best"]
+    if best is None:
+        causes = [cause for code, cause in _OBSTACLES.items() if code in codes]
+        return f"This log cannot say which policy is best, because {listing(causes)}."
+
+    standing = _against_the_log(summary, best)
+    if summary["verdict"]["winner"]:
+        opening = f"Winner: {best['name']}, with {standing}{_lead(summary, best)}."
+    elif best["runner_up"] is None:
+        opening = f"{best['name']} has {standing}."
+    else:
+        opening = (
+            f"No policy clearly beats all others, but {best['name']} is ahead, with {standing}{_lead(summary, best)}."
+        )
+    sentences = [opening, _drawbacks(summary, best)]
+    if any(finding["severity"] == "severe" for finding in summary["findings"]):
+        sentences.append("Severe findings put this in doubt.")
+    return " ".join(filter(None, sentences))
+
+
+def next_step(summary: Summary, log: str, run: str) -> list[str]:
+    """A sentence, and then any command."""
+    training = summary.get("training")
+    if training is None:
+        return []
+    label = training["policy"]
+    if training["options"] is None:
+        return [f"{label} has learnt from every event. To serve it:", f"banditlib.load_model({run!r}, {label!r})"]
+    return [
+        f"This replay taught {label} only some of the events. To train it on all, and then serve {model_folder(run)}:",
+        training_command(training["options"], log, run),
+    ]
+
+
+def loss_place(loss: Mapping[str, Any]) -> str:
+    return f"{loss['column']} is {loss['value']}"
+
+
+def _against_the_log(summary: Summary, best: Mapping[str, Any]) -> str:
+    name = reward_name(summary)
+    figure = f"{'a' if name == 'CTR' else 'a mean'} {name} of {number(best['ctr'])}"
+    if best["held_out"]:
+        figure += " on the events that did not choose its settings"
+    if best["low"] is None:
+        interval = f"{number(best['ctr_low'])} to {number(best['ctr_high'])}"
+        spread = "" if best["ctr_low"] is None else f" (95% interval {interval})"
+        return f"{figure}{spread}, where the log has {number(summary['logged_ctr'])}"
+    if best["low"] <= 1 <= best["high"]:
+        return f"{figure}, which cannot be told from the log's ({_change(best['ctr_ratio'])}, {_range(best)})"
+    is_worse = (best["ctr_ratio"] > 1) == summary["minimise"]
+    return f"{figure}, {'but that is' if is_worse else 'which is'} {_size(best)} the log's ({_range(best)})"
+
+
+def _lead(summary: Summary, best: Mapping[str, Any]) -> str:
+    lead = best["runner_up"]
+    if lead is None or lead["low"] is None or best["held_out"]:
+        return ""
+    sign = -1 if summary["minimise"] else 1
+    low, high = sorted((sign * lead["low"], sign * lead["high"]))
+    style = format_for(best["ctr"])
+    return f"; it leads {lead['other']} by {sign * lead['ctr_difference']:{style}} ({low:{style}} to {high:{style}})"
+
+
+def _drawbacks(summary: Summary, best: Mapping[str, Any]) -> str:
+    clauses = []
+    surest = {loss_place(loss): loss for loss in reversed(summary["losses"])}
+    places = list(dict.fromkeys(map(loss_place, summary["losses"])))
+    if places:
+        named = [f"to {surest[place]['other'] or 'the log'} where {place}" for place in places]
+        clauses.append(f"it loses {listing(named, _LOSSES_NAMED)}")
+    elif summary["slices"]:
+        count = best["slices_checked"]
+        clauses.append(
+            f"it clearly loses in no slice, of {count:,} checked" if count else "no slice is large enough to check"
+        )
+    for name, outcome in summary["outcomes"].items():
+        result = outcome["policies"][best["policy"]]
+        if result["low"] is not None and not result["low"] <= 1 <= result["high"]:
+            clauses.append(f"its {name} is {_size(result)} the log's")
+    sentence = "; ".join(clauses)
+    return f"{sentence[0].upper()}{sentence[1:]}." if sentence else ""
+
+
+def _size(result: Mapping[str, Any]) -> str:
+    return f"{_change(result['ctr_ratio'])[1:]} {'above' if result['ctr_ratio'] > 1 else 'below'}"
+
+
+def _range(result: Mapping[str, Any]) -> str:
+    return f"95% interval {_change(result['low'])} to {_change(result['high'])}"
+
+
+def _change(ratio: float) -> str:
+    return f"{ratio - 1:+,.0%}" if abs(ratio - 1) >= 0.1 else f"{ratio - 1:+.1%}"

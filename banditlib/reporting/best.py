@@ -1,0 +1,74 @@
+"""The policy that a report puts forward, where it falls short, and how to train it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from banditlib.core.training import learns_from_everything, training_options
+from banditlib.core.traits import Traits
+from banditlib.evaluation import findings
+from banditlib.evaluation.breakdowns import Breakdown
+from banditlib.evaluation.estimates import describe
+from banditlib.evaluation.findings import Finding
+from banditlib.evaluation.losses import Loss, find_losses
+from banditlib.evaluation.sweeps import Point, point_result
+from banditlib.evaluation.wording import listing
+from banditlib.reporting.cells import number
+
+
+def best_policy(
+    leader: str, breakdown: Breakdown, points: Mapping[str, Point], sweep: Mapping[str, Any] | None
+) -> tuple[dict[str, Any], list[Loss]]:
+    """The report's `best` and its losses. Of a sweep it has the chosen settings, since the `leader` was also lucky."""
+    comparison = breakdown.whole
+    (name,) = [name for name, point in points.items() if leader in point.labels]
+    group = points[name].group
+    swept = sweep["groups"][group] if sweep else None
+    held_out = swept is not None and len(swept["points"]) > 1
+    if swept and held_out:
+        name = swept["chosen"]
+    label = points[name].labels[0]
+
+    result = swept["points"][name]["rest"] if swept and held_out else point_result(points[name], comparison)
+    own = describe(comparison.sums[label]) if name == label and not held_out else {}
+    own_labels = {one for point in points.values() if point.group == group for one in point.labels}
+    rivals = [one for one in comparison.ranked() if one not in own_labels]
+    losses = find_losses(breakdown.slices, label, rivals, comparison.minimise)
+    best = {
+        "name": name,
+        "policy": label,
+        "held_out": held_out,
+        **{key: result[key] for key in ("ctr", "ctr_ratio", "low", "high")},
+        **{key: own.get(key) for key in ("ctr_low", "ctr_high")},
+        "runner_up": {"other": rivals[0]} | comparison.difference(leader, rivals[0]) if rivals else None,
+        "slices_checked": losses.slices,
+    }
+    return best, losses.found
+
+
+def shortfalls(label: str, losses: list[Loss], breakdown: Breakdown) -> Iterator[Finding]:
+    if losses:
+        named = [
+            f"to {loss.other or 'the log'} where {loss.column} is {loss.value} "
+            f"({number(loss.ctr)} against {number(loss.other_ctr)})"
+            for loss in losses
+        ]
+        yield findings.LOSES_IN_SLICES.saying(
+            f"{label} loses {listing(named)}. That allows for the number of slices that were looked at."
+        )
+    for name, comparison in breakdown.outcomes.items():
+        result = describe(comparison.sums[label])
+        if result["high"] < 1:
+            yield findings.LOWER_OUTCOME.saying(
+                f"With {label}, the mean {name} is {1 - result['ctr_ratio']:.1%} below the log's "
+                f"({number(result['ctr'])} against {number(comparison.log.value)})."
+            )
+
+
+def training(label: str | None, settings: Mapping[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any] | None:
+    """None if there is nothing to train. `label` is the best policy's, if the log can name one."""
+    learners = [one for one in settings["policies"] if one not in traits or traits[one].reward_limit != 0]
+    if label is None and len(learners) == 1:
+        label = learners[0]
+    if label is None or label not in learners:
+        return None
+    return {"policy": label, "options": None if learns_from_everything(settings) else training_options(settings, label)}

@@ -1,0 +1,63 @@
+"""Estimates and intervals worked out slowly from a log's rows, with the errors of each page added before squaring."""
+
+import numpy as np
+import pandas as pd
+
+import banditlib
+
+Z = 1.959963984540054
+
+
+def report_of(log, out=None, engine="embedded", **config):
+    return banditlib.report(banditlib.replay(log, out, config=config, engine=engine))
+
+
+def finding(report, code):
+    """The message of the one finding with this code, or None."""
+    (message,) = [one["message"] for one in report["findings"] if one["code"] == code] or [None]
+    return message
+
+
+def weights_of(log):
+    """Of the shop's fixed policies."""
+    chosen = (log["new_item"] == log["item_id"]) / log["propensity"]
+    return {"by-choice": chosen, "by-scores": chosen, "by-probability": log["new_chance"] / log["propensity"]}
+
+
+def errors(log, y, g):
+    """The estimate Σy/Σg, and what each page adds to its error."""
+    value = y.sum() / g.sum()
+    return value, ((y - value * g) / g.sum()).groupby([log["timestamp"], log["user_id"]]).sum()
+
+
+def figures(log, weight, estimator="replay", outcome="reward"):
+    ones = pd.Series(1.0, log.index)
+    value, own = errors(log, weight * log[outcome], ones if estimator == "ips" else weight)
+    logged, of_log = errors(log, log[outcome], ones)
+    spread = np.exp(Z * np.sqrt(((own / value - of_log / logged) ** 2).sum()))
+    return {"ctr": value, "ctr_ratio": value / logged, "low": value / logged / spread, "high": value / logged * spread}
+
+
+def difference(log, weight, other_weight):
+    (one, own), (other, theirs) = (errors(log, w * log["reward"], w) for w in (weight, other_weight))
+    margin = Z * np.sqrt(((own - theirs) ** 2).sum())
+    return {"ctr_difference": one - other, "low": one - other - margin, "high": one - other + margin}
+
+
+def assert_part_is_right(part, log, outcome="reward"):
+    """`part` is a report, a slice or an outcome, and `log` holds its rows."""
+    assert part["events"] == len(log)
+    assert np.isclose(part["logged_ctr"], log[outcome].mean())
+    weights = {label: weight for label, weight in weights_of(log).items() if label in part["policies"]}
+    assert weights
+    for label, weight in weights.items():
+        result = part["policies"][label]
+        assert result["matched"] == (weight > 0).sum()
+        for estimator, found in (("replay", result), *((name, result["estimates"][name]) for name in ("ips", "snips"))):
+            for key, expected in figures(log, weight, estimator, outcome).items():
+                assert np.isclose(found[key], expected, rtol=1e-9), (label, estimator, key)
+    for pair in part["differences"]:
+        labels = pair["policy"], pair["other"]
+        if outcome == "reward" and "by-probability" in labels and "random" not in labels:
+            for key, expected in difference(log, *map(weights.get, labels)).items():
+                assert np.isclose(pair[key], expected, rtol=1e-7), (labels, key)
