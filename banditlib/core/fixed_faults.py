@@ -20,11 +20,13 @@ class Flaw(IntEnum):
     UNREADABLE_INPUT = 5
     OUTSIDE_POOL = 6
     ALL_EQUAL = 7  # The policy still chooses, at random.
+    RULED_OUT = 8
+    REPEATED = 9  # The choice still counts, since which rows make a page is a guess.
 
     @property
     def is_fault(self) -> bool:
         """Whether the policy's own value is unusable."""
-        return self not in (Flaw.NONE, Flaw.OUTSIDE_POOL, Flaw.ALL_EQUAL)
+        return self not in (Flaw.NONE, Flaw.OUTSIDE_POOL, Flaw.ALL_EQUAL, Flaw.REPEATED)
 
 
 # Runs store these, so none may be reworded.
@@ -33,9 +35,11 @@ MESSAGES = {
     Flaw.NOT_A_NUMBER: "a score is NaN or not a number",
     Flaw.WRONG_LENGTH: "it has more or fewer scores than there are candidates",
     Flaw.NO_PROBABILITY: "its probability is not a number from 0 to 1",
-    Flaw.UNREADABLE_INPUT: "a column of numbers that its model reads has something else",
+    Flaw.UNREADABLE_INPUT: "a column of numbers that its model is given (see table.keep) has something else",
     Flaw.OUTSIDE_POOL: "its choice is not among the candidates",
     Flaw.ALL_EQUAL: "it gives all candidates the same score",
+    Flaw.RULED_OUT: "it has no candidate left that scores above -inf",
+    Flaw.REPEATED: "it chooses an item that it has put in another slot of the page",
 }
 
 

@@ -1,13 +1,16 @@
 """What ingestion finds out about a log's kept columns and positions, for learning and the report to use."""
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
 PROFILE = "profile"  # Its key among the `settings` of a marker.
 MAX_TRACKED_VALUES = 256  # Of one kept column.
 LAST_POSITION = 50  # Later positions are measured together with this one.
+
+# What a column is given to a model as. "words" are a text file's, in which NULL or NA is no value.
+Kind = Literal["text", "words", "whole", "number", "float32", "truth", "list", "date", "time", "UTC time", "unknown"]
 
 
 class _Stored(BaseModel):
@@ -29,18 +32,18 @@ class Profile(_Stored):
 
     # By kept column, the values that can be slices. A value enters in the first segment that has it, or never.
     values: dict[str, tuple[str, ...]] = {}
-    texts: tuple[str, ...] = ()  # The keys of the columns whose type says that even digits are text.
+    kinds: dict[str, Kind] = {}  # By key, of the ids and kept columns to which their file gave a type.
     positions: tuple[Attention, ...] = ()  # From the log up to and with this segment.
 
     def then(self, later: Iterable[Self]) -> Self:
         """The profile of the log once it has these further segments."""
-        values, texts, positions = dict(self.values), self.texts, self.positions
+        values, kinds, positions = dict(self.values), self.kinds, self.positions
         for one in later:
             for name, added in one.values.items():
                 values[name] = values.get(name, ()) + added
-            texts = texts or one.texts
+            kinds = kinds or one.kinds
             positions = one.positions or positions
-        return self.model_copy(update={"values": values, "texts": texts, "positions": positions})
+        return self.model_copy(update={"values": values, "kinds": kinds, "positions": positions})
 
 
 def position_name(position: int) -> str:

@@ -11,7 +11,7 @@ from banditlib.core.extras import POSITION
 from banditlib.core.fixed_faults import EXAMPLES, Flaw
 from banditlib.core.profile import LAST_POSITION, Attention
 from banditlib.engine.fixed.given import Given
-from banditlib.engine.loop import Columns
+from banditlib.engine.loop import NO_CHOICE, Columns
 from banditlib.engine.pages import number_pages
 from banditlib.engine.questions import Grouped
 
@@ -34,10 +34,20 @@ class Rows(NamedTuple):
 
 
 def slots_of(events: Events, positions: Sequence[Attention]) -> np.ndarray:
-    """Counted from 0. A log counts its positions from 1, unless it has a position 0."""
+    """Counted from 0. A log counts its positions from 1, unless 0 is among its `positions`."""
     if not positions:
         return np.zeros(len(events), np.int32)
-    return np.asarray(events.extras[POSITION].to_numpy() - min(positions[0].position, 1), np.int32)
+    slots = events.extras[POSITION].to_numpy() - min(positions[0].position, 1)
+    return np.asarray(slots.clip(min=0), np.int32)
+
+
+def mark_repeats(given: Given, columns: Columns) -> None:
+    """Flaw each certain choice that an earlier row of its page has too."""
+    if len(columns.page):
+        rows = np.flatnonzero((given.choice != NO_CHOICE) & (given.flaw == Flaw.NONE))
+        items = columns.pool_items[columns.pool_offsets[columns.pool[rows]] + given.choice[rows]]
+        _, firsts = np.unique(columns.page[rows].astype(np.int64) << 32 | items, return_index=True)
+        given.flaw[np.delete(rows, firsts)] = Flaw.REPEATED
 
 
 def as_columns(events: Events, rows: Rows, positions: Sequence[Attention], minimise: bool) -> Columns:
@@ -70,7 +80,7 @@ def _scales(events: Events, positions: Sequence[Attention], minimise: bool) -> n
     sign = -1.0 if minimise else 1.0
     if not positions:
         return np.full(len(events) if minimise else 0, sign)
-    scales = np.ones(LAST_POSITION + 1)
+    scales = np.full(LAST_POSITION + 1, sign)
     for attention in positions:
         scales[attention.position] = sign / attention.assumed
     return scales[np.minimum(events.extras[POSITION].to_numpy(), LAST_POSITION)]

@@ -37,6 +37,7 @@ class Questions:
     columns: Mapping[str, str] = field(default_factory=dict)  # By label, the kept column that gives a fixed policy.
     frames: Mapping[str, FrameLayout] = field(default_factory=dict)  # By label, what a fixed policy's model is given.
     has_scores: bool = False
+    has_candidates: bool = True
     list_separator: str | None = None
 
     def extras(self) -> frozenset[str]:
@@ -56,7 +57,7 @@ class Questions:
             return partial(by_model, variant.label, policy.loaded_model(), self.frames[variant.label])
         column = self.columns[variant.label]
         if policy.scores:
-            return partial(columns.by_score_column, column, self.list_separator)
+            return partial(columns.by_score_column, column, self.list_separator, self.has_candidates)
         return partial(columns.by_choice if policy.choice else columns.by_probability, column)
 
     def grouped(self, events: Events) -> list[Grouped]:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.events import ANONYMOUS, Events, Items
-from banditlib.engine.binding import Bound, Flaws, Locator, Rows, as_columns, slots_of
+from banditlib.engine.binding import Bound, Flaws, Locator, Rows, as_columns, mark_repeats, slots_of
 from banditlib.engine.exchange import Exchange, ShardChanges, alone
 from banditlib.engine.forgetting import middle_time
 from banditlib.engine.learner import Learner, Saved
@@ -156,6 +156,7 @@ class Worker:
 
         given = {label: decide(events, slots_of(events, segment.positions)) for label, decide in self._deciders.items()}
         for label, own in given.items():
+            mark_repeats(own, columns)
             flaws.add(label, own.flaw, events.position, piece.locate)
         return Bound(columns, given, self.plan.questions.grouped(events))
 

@@ -18,6 +18,7 @@ from banditlib.evaluation.estimates import Z, quietly
 MAX_ITEMS = 512  # The others count as one item.
 LEAST_ATTENTION = 0.02  # So that no reward weighs more than 50.
 
+_LEAST_FIRST_SHARE = 0.5  # Of the rows of position 1. With fewer, a 0 stands for something else than the first slot.
 _PRIOR_REWARDS = 3.0  # What learners assume is shrunk as if each position had earned this many more.
 # Rows, and with w = 1/(ρK) for K candidates: Σw, Σw|r|, Σw², Σw²|r| and Σw²r².
 _COUNT, _W, _WR, _WW, _WWR, _WWRR = range(6)
@@ -61,8 +62,12 @@ class Cells(NamedTuple):
 @quietly
 def estimate_attention(cells: Cells) -> tuple[Attention, ...]:
     """Of every position that has rows, as a share of the first one's."""
-    positions = np.flatnonzero(cells.sums[:, :, _COUNT].any(axis=0))
-    sums = cells.sums[cells.sums[:, :, _COUNT].any(axis=1)][:, positions]
+    rows = cells.sums[:, :, _COUNT].sum(axis=0)
+    if len(rows) > 1 and rows[0] < _LEAST_FIRST_SHARE * rows[1]:
+        rows[0] = 0
+    positions = np.flatnonzero(rows)
+    sums = cells.sums[:, positions]
+    sums = sums[sums[:, :, _COUNT].any(axis=1)]
     flows = _flows(sums)
 
     typical_reward = sums[:, :, _WWRR].sum() / sums[:, :, _WWR].sum() if flows.any() else 1.0

@@ -80,6 +80,21 @@ ESTIMATORS: dict[str, Callable[[Sums], Estimate]] = {
     "rejection": lambda sums: _self_normalised(sums, "kept_weight"),
 }
 
+_WEIGHTS = {"replay": "match_weight", "ips": "weight", "snips": "weight", "dr": "weight", "rejection": "kept_weight"}
+
+
+@quietly
+def _unseen_variance(sums: Sums, estimator: str) -> np.float64:
+    """What a small slice's rewards may hide: if its few heavily weighted events earned nothing, they show no spread.
+
+    It is what Σw²r² falls short of rewards that ignore the weights, up to half a reward at the largest weight.
+    """
+    weight, weighted_reward, weighted_square, ww, _, wwrr = (sums[_WEIGHTS[estimator] + moment] for moment in MOMENTS)
+    shortfall = ww * weighted_square / weight - wwrr
+    usual_reward = weighted_square / weighted_reward  # For clicks it is 1.
+    allowance = np.clip(shortfall, 0.0, (sums["max_weight"] * usual_reward) ** 2 / 2)
+    return allowance / (sums["events"] if estimator in ("ips", "dr") else weight) ** 2
+
 
 @quietly
 def ratio_covariance(one: Estimate, other: Estimate, between: np.float64, log: Estimate) -> np.float64:
@@ -101,9 +116,11 @@ def scaled_interval(value: np.float64, margin: np.float64) -> tuple[float, float
 
 
 @quietly
-def describe(sums: Sums, estimator: str = "replay") -> dict[str, float]:
+def describe(sums: Sums, estimator: str = "replay", is_slice: bool = False) -> dict[str, float]:
     """An estimate and its ratio to the log's mean reward, each with its interval."""
     estimate = ESTIMATORS[estimator](sums)
+    if is_slice:
+        estimate = estimate._replace(variance=estimate.variance + np.nan_to_num(_unseen_variance(sums, estimator)))
     log = logged(sums)
     value = estimate.value
     margin = Z * np.sqrt(estimate.variance)

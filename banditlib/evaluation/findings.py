@@ -47,6 +47,8 @@ EQUAL_SCORES = Kind("equal_scores", "warning")
 LOSES_IN_SLICES = Kind("loses_in_slices", "warning")
 LOWER_OUTCOME = Kind("lower_outcome", "warning")
 UNKNOWN_ATTENTION = Kind("unknown_position_bias", "warning")
+STRAY_POSITION = Kind("stray_position", "warning")
+REPEATED_CHOICES = Kind("repeated_choices", "severe")
 NO_RATIOS = Kind("no_ratios", "info")
 OTHER_NOTICE = Kind("other_notice", "warning")  # From a later release, or from a user's own policy.
 
@@ -133,6 +135,7 @@ NOTICES = {
     "a reward was beyond table.reward_min or table.reward_max, and was taken as that limit": Kind(
         "limited_reward", "info"
     ),
+    "a file lacks a kept column that others have, so its rows have no value there": Kind("absent_column", "warning"),
     "an outcome had no value, and counted as 0": Kind("missing_outcome", "info"),
     (
         "a column looks like a position on a page, but each row was taken as a page's only item, so items in prominent "

@@ -8,7 +8,7 @@ import numpy as np
 
 from banditlib.evaluation.breakdowns import Slices
 from banditlib.evaluation.comparison import Comparison
-from banditlib.evaluation.estimates import quietly
+from banditlib.evaluation.estimates import Z, quietly
 from banditlib.evaluation.verdict import effective_matches
 
 FALSE_ALARMS = 0.025  # The chance of naming any loss where there is none. It is one tail of a 95% interval.
@@ -58,6 +58,12 @@ def find_losses(slices: Slices, label: str, rivals: Sequence[str], minimise: boo
             interval = difference - margin, difference + margin
             found.append(Loss(gap.column, gap.value, label, gap.other, gap.ctr, gap.other_ctr, *interval))
     return Losses(found, len({(gap.column, gap.value) for gap in gaps}))
+
+
+def differs_from_log(comparison: Comparison, label: str) -> bool:
+    """Whether the 95% interval of the difference leaves out zero. Unlike a ratio's, it exists at any sign."""
+    gap = comparison.estimates[label].value - comparison.log.value
+    return bool(abs(gap) > Z * _error_of_gap(comparison, label, None))
 
 
 def _gaps(

@@ -27,17 +27,24 @@ class Verdict(NamedTuple):
     leader: str | None = None  # The label of the best policy if the log can judge them, however narrow its lead.
 
 
-def judge(comparison: Comparison, groups: Mapping[str, str], min_propensity: float) -> Verdict:
-    """`groups` has the name of the policy behind each label."""
+def judge(
+    comparison: Comparison, groups: Mapping[str, str], min_propensity: float, unjudged: Mapping[str, float]
+) -> Verdict:
+    """`groups` has the name of the policy behind each label.
+
+    `unjudged` has the share of the events that each fixed policy's estimate leaves out.
+    """
     if min_propensity > MAX_LEAST_PROPENSITY:
         return Verdict(False, None, [_no_exploration(min_propensity)])
 
-    outclassed = _outclassed(comparison)
-    contenders = {label: own for label, own in comparison.sums.items() if label not in outclassed}
-    obstacles = [*_few_rewards(contenders), *_little_exploration(contenders), *_biased_weights(comparison.sums)]
+    outclassed, far_ahead = _far_from_the_measured(comparison)
+    contenders = {label: own for label, own in comparison.sums.items() if label not in outclassed | far_ahead}
+    obstacles = [*_few_rewards(contenders), *_little_exploration(contenders)]
+    obstacles += _biased_weights(comparison.sums, unjudged)
 
-    ranked = [label for label in comparison.ranked() if label in contenders]
-    too_close = list(_too_close(comparison, ranked, groups))
+    ranked = [label for label in comparison.ranked() if label not in outclassed]
+    rivals = [label for label in ranked if label in far_ahead] if ranked and ranked[0] in far_ahead else ranked
+    too_close = [*_too_close(comparison, rivals, groups)] or [*_led_by_omission(comparison, ranked, groups, unjudged)]
     if obstacles:
         refusal = findings.NO_VERDICT.saying("This log cannot judge other policies, so the report names no winner.")
         return Verdict(False, None, [refusal, *obstacles, *too_close])
@@ -70,15 +77,15 @@ def effective_matches(sums: Sums) -> float:
 
 
 @quietly
-def _outclassed(comparison: Comparison) -> set[str]:
-    """The policies that have few clicks because they are bad, and not because the log is short."""
+def _far_from_the_measured(comparison: Comparison) -> tuple[set[str], set[str]]:
+    """The policies whose rewards are not few because the log is short: the bad ones, and those with hardly any cost."""
     sums = comparison.sums
     ranked = comparison.ranked()
     measured = [label for label in ranked if _effective_clicks(sums[label]) >= MIN_CLICKS]
     if not measured:
-        return set()
+        return set(), set()
     leader = comparison.estimates[measured[0]]
-    outclassed = set()
+    outclassed, far_ahead = set(), set()
     for label in set(ranked) - set(measured):
         own = comparison.estimates[label]
         # A few clicks understate their own spread, so take the one that the leader would have on as many matches.
@@ -86,7 +93,9 @@ def _outclassed(comparison: Comparison) -> set[str]:
         error = np.sqrt(leader.variance + np.fmax(if_equal, own.variance))
         if comparison.merit(leader.value - own.value) > SURE_ERRORS * error:
             outclassed.add(label)
-    return outclassed
+        elif comparison.minimise and leader.value - own.value > SURE_ERRORS * error and own.value >= 0:
+            far_ahead.add(label)
+    return outclassed, far_ahead
 
 
 def _few_rewards(sums: Mapping[str, Sums]) -> Iterator[Finding]:
@@ -131,13 +140,14 @@ def _little_exploration(sums: Mapping[str, Sums]) -> Iterator[Finding]:
         )
 
 
-def _biased_weights(sums: Mapping[str, Sums]) -> Iterator[Finding]:
+def _biased_weights(sums: Mapping[str, Sums], unjudged: Mapping[str, float]) -> Iterator[Finding]:
     names = []
     for label, own in sums.items():
         found = weights(own)
         allowed_drift = max(SURE_ERRORS * found["mean_error"], MAX_WEIGHT_DRIFT)
         if found["max"] and abs(found["mean"] - 1) > allowed_drift:
-            names.append(f"{label} ({found['mean']:.2f})")
+            known = f", with {unjudged[label]:.1%} of its choices faulty or no candidate" if unjudged.get(label) else ""
+            names.append(f"{label} ({found['mean']:.2f}{known})")
     if names:
         yield findings.BIASED_WEIGHTS.saying(
             f"The importance weights do not average 1 for {listing(names)}. Either the propensities or candidates "
@@ -153,5 +163,21 @@ def _too_close(comparison: Comparison, ranked: list[str], groups: Mapping[str, s
         if groups[rival] != groups[best] and not comparison.leads(best, rival):
             yield findings.TOO_CLOSE.saying(
                 f"This log cannot tell {best} from {rival}: the 95% interval of their difference includes zero."
+            )
+            return
+
+
+def _led_by_omission(
+    comparison: Comparison, ranked: list[str], groups: Mapping[str, str], unjudged: Mapping[str, float]
+) -> Iterator[Finding]:
+    """The events that an estimate leaves out may be worth nothing, or twice its mean. A lead must outlast either."""
+    for rival in ranked[1:]:
+        best = ranked[0]
+        doubt = sum(unjudged.get(label, 0.0) * abs(comparison.estimates[label].value) for label in (best, rival))
+        lead = comparison.difference(best, rival)
+        if doubt and groups[rival] != groups[best] and min(abs(lead["low"]), abs(lead["high"])) <= doubt:
+            yield findings.TOO_CLOSE.saying(
+                f"This log cannot tell {best} from {rival}: the lead may come from the events on which a choice is "
+                "faulty or no candidate, since that policy's estimate leaves them out."
             )
             return

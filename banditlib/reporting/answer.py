@@ -16,6 +16,7 @@ _OBSTACLES = {
     findings.FEW_CLICKS.code: "it has too few matched rewards",
 }
 _LOSSES_NAMED = 3
+_SHARE_WORTH_SAYING = 0.001
 
 
 def answer(summary: Summary) -> str:
@@ -96,10 +97,16 @@ def _drawbacks(summary: Summary, best: Mapping[str, Any]) -> str:
         clauses.append(
             f"it clearly loses in no slice, of {count:,} checked" if count else "no slice is large enough to check"
         )
-    for name, outcome in summary["outcomes"].items():
+    for name in best["changed_outcomes"]:
+        outcome = summary["outcomes"][name]
         result = outcome["policies"][best["policy"]]
-        if result["low"] is not None and not result["low"] <= 1 <= result["high"]:
+        if result["low"] is None:
+            clauses.append(f"its {name} is {number(result['ctr'])}, where the log has {number(outcome['logged_ctr'])}")
+        else:
             clauses.append(f"its {name} is {_size(result)} the log's")
+    choices = summary["policies"][best["policy"]].get("choices")
+    if choices and (left_out := choices["faulty"] + choices["outside_pool"]) >= _SHARE_WORTH_SAYING:
+        clauses.append(f"its figures leave out the {left_out:.1%} of the events on which its choice cannot be judged")
     sentence = "; ".join(clauses)
     return f"{sentence[0].upper()}{sentence[1:]}." if sentence else ""
 

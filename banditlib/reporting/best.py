@@ -1,5 +1,6 @@
 """The policy that a report puts forward, where it falls short, and how to train it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,9 +8,10 @@ from banditlib.core.training import learns_from_everything, training_options
 from banditlib.core.traits import Traits
 from banditlib.evaluation import findings
 from banditlib.evaluation.breakdowns import Breakdown
+from banditlib.evaluation.comparison import Comparison
 from banditlib.evaluation.estimates import describe
 from banditlib.evaluation.findings import Finding
-from banditlib.evaluation.losses import Loss, find_losses
+from banditlib.evaluation.losses import Loss, differs_from_log, find_losses
 from banditlib.evaluation.sweeps import Point, point_result
 from banditlib.evaluation.wording import listing
 from banditlib.reporting.cells import number
@@ -41,8 +43,14 @@ def best_policy(
         **{key: own.get(key) for key in ("ctr_low", "ctr_high")},
         "runner_up": {"other": rivals[0]} | comparison.difference(leader, rivals[0]) if rivals else None,
         "slices_checked": losses.slices,
+        "changed_outcomes": [name for name, part in breakdown.outcomes.items() if _changes(part, label)],
     }
     return best, losses.found
+
+
+def _changes(outcome: Comparison, label: str) -> bool:
+    result = describe(outcome.sums[label])
+    return differs_from_log(outcome, label) if math.isnan(result["low"]) else not result["low"] <= 1 <= result["high"]
 
 
 def shortfalls(label: str, losses: list[Loss], breakdown: Breakdown) -> Iterator[Finding]:
@@ -57,9 +65,10 @@ def shortfalls(label: str, losses: list[Loss], breakdown: Breakdown) -> Iterator
         )
     for name, comparison in breakdown.outcomes.items():
         result = describe(comparison.sums[label])
-        if result["high"] < 1:
+        if result["ctr"] < comparison.log.value and _changes(comparison, label):
+            share = "" if math.isnan(result["low"]) else f" {1 - result['ctr_ratio']:.1%}"
             yield findings.LOWER_OUTCOME.saying(
-                f"With {label}, the mean {name} is {1 - result['ctr_ratio']:.1%} below the log's "
+                f"With {label}, the mean {name} is{share} below the log's "
                 f"({number(result['ctr'])} against {number(comparison.log.value)})."
             )
 

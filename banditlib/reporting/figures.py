@@ -11,23 +11,23 @@ from banditlib.evaluation.totals import Sums
 _ALL_PAIRS_UP_TO = 20
 
 
-def part_figures(comparison: Comparison, estimators: Sequence[str]) -> dict[str, Any]:
+def part_figures(comparison: Comparison, estimators: Sequence[str], is_slice: bool = False) -> dict[str, Any]:
     """Of a slice or an outcome."""
     return {
         "events": int(next(iter(comparison.sums.values()))["events"]),
         "logged_ctr": comparison.log.value,
-        "policies": {label: policy_figures(sums, estimators) for label, sums in comparison.sums.items()},
+        "policies": {label: policy_figures(sums, estimators, is_slice) for label, sums in comparison.sums.items()},
         "differences": differences(comparison),
     }
 
 
-def policy_figures(sums: Sums, estimators: Sequence[str]) -> dict[str, Any]:
-    estimates = {name: describe(sums, name) for name in estimators}
-    return replayed(sums) | {"kept": int(sums["kept"]), "estimates": estimates, "weights": weights(sums)}
+def policy_figures(sums: Sums, estimators: Sequence[str], is_slice: bool = False) -> dict[str, Any]:
+    estimates = {name: describe(sums, name, is_slice) for name in estimators}
+    return replayed(sums, is_slice) | {"kept": int(sums["kept"]), "estimates": estimates, "weights": weights(sums)}
 
 
-def replayed(sums: Sums) -> dict[str, Any]:
-    return {"matched": int(sums["matched"]), "clicks": whole(sums["clicks"])} | describe(sums)
+def replayed(sums: Sums, is_slice: bool = False) -> dict[str, Any]:
+    return {"matched": int(sums["matched"]), "clicks": whole(sums["clicks"])} | describe(sums, "replay", is_slice)
 
 
 def differences(comparison: Comparison) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from banditlib.evaluation.verdict import MAX_WEIGHT_DRIFT
 MANY_UNSUPPORTED = 0.1
 _SURE_ERRORS = 3.0
 _MOSTLY = 0.5
+_OFTEN = 0.25  # A page of two equal items repeats on half of its rows.
 
 
 class Choices(NamedTuple):
@@ -39,6 +40,10 @@ def fixed_findings(choices: Mapping[str, Choices], flawed: Sequence[Flawed], eve
             yield findings.EQUAL_SCORES.saying(
                 f"{one.policy} chooses at random on {_percent(one.events / events)} of the events: {one}. "
                 "Check that its model knows the items, under the ids and types that the log has."
+            )
+        if one.flaw == Flaw.REPEATED and one.events > _OFTEN * events:
+            yield findings.REPEATED_CHOICES.saying(
+                f"{one.policy} makes pages that cannot be shown: {one}. Give each row the choice for its own slot."
             )
     for label, own in choices.items():
         faults = [str(one) for one in flawed if one.policy == label and one.flaw.is_fault]

@@ -25,7 +25,7 @@ from banditlib.experiments import summary as experiments
 from banditlib.reporting.answer import answer
 from banditlib.reporting.best import best_policy, shortfalls, training
 from banditlib.reporting.figures import differences, part_figures, policy_figures, replayed, whole
-from banditlib.reporting.fixed import fixed_findings, judge_choices
+from banditlib.reporting.fixed import Choices, fixed_findings, judge_choices
 from banditlib.reporting.intake import intake_findings
 from banditlib.reporting.policy_traits import ignored_features, policy_traits
 from banditlib.reporting.run import Run, breakdown_rows, busiest_users, current_users, open_run, pair_sums, snapshot_of
@@ -116,7 +116,9 @@ def _evaluate(run: Run, traits: Mapping[str, Traits], choose_share: float) -> tu
     comparison = breakdown.whole
 
     groups = {label: variant["group"] for label, variant in settings["policies"].items()}
-    verdict = judge(comparison, groups, propensities.min())
+    choices, of_choices = _fixed_choices(run, comparison)
+    unjudged = {label: own.faulty + own.outside_pool for label, own in choices.items()}
+    verdict = judge(comparison, groups, propensities.min(), unjudged)
     found = [*verdict.findings, *cautions(comparison, settings, traits, propensities.min())]
 
     points = sweeps.grid_points(settings["policies"])
@@ -137,9 +139,12 @@ def _evaluate(run: Run, traits: Mapping[str, Traits], choose_share: float) -> tu
     robust = settings["doubly_robust"] or metrics["robust2"].any()
     estimators = [name for name in ESTIMATORS if name != "replay" and (robust or name != "dr")]
     policies = _policies(metrics, comparison, estimators, split=settings["learning_share"] < 1)
-    found += _add_choices(run, comparison, policies)
+    for label, own in choices.items():
+        policies[label]["choices"] = own._asdict()
+    found += of_choices
     positions = _positions(settings)
     found += _unknown_attention(positions)
+    found += _stray_zeros(positions, breakdown.slices.get(settings.get(CAROUSEL, {}).get("column"), {}))
 
     log = next(iter(sums.values()))
     without_robust = [name for name in estimators if name != "dr"]  # The reward model knows only the reward.
@@ -154,7 +159,7 @@ def _evaluate(run: Run, traits: Mapping[str, Traits], choose_share: float) -> tu
         "seeds": {name: sweeps.point_result(point, comparison) for name, point in points.items() if point.labels[1:]},
         "sweep": sweep,
         "slices": {
-            column: {value: part_figures(part, estimators) for value, part in by_value.items()}
+            column: {value: part_figures(part, estimators, is_slice=True) for value, part in by_value.items()}
             for column, by_value in breakdown.slices.items()
         },
         "losses": [loss._asdict() for loss in losses],
@@ -194,19 +199,18 @@ def _policies(metrics: pd.DataFrame, comparison: Comparison, estimators: Sequenc
     return policies
 
 
-def _add_choices(run: Run, comparison: Comparison, policies: dict[str, Any]) -> list[Finding]:
-    """Give each fixed policy its key `choices`, and return the findings on those."""
+def _fixed_choices(run: Run, comparison: Comparison) -> tuple[dict[str, Choices], list[Finding]]:
+    """How much of each fixed policy the log could judge, and the findings on that."""
     fixed = [label for label, stored in run.settings["policies"].items() if stored["type"] == FIXED]
     if not fixed:
-        return []
+        return {}, []
     flawed = flawed_in(Notice(**notice) for notices in run.progress["notices"] for notice in notices)
     events = int(run.progress["events"].sum())
     choices = {}
     for label in fixed:
         own = [one for one in flawed if one.policy == label]
         choices[label] = judge_choices(comparison.sums[label], own, events)
-        policies[label]["choices"] = choices[label]._asdict()
-    return list(fixed_findings(choices, flawed, events))
+    return choices, list(fixed_findings(choices, flawed, events))
 
 
 def _positions(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -220,6 +224,15 @@ def _unknown_attention(positions: Mapping[str, Any]) -> Iterator[Finding]:
         yield findings.UNKNOWN_ATTENTION.saying(
             f"The log cannot tell how much position {listing(unknown)} is seen: that takes items that earned rewards "
             "both there and elsewhere. Learners may mistake its effect for its items' appeal."
+        )
+
+
+def _stray_zeros(positions: Mapping[str, Any], by_position: Mapping[str, Comparison]) -> Iterator[Finding]:
+    if "0" in by_position and "0" not in positions:
+        rows = next(iter(by_position["0"].sums.values()))["events"]
+        yield findings.STRAY_POSITION.saying(
+            f"Position 0 has too few rows ({rows:,.0f}) to be the first of a page, so positions were counted from 1, "
+            "and those rows were taken as the first slot's. If 0 stands for an unknown position, leave them out."
         )
 
 

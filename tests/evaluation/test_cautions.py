@@ -22,7 +22,7 @@ def warnings_for(world, events, policies=FIXED, **settings):
     groups = {variant.label: variant.group for variant in config.variants()}
     traits = {variant.label: traits_of(variant.policy, Shape(1, 1), False) for variant in config.variants()}
     least = events.propensity.min()
-    found = judge(comparison, groups, least).findings + cautions(comparison, run_settings(config), traits, least)
+    found = judge(comparison, groups, least, {}).findings + cautions(comparison, run_settings(config), traits, least)
     return "\n".join(finding.message for finding in found)
 
 

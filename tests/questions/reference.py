@@ -30,11 +30,20 @@ def errors(log, y, g):
     return value, ((y - value * g) / g.sum()).groupby([log["timestamp"], log["user_id"]]).sum()
 
 
-def figures(log, weight, estimator="replay", outcome="reward"):
+def unseen_variance(weight, rewards, g):
+    """What a slice's interval allows for."""
+    shortfall = (weight**2).sum() * np.average(rewards**2, weights=weight) - ((weight * rewards) ** 2).sum()
+    usual_reward = np.average(rewards, weights=weight * rewards)
+    return min(max(shortfall, 0), (weight.max() * usual_reward) ** 2 / 2) / g.sum() ** 2
+
+
+def figures(log, weight, estimator="replay", outcome="reward", is_slice=False):
     ones = pd.Series(1.0, log.index)
-    value, own = errors(log, weight * log[outcome], ones if estimator == "ips" else weight)
+    g = ones if estimator == "ips" else weight
+    value, own = errors(log, weight * log[outcome], g)
+    unseen = unseen_variance(weight, log[outcome], g) if is_slice else 0
     logged, of_log = errors(log, log[outcome], ones)
-    spread = np.exp(Z * np.sqrt(((own / value - of_log / logged) ** 2).sum()))
+    spread = np.exp(Z * np.sqrt(((own / value - of_log / logged) ** 2).sum() + unseen / value**2))
     return {"ctr": value, "ctr_ratio": value / logged, "low": value / logged / spread, "high": value / logged * spread}
 
 
@@ -46,6 +55,7 @@ def difference(log, weight, other_weight):
 
 def assert_part_is_right(part, log, outcome="reward"):
     """`part` is a report, a slice or an outcome, and `log` holds its rows."""
+    is_slice = outcome == "reward" and "verdict" not in part
     assert part["events"] == len(log)
     assert np.isclose(part["logged_ctr"], log[outcome].mean())
     weights = {label: weight for label, weight in weights_of(log).items() if label in part["policies"]}
@@ -54,7 +64,7 @@ def assert_part_is_right(part, log, outcome="reward"):
         result = part["policies"][label]
         assert result["matched"] == (weight > 0).sum()
         for estimator, found in (("replay", result), *((name, result["estimates"][name]) for name in ("ips", "snips"))):
-            for key, expected in figures(log, weight, estimator, outcome).items():
+            for key, expected in figures(log, weight, estimator, outcome, is_slice).items():
                 assert np.isclose(found[key], expected, rtol=1e-9), (label, estimator, key)
     for pair in part["differences"]:
         labels = pair["policy"], pair["other"]

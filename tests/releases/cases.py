@@ -182,6 +182,66 @@ class Exports(FloatIds):
         rows[80:].to_csv(folder / "input" / "2.csv", index=False)
 
 
+class Questions:
+    """Format version 3: a carousel with a fixed policy, slices, an outcome, combined rewards and a reward model."""
+
+    name = "questions"
+    config = {  # noqa: RUF012
+        "slices": ["device"],
+        "reward_model": "context",
+        "learn_from": "all",
+        "table": {
+            "user_features": ["age"],
+            "position": "slot",
+            "outcomes": ["revenue"],
+            "combine_rewards": "sum",
+            "reward_max": 1.5,
+        },
+        "policies": {"linucb-disjoint": {}, "new": {"type": "fixed", "choice": "new_item"}},
+    }
+    visitors = (("u3", {"age": 30}),)
+
+    def make_input(self, folder):
+        rng, pages = np.random.default_rng(13), 400
+        page, slot = np.divmod(np.arange(2 * pages), 2)
+        shown = rng.random((pages, 4)).argsort(axis=1)[page, slot]
+        rewards = (rng.random(len(page)) < (1 + shown) / (6 + 4 * slot)).astype(int)
+        rows = pd.DataFrame(
+            {
+                "event_id": page,
+                "timestamp": 1_700_000_000 + 120 * page,
+                "user_id": [f"u{number % 8}" for number in page],
+                "slot": slot + 1,
+                "item_id": np.array(list("abcd"))[shown],
+                "candidates": "a|b|c|d",
+                "propensity": 0.25,
+                "reward": rewards,
+                "revenue": rewards * (9.5 - shown),
+                "age": rng.integers(18, 80, pages)[page],
+                "device": rng.choice(["phone", "tablet"], pages)[page],
+                "new_item": np.array(["d", "c"])[slot],
+            }
+        )
+        (folder / "input").mkdir()
+        for number, part in enumerate((rows[:400], rows[400:]), 1):
+            clicked_again = part.query("reward > 0")[::5].eval("timestamp = timestamp + 30")
+            pd.concat([part, clicked_again]).to_csv(folder / "input" / f"{number}.csv", index=False)
+
+    def begin(self, folder):
+        banditlib.replay(folder / "input" / "1.csv", folder / "out", config=self.config)
+
+    def resume(self, folder, **settings):
+        banditlib.replay(folder / "input", folder / "out", config=self.config | settings)
+        return folder / "out"
+
+
+class Costs(Exports):
+    """Format version 3: the rewards are costs."""
+
+    name = "costs"
+    config = Exports.config | {"minimise": True}
+
+
 class LiveRun:
     """Two streams, stopped with 30 seconds of impressions still waiting for their rewards."""
 
@@ -227,6 +287,7 @@ class LiveRun:
 
 CASES = [IngestedLog(), YahooReplay(), TableReplay(), EveryPolicy(), LiveRun()]
 FORMAT_2_CASES = [ChangedItems(), Exports()]
+FORMAT_3_CASES = [Questions(), Costs()]
 FLOAT_IDS = FloatIds()
 
 
@@ -234,7 +295,7 @@ def answers(case, run):
     """The run's report, and each policy's ranking for each of the case's visitors."""
     candidates = [*sorted(set(banditlib.open_run(run).item_state["item_id"]))[:6], "a new item"]
     rankings = {}
-    for label in case.config["policies"]:
+    for label in [label for label, own in case.config["policies"].items() if own.get("type") != "fixed"]:
         model = banditlib.load_model(run, label, seed=0)
         decisions = [model.rank(user, candidates, 4, features=features) for user, features in case.visitors]
         rankings[label] = [[one.items, one.scores, one.probability] for one in decisions]

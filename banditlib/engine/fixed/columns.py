@@ -2,6 +2,8 @@
 
 import ast
 import json
+import math
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -29,6 +31,8 @@ from banditlib.readers.table.values import (
 
 _PROBABILITY_SLACK = 1e-6  # A sum of float32 may come out this far above 1.
 _BY_ITEM = r"^\s*\{.*:"  # As in {"shoes": 0.3, "hat": 0.1}.
+_NUMPY_VALUE = re.compile(r"np\.\w+\(([^()]*)\)")
+_INFINITY = re.compile(r"(:\s*-?)inf(?=\s*[,}])")
 _NUMPY_WRAPPING = r"np\.\w+\(|array\(|, *dtype=\w+|\)"
 
 
@@ -65,7 +69,7 @@ def by_probability(name: str, events: Events, slots: np.ndarray) -> Given:
     return Given(chances[codes], np.full(len(events), NO_CHOICE, np.int32), flaws[codes])
 
 
-def by_score_column(name: str, separator: str | None, events: Events, slots: np.ndarray) -> Given:
+def by_score_column(name: str, separator: str | None, has_candidates: bool, events: Events, slots: np.ndarray) -> Given:
     """A list has its scores in the order of its row's candidates. An object has them by item id."""
     column = kept_column(events, name)
     codes = column.indices.to_numpy()
@@ -81,10 +85,12 @@ def by_score_column(name: str, separator: str | None, events: Events, slots: np.
     places = 0 if listed is None else listed.filter(fits).flatten().to_numpy()
     scores[np.repeat(offsets[:-1][fits], sizes[fits]) + places] = as_floats(lists.filter(fits).flatten())
 
-    if is_object.any():
-        _fill_by_item(scores, offsets, events, column, np.flatnonzero(is_object[codes]))
+    prefers_another = _fill_by_item(scores, offsets, events, column, np.flatnonzero(is_object[codes]), slots)
 
     given = by_scores(offsets, scores, events.shown, slots)
+    if not has_candidates:  # Nothing says that the item could not have been chosen.
+        outside = prefers_another & (given.flaw != Flaw.NOT_A_NUMBER)
+        given.chance[outside], given.choice[outside], given.flaw[outside] = 0.0, NO_CHOICE, Flaw.OUTSIDE_POOL
     given.flaw[~fits & ~is_object[codes]] = Flaw.WRONG_LENGTH  # These and the missing ones have only NaN for scores.
     given.flaw[lacks_number(column.dictionary)[codes]] = Flaw.MISSING
     return given
@@ -116,23 +122,31 @@ def as_floats(numbers: pa.Array) -> np.ndarray:
 
 
 def _fill_by_item(
-    scores: np.ndarray, offsets: np.ndarray, events: Events, column: pa.DictionaryArray, rows: np.ndarray
-) -> None:
-    """A candidate that its object lacks keeps its NaN."""
-    item_ids = events.item_ids.to_pylist()
+    scores: np.ndarray,
+    offsets: np.ndarray,
+    events: Events,
+    column: pa.DictionaryArray,
+    rows: np.ndarray,
+    slots: np.ndarray,
+) -> np.ndarray:
+    """A candidate that its object lacks keeps its NaN. Return on which events another item would take the slot."""
+    prefers_another = np.zeros(len(events), bool)
+    item_ids = events.item_ids.to_pylist() if len(rows) else []
     for row, text in zip(rows.tolist(), column.take(rows).to_pylist(), strict=True):
         by_item = _parsed_object(text)
         first, stop = events.pool_offsets[events.pool[row] :][:2]
-        for entry, item in enumerate(events.pool_items[first:stop].tolist(), offsets[row]):
-            score = by_item.get(item_ids[item])
-            if isinstance(score, int | float):
-                with suppress(OverflowError):
-                    scores[entry] = score
+        own = [by_item.pop(item_ids[item], math.nan) for item in events.pool_items[first:stop].tolist()]
+        scores[offsets[row] : offsets[row + 1]] = own
+        if by_item:
+            prefers_another[row] = max(by_item.values()) > sorted(own, reverse=True)[min(slots[row], len(own) - 1)]
+    return prefers_another
 
 
-def _parsed_object(text: str) -> dict[str, object]:
-    """As JSON or Python writes it. It is empty if it cannot be read."""
+def _parsed_object(text: str) -> dict[str, float]:
+    """As JSON or Python writes it, without the values that are no numbers. It is empty if it cannot be read."""
+    plain = _INFINITY.sub(r"\g<1>1e999", _NUMPY_VALUE.sub(r"\1", text.strip()))
     for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, AttributeError):
-            return {whole_id(str(key)): value for key, value in parse(text.strip()).items()}
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, AttributeError, OverflowError):
+            entries = parse(plain).items()
+            return {whole_id(str(key)): float(value) for key, value in entries if isinstance(value, int | float)}
     return {}

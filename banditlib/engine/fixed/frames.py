@@ -1,7 +1,7 @@
 """The pandas frame that a model scores: a row for each event and candidate, typed as pandas would read the log."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from banditlib.core.events import Events
 from banditlib.core.extras import KEPT, POSITION
+from banditlib.core.profile import Kind
 from banditlib.engine.fixed.columns import as_floats, kept_column, number_lists
 from banditlib.readers.table.ids import NULLS, without
 from banditlib.readers.table.lists import mostly_lists
@@ -16,9 +17,9 @@ from banditlib.readers.table.number_marks import Marks, marks_of, respelt, unmar
 from banditlib.readers.table.values import as_mask, as_numbers, cast_whole, lacks_number, lengths_of
 
 ITEM, USER, TIME = "item_id", "user_id", "timestamp"
-Kind = Literal["text", "whole", "number", "truth", "list"]
 
 _TRUTHS = ("false", "true")
+_NO_WORD = (*NULLS, "", "NA", "N/A", "n/a", "None")  # As `read_csv` has it.
 
 
 class Source(NamedTuple):
@@ -46,14 +47,16 @@ def coded_text(events: Events, key: str) -> tuple[pa.Array, np.ndarray]:
 def kind_of(text: pa.Array, decimal: str | None) -> Kind:
     """Of a column with these values, which its file gave no type."""
     given = text.filter(~lacks_number(text))
-    if len(given) and pc.all(pc.is_in(pc.utf8_lower(given), pa.array(_TRUTHS))).as_py():
+    if not len(given):
+        return "unknown"
+    if pc.all(pc.is_in(pc.utf8_lower(given), pa.array(_TRUTHS))).as_py():
         return "truth"
-    if len(given) and cast_whole(given, pa.int64()) is not None:
+    if cast_whole(given, pa.int64()) is not None:
         return "whole"
     if not np.isnan(_numbers(given, decimal)).any():
         return "number"
     is_numeric_list = mostly_lists([given]) and not number_lists(given).flatten().null_count
-    return "list" if is_numeric_list else "text"
+    return "list" if is_numeric_list else "words"
 
 
 class Frames:
@@ -70,7 +73,7 @@ class Frames:
                 self._values[name] = events.extras[POSITION].to_numpy().astype(np.int64)
             else:
                 texts, codes = coded_text(events, key)
-                values, unreadable = _typed(texts, kind, layout.decimal)
+                values, unreadable = _typed(texts, "text" if key == ITEM and kind == "words" else kind, layout.decimal)
                 self._values[name] = values if key == ITEM else values[codes]
                 if key != ITEM:
                     self.unreadable |= unreadable[codes]
@@ -88,12 +91,14 @@ class Frames:
         return pd.DataFrame(columns, copy=False)
 
 
-def _typed(text: pa.Array, kind: Kind, decimal: str | None) -> tuple[np.ndarray, np.ndarray]:
+def _typed(text: pa.Array, kind: Kind, decimal: str | None) -> tuple[Any, np.ndarray]:
     """The values, with NaN for none; and which of the texts do not fit the kind."""
     all_fit = np.zeros(len(text), bool)
-    if kind == "text":
-        present = without(text, (*NULLS, ""))
+    if kind in ("text", "words"):
+        present = without(text, _NO_WORD if kind == "words" else ("",))
         return np.where(as_mask(present.is_null()), np.nan, present.to_numpy(zero_copy_only=False)), all_fit
+    if kind in ("date", "time", "UTC time"):
+        return _times(text, kind)
     if kind == "list":
         return _arrays(text)
     if kind == "whole" and (whole := cast_whole(text, pa.int64())) is not None:
@@ -102,7 +107,18 @@ def _typed(text: pa.Array, kind: Kind, decimal: str | None) -> tuple[np.ndarray,
     unread = np.isnan(numbers)
     if kind == "truth" and not unread.any():
         return numbers != 0, all_fit
-    return numbers, unread & ~lacks_number(text)
+    unfit = unread & ~lacks_number(text)
+    if kind == "unknown":  # The start of the log had no value to go by.
+        return np.where(unfit, text.to_numpy(zero_copy_only=False), numbers) if unfit.any() else numbers, all_fit
+    return numbers.astype(np.float32) if kind == "float32" else numbers, unfit
+
+
+def _times(text: pa.Array, kind: Kind) -> tuple[Any, np.ndarray]:
+    import pandas as pd
+
+    times = pd.to_datetime(text.to_numpy(zero_copy_only=False), utc=True, errors="coerce", format="ISO8601")
+    values = {"date": times.date, "time": times.tz_localize(None), "UTC time": times}[kind]
+    return values, times.isna() & ~lacks_number(text)
 
 
 def _numbers(text: pa.Array, decimal: str | None) -> np.ndarray:

@@ -12,7 +12,7 @@ from banditlib.core.fixed_faults import Flaw
 from banditlib.engine.choice import chance_of, rank_for_slot
 from banditlib.engine.loop import NO_CHOICE
 
-_NOT_A_NUMBER, _ALL_EQUAL = int(Flaw.NOT_A_NUMBER), int(Flaw.ALL_EQUAL)
+_NOT_A_NUMBER, _ALL_EQUAL, _RULED_OUT = int(Flaw.NOT_A_NUMBER), int(Flaw.ALL_EQUAL), int(Flaw.RULED_OUT)
 
 
 class Given(NamedTuple):
@@ -45,8 +45,11 @@ def _choose(offsets: Any, scores: Any, shown: Any, slots: Any, given: Given) -> 
             has_nan |= math.isnan(score)
         if has_nan:
             given.flaw[event] = _NOT_A_NUMBER
+            continue
+        ranking = rank_for_slot(own, len(own), 0.0, 0, slots[event])
+        if ranking.best_score == -math.inf:
+            given.flaw[event] = _RULED_OUT
         else:
-            ranking = rank_for_slot(own, len(own), 0.0, 0, slots[event])
             given.chance[event] = chance_of(ranking, own[shown[event]])
             given.choice[event] = ranking.best_place if ranking.ties == 1 else NO_CHOICE
             if ranking.ties == len(own) > 1:

@@ -7,7 +7,7 @@ from functools import reduce
 import pyarrow as pa
 
 from banditlib.core.markers import SegmentMarker
-from banditlib.core.profile import MAX_TRACKED_VALUES, Profile
+from banditlib.core.profile import MAX_TRACKED_VALUES, Kind, Profile
 from banditlib.evaluation.attention import SUMS_IN_CELL, Cells, estimate_attention
 from banditlib.jobs.ingestion.parts import Tallied
 from banditlib.store.arrays import pack, unpack
@@ -17,7 +17,7 @@ from banditlib.store.tables import Tables, restored_error
 
 class Profiler:
     def __init__(self, tables: Tables, segments: Sequence[SegmentMarker]) -> None:
-        self.texts: tuple[str, ...] = ()  # For the reader to set, before the first segment.
+        self.kinds: dict[str, Kind] = {}  # For the reader to set, before the first segment.
         self._whole = Profile().then(marker.profile for marker in segments)
         with_positions = [marker.segment for marker in segments if marker.profile.positions]
         self._cells = _stored_cells(tables, with_positions[-1]) if with_positions else None
@@ -32,11 +32,15 @@ class Profiler:
             self._unsaved.append({"segment": segment, "block": block})
         added = Profile(
             values=self._new_values(chunks),
-            texts=self.texts if segment == 0 else (),
+            kinds=self.kinds if segment == 0 else {},
             positions=estimate_attention(self._cells) if cells and self._cells else (),
         )
         self._whole = self._whole.then([added])
         return added
+
+    @property
+    def kept_names(self) -> set[str]:
+        return set(self._whole.values)
 
     def take_unsaved(self) -> pa.Table:
         """The rows for `position_sums`."""

@@ -35,6 +35,7 @@ from banditlib.readers.table.duplicates import (
     without_duplicates,
 )
 from banditlib.readers.table.files import Read
+from banditlib.readers.table.kept import ABSENT_COLUMN
 from banditlib.readers.table.mending import mended
 from banditlib.readers.table.order import Survey
 from banditlib.readers.table.settings import TableSettings
@@ -165,7 +166,9 @@ class Surveyor:
 
     def notices(self, studies: Sequence[Study]) -> Iterator[Notice]:
         """Of the sources of one segment."""
+        kept = self._log.profiler.kept_names.union(*(study.evidence.kept for study in studies))
         for study in studies:
+            yield from (Notice(ABSENT_COLUMN, name, study.survey.rows) for name in sorted(kept - study.evidence.kept))
             if study.spelling:
                 yield from study.evidence.notices(study.spelling, self._settings)
                 if not study.spelling.event_ids:

@@ -69,7 +69,8 @@ class TableFormat(Format):
         if any(study.count("across sources") for study in self._new.values()):
             groups = [[source for source in sources if surveys[source].rows]]  # A segment must hold its own rewards.
         if self._settings.keep:
-            self._log.profiler.texts = tuple(sorted({key for one in self._new.values() for key in one.evidence.texts}))
+            kinds = [typed for one in self._new.values() for typed in one.evidence.kinds]
+            self._log.profiler.kinds = dict(sorted(kinds))
         return groups if groups or self._log.tables.exists("segments") else [sources]
 
     def same_events(self, summary: Summary, stored: SegmentMarker) -> bool:

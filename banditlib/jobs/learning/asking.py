@@ -78,6 +78,7 @@ class Asking:
             columns=columns,
             frames=self._frames,
             has_scores=any(policy.scores for _, policy in self._fixed),
+            has_candidates=self._encoding is None or self._encoding.has_candidates is not False,
             list_separator=table.list_separator,
         )
 
@@ -150,8 +151,10 @@ class Asking:
             role = role_of(table, name)
             key = role if role in roles else KEPT + self._kept(name, f"policies.{variant.group}")
             assert key is not None
-            has_own_type = key in (TIME, POSITION, *self._profile.texts)
-            columns[name] = Source(key) if has_own_type else Source(key, kind_of(coded_text(start, key)[0], decimal))
+            if key in (TIME, POSITION):
+                columns[name] = Source(key)
+            else:
+                columns[name] = Source(key, self._profile.kinds.get(key) or kind_of(coded_text(start, key)[0], decimal))
         return FrameLayout(columns, decimal)
 
     def _digest(self, variant: Variant, start: Events) -> str:

@@ -8,9 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.breakdowns import MISSING_SLICE, OTHER_SLICE
+from banditlib.core.extras import KEPT
+from banditlib.core.profile import Kind
 from banditlib.readers.table.ids import NULLS, whole_ids, without
 from banditlib.readers.table.lists import as_list_text, holds_lists
-from banditlib.readers.table.values import as_mask, as_text, matching, python_text
+from banditlib.readers.table.values import as_mask, as_text, is_text, matching, python_text
+
+ABSENT_COLUMN = "a file lacks a kept column that others have, so its rows have no value there"
 
 _LONGEST_VALUE = 200  # Bytes. A longer one is no slice of its own.
 _TWO_NUMBERS = r"[\d.fyn)][^\d.a-zA-Z+-]+[-+]?[\d.inIN]"  # As in "0.5|-inf": one ends, and after a gap another starts.
@@ -24,6 +28,17 @@ def kept_text(column: pa.Array) -> pa.Array:
         return as_text(column).fill_null("")
     values = column.to_pylist(maps_as_pydicts="lossy")
     return pa.array(map(python_text, values), pa.string()).fill_null("")
+
+
+def typed_kind(key: str, column: pa.Array) -> Kind | None:
+    """What the column's text alone would not show of its type."""
+    if is_text(column):
+        return "text"
+    if pa.types.is_timestamp(column.type):
+        return "UTC time" if column.type.tz else "time"
+    if pa.types.is_floating(column.type) and key.startswith(KEPT):  # An id such as 101.0 is 101.
+        return "float32" if column.type == pa.float32() else "number"
+    return "date" if pa.types.is_date(column.type) else None
 
 
 def plain_values(text: pa.Array) -> pa.Array:

@@ -13,9 +13,11 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.extras import KEPT, OUTCOME
 from banditlib.core.markers import Notice
+from banditlib.core.profile import Kind
 from banditlib.readers.table import dates
 from banditlib.readers.table.columns import FEATURE, HINT, Raw, holds_numbers
 from banditlib.readers.table.ids import NO_USER, R_NULL
+from banditlib.readers.table.kept import typed_kind
 from banditlib.readers.table.number_marks import Marks, marks_of
 from banditlib.readers.table.positions import LIKE_A_POSITION, position_evidence
 from banditlib.readers.table.settings import TableSettings
@@ -83,7 +85,8 @@ class Evidence:
     examples: dict[tuple[str, Marks | str], Example] = field(default_factory=dict)
     delimiter: str | None = None
     categories: set[str] = field(default_factory=set)  # The keys of the features whose type says that they are.
-    texts: set[str] = field(default_factory=set)  # The keys of the ids and kept columns whose type is text.
+    kept: set[str] = field(default_factory=set)  # The names of the kept columns.
+    kinds: set[tuple[str, Kind]] = field(default_factory=set)  # By key, of the ids and kept columns that have a type.
 
     def add(self, other: "Evidence") -> None:
         self.counts.update(other.counts)
@@ -91,7 +94,8 @@ class Evidence:
             self.examples[kind] = min(example, self.examples.get(kind, example))
         self.delimiter = self.delimiter or other.delimiter
         self.categories |= other.categories
-        self.texts |= other.texts
+        self.kept |= other.kept
+        self.kinds |= other.kinds
 
     def observe(self, raw: Raw, settings: TableSettings) -> None:
         self.delimiter = raw.delimiter
@@ -103,8 +107,10 @@ class Evidence:
             elif holds_numbers(key, settings) and is_text(column):
                 text = as_text(column)
                 self._observe_numbers(raw, key, text if raw.delimiter else pc.utf8_trim_whitespace(text))
-            if raw.text is None and key.startswith((KEPT, "item_id", "user_id")) and is_text(column):
-                self.texts.add(key)
+            if key.startswith(KEPT):
+                self.kept.add(key.removeprefix(KEPT))
+            if raw.text is None and key.startswith((KEPT, "item_id", "user_id")) and (kind := typed_kind(key, column)):
+                self.kinds.add((key, kind))
         if _TIME in raw.columns and not has_time_type(raw) and not settings.has_time_pattern:
             self._observe_times(raw, settings)
         if "user_id" in raw.columns and is_text(raw.columns["user_id"]):

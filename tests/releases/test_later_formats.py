@@ -1,0 +1,23 @@
+"""Runs of the format versions after the first still open, serve and resume. `cases` says what each one adds."""
+
+import shutil
+
+import pytest
+
+from tests.releases.archives import assert_holds, assert_resumed_as_the_release_did, recorded, unpacked
+from tests.releases.cases import FORMAT_2_CASES, FORMAT_3_CASES, answers
+
+ARCHIVES = {"format-2": FORMAT_2_CASES, "format-3": FORMAT_3_CASES}
+CASES = [pytest.param(archive, case, id=case.name) for archive, cases in ARCHIVES.items() for case in cases]
+
+
+@pytest.mark.parametrize(("archive", "case"), CASES)
+def test_a_run_opens_serves_and_resumes(archive, case, tmp_path_factory, tmp_path):
+    release = unpacked(archive, tmp_path_factory)
+    folder = shutil.copytree(release / case.name, tmp_path / "case")
+    assert_holds(answers(case, folder / "out"), recorded(release, case)["stored"])
+
+    run = case.resume(folder, engine="embedded")
+
+    assert_resumed_as_the_release_did(release, case, run)
+    assert_holds(answers(case, run), recorded(release, case)["resumed"])
