@@ -8,6 +8,7 @@ from banditlib.core.errors import BanditError
 if TYPE_CHECKING:
     from banditlib.commands.events import read_events
     from banditlib.commands.jobs import ingest, learn, replay
+    from banditlib.commands.rollback import rollback
     from banditlib.experiments.run import experiment
     from banditlib.reporting.run import open_run
     from banditlib.reporting.summary import report
@@ -26,6 +27,7 @@ __all__ = [
     "read_events",
     "replay",
     "report",
+    "rollback",
     "score_frame",
 ]
 
@@ -40,6 +42,7 @@ _MODULES = {
     "read_events": "commands.events",
     "replay": "commands.jobs",
     "report": "reporting.summary",
+    "rollback": "commands.rollback",
     "score_frame": "serving.frame",
 }
 

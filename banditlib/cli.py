@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"banditlib: error: {redact(' '.join(str(error).splitlines()))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("banditlib: interrupted; ingest, replay and learn resume when run again", file=sys.stderr)
+        print("banditlib: interrupted; ingest, replay, learn and rollback resume when run again", file=sys.stderr)
         return 130
     return 0
 
@@ -71,6 +71,11 @@ def _replay(options: argparse.Namespace) -> None:
 
 def _learn(options: argparse.Namespace) -> None:
     banditlib.learn(options.config, options.out, drain=options.drain, stop=_stop_on_sigterm(), **_job_options(options))
+
+
+def _rollback(options: argparse.Namespace) -> None:
+    run = banditlib.rollback(options.run, options.to, master=options.master, engine=options.engine, progress=True)
+    print(f"Rolled {run.path} back to {options.to}. Services take that model with their next refresh")
 
 
 def _stop_on_sigterm() -> threading.Event:
@@ -130,15 +135,17 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(action=action)
         return added
 
-    job = argparse.ArgumentParser(add_help=False)
-    job.add_argument("--out", required=True, help="the folder for the Delta tables")
-    job.add_argument("--set", action="append", default=[], type=_assignment, metavar="KEY=VALUE", help="a setting")
-    job.add_argument("--master", metavar="URL", help="the Spark master (default: all local cores)")
-    job.add_argument(
+    engine = argparse.ArgumentParser(add_help=False)
+    engine.add_argument("--master", metavar="URL", help="the Spark master (default: all local cores)")
+    engine.add_argument(
         "--engine",
         choices=["auto", "embedded", "spark"],
         help="embedded needs no Java; auto, the default, picks it for small local input",
     )
+
+    job = argparse.ArgumentParser(add_help=False, parents=[engine])
+    job.add_argument("--out", required=True, help="the folder for the Delta tables")
+    job.add_argument("--set", action="append", default=[], type=_assignment, metavar="KEY=VALUE", help="a setting")
 
     reading = argparse.ArgumentParser(add_help=False)
     reading.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
@@ -163,6 +170,12 @@ def _parser() -> argparse.ArgumentParser:
     learn = command("learn", _learn, "learn from live traffic until stopped", job)
     learn.add_argument("--config", required=True, metavar="FILE", help="a TOML configuration with a [live] section")
     learn.add_argument("--drain", action="store_true", help="learn what is there now, and stop")
+
+    rollback = command("rollback", _rollback, "make a live run's model what it was, as a new commit", engine)
+    rollback.add_argument("run", metavar="RUN")
+    rollback.add_argument(
+        "--to", required=True, metavar="SEGMENT", help="a segment, or a time such as 2025-03-01T14:00Z"
+    )
 
     experiment = command("experiment", _experiment, "run one of the paper's experiments", job, choosing)
     experiment.add_argument("file", metavar="FILE")

@@ -73,13 +73,26 @@ class Config(Settings):
     live: LiveSettings | None = None
 
     _settled: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
+    _sweeps: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)  # By label, in a configuration of a run.
+
+    @classmethod
+    def of_run(cls, settings: Mapping[str, Any], labels: Sequence[str]) -> Self:
+        """What a run's stored settings say of these policies. Each has a section of its own."""
+        stored = {label: settings["policies"][label] for label in labels}
+        sweeps = {label: {key: own[key] for key in ("group", "swept")} for label, own in stored.items()}
+        sections = {label: {key: own[key] for key in own.keys() - sweeps[label]} for label, own in stored.items()}
+        of_engine = {key: value for key, value in settings.items() if key in cls.model_fields}
+        config = cls.parse(of_engine | {"policies": sections})
+        config._sweeps = sweeps
+        return config.inheriting(sections)
 
     @model_validator(mode="before")
     @classmethod
-    def _learn_from_all_live_traffic(cls, values: Any) -> Any:
+    def _take_live_defaults(cls, values: Any) -> Any:
         """These go with the `[live]` section and not the command, so one file also replays what was recorded."""
         if isinstance(values, Mapping) and values.get("live") is not None:
-            return {"learn_from": "all", "doubly_robust": values.get("reward_model") == "context", **values}
+            robust = values.get("reward_model") == "context"
+            return {"learn_from": "all", "doubly_robust": robust, "poll_seconds": 1.0, **values}
         return values
 
     @model_validator(mode="after")
@@ -136,9 +149,8 @@ class Config(Settings):
                 policy = find_policy(type_name).for_settings(chosen).parse(chosen, f"policies.{group}")
                 if half_life and not policy.can_forget:
                     raise BanditError(f"{type_name} cannot forget; set policies.{group}.half_life_hours = 0")
-                variants.append(
-                    Variant(label(group, swept), group, type_name, policy, seed, swept, half_life, models_context)
-                )
+                variant = Variant(label(group, swept), group, type_name, policy, seed, swept, half_life, models_context)
+                variants.append(variant._replace(**self._sweeps.get(group, {})))
         return variants
 
     def sized(self, shape: Shape, item_count: int) -> Self:

@@ -15,6 +15,7 @@ from banditlib.core.markers import Totals
 from banditlib.core.tasks import Output
 from banditlib.readers.table.columns import Wanted
 from banditlib.store.listing import Files, Source
+from banditlib.store.schemas import COPIED
 from banditlib.store.tables import Tables
 
 Value = TypeVar("Value")
@@ -29,6 +30,8 @@ class StateScan(NamedTuple):
     last_segment: int
     columns: Sequence[str]
     task: Callable[[Iterable[pa.RecordBatch]], Iterator[Output]]
+    first_segment: int = COPIED
+    beside_batches: bool = False  # It runs while micro-batches do, so on local tables it must take no executor.
 
 
 class Taken(NamedTuple):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from banditlib.core.events import BUCKETS
 from banditlib.core.tasks import Output
@@ -12,7 +11,7 @@ from banditlib.engine.exchange import Exchange
 from banditlib.store.block_files import read_blocks
 from banditlib.store.blocks import Block, user_ids_in
 from banditlib.store.local import LocalTables
-from banditlib.store.lookup import find_users
+from banditlib.store.lookup import StateFiles
 from banditlib.store.tables import Tables
 
 
@@ -57,9 +56,8 @@ class LocalInput(NamedTuple):
     division: Division
     segments: range
     uses_context: bool
-    user_bytes: Mapping[str, int]
     event_files: Sequence[str]
-    user_files: Sequence[str]
+    users: StateFiles | None
 
     @classmethod
     def of(cls, learning: Learning) -> "LocalInput | None":
@@ -67,12 +65,9 @@ class LocalInput(NamedTuple):
         log, run = learning.log, learning.run
         if not (isinstance(log, LocalTables) and isinstance(run, LocalTables)):
             return None
-        segment = pc.field("segment")
-        event_files = log.files("events", (segment >= learning.segments.start) & (segment < learning.segments.stop))
-        user_files = run.files("user_state") if learning.user_bytes else []
-        return cls(
-            learning.division, learning.segments, learning.uses_context, learning.user_bytes, event_files, user_files
-        )
+        event_files = log.files("events", learning.segments.start, learning.segments.stop - 1)
+        users = run.state_files("user_state", learning.user_bytes) if learning.user_bytes else None
+        return cls(learning.division, learning.segments, learning.uses_context, event_files, users)
 
     def share(self, number: int, exchange: Exchange) -> Share:
         buckets = self.division.buckets_of(number)
@@ -80,7 +75,7 @@ class LocalInput(NamedTuple):
         return Share(number, self.division.shards_of(number), self._stored_users(buckets), blocks, exchange)
 
     def _stored_users(self, buckets: set[int]) -> Iterator[pa.RecordBatch]:
-        if self.user_files:
+        if self.users and self.users.paths:
             blocks = read_blocks(self.event_files, self.segments, buckets, with_context=False)
             touched = user_ids_in(block.data for block in blocks)
-            yield from find_users(self.user_files, touched, self.user_bytes)
+            yield from self.users.find(touched)

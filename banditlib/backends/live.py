@@ -5,16 +5,17 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from banditlib.backends.base import Backend
 from banditlib.backends.outcome import Outcome
 from banditlib.core.live_settings import LiveSettings, SourceSettings
-from banditlib.core.tasks import Output, TaskResult
+from banditlib.core.tasks import Output, Task
 from banditlib.store.listing import Source
+from banditlib.store.local import LocalTables
 from banditlib.store.tables import Tables
 
 # A reward may be a wait away from its impression, and is an orphan after two more.
@@ -47,35 +48,36 @@ class Clock(NamedTuple):
         """Messages up to this time can no longer matter."""
         return self.before - MEMORY_WAITS * self.wait
 
+    def passing(self, waits: int) -> range:
+        """The times of the messages that become this many waits old in the micro-batch."""
+        return range(self.before - waits * self.wait + 1, self.after - waits * self.wait + 1)
 
-class Earning(NamedTuple):
-    """How the messages of the stream of rewards make an impression's reward and outcomes."""
+    def passes(self, times: np.ndarray, waits: int) -> np.ndarray:
+        passing = self.passing(waits)
+        return (times >= passing.start) & (times < passing.stop)
 
-    rule: str | None = None  # That of `table.combine_rewards`. Without one, all but the first are duplicates.
-    outcome_places: tuple[int, ...] = ()  # In the list `features`.
+
+class JoinShare(NamedTuple):
+    """What one of the tasks of a join is given."""
+
+    # Rows of PARSER_OUTPUT. Where tasks cannot read the run, also the stored messages that matter, with a `segment`.
+    parsed: Sequence[pa.RecordBatch]
+    number: int
+    tasks: int
+
+
+JoinTask = Callable[[JoinShare], Iterator[Output]]
 
 
 class Join(NamedTuple):
     """How the new messages of one micro-batch become a segment."""
 
-    run: Tables
-    segment: int
+    task: JoinTask
+    tasks: int  # How many are worth starting.
     clock: Clock
     two_streams: bool
-    earning: Earning
-    in_order: bool  # Whether the events of a single stream wait for the clock.
     new_messages: int
     any_stored: bool  # Whether the table `messages` holds earlier ones.
-    copies: Sequence[str]  # The files whose messages without an id are duplicates.
-    # It is given the rejects and the impressions that are due, in order.
-    task: Callable[[Iterable[pa.RecordBatch]], Iterator[Output]]
-
-
-@dataclass(frozen=True)
-class KeptMessages(TaskResult):
-    """How many rows a task made for `messages`."""
-
-    count: int
 
 
 class ParsedBatch(ABC):
@@ -93,7 +95,7 @@ class MicroBatch(ABC):
         self.number = number
 
     @abstractmethod
-    def parse(self, parser: Parser, files: Sequence[LiveFile]) -> AbstractContextManager[ParsedBatch]:
+    def parse(self, parser: Parser, files: Sequence[LiveFile], run: Tables) -> AbstractContextManager[ParsedBatch]:
         """The batch's messages, and the `files` that it takes from folders."""
 
 
@@ -117,6 +119,10 @@ class LiveBackend(Backend):
     @abstractmethod
     def stream(self, stream: Stream, prepare: Callable[[], Callable[[MicroBatch], None]]) -> None:
         """Open the sources, call `prepare`, and give each micro-batch to the function that it returns."""
+
+    @abstractmethod
+    def run(self, tasks: Sequence[Task], into: LocalTables) -> AbstractContextManager[Outcome]:
+        """Tasks that need no input from the engine."""
 
     @abstractmethod
     def list_folder(self, source: SourceSettings) -> list[Source]:

@@ -17,7 +17,7 @@ from banditlib.backends.reading import Regroup
 from banditlib.core.tasks import Output, Parcel, Task, TaskResult
 from banditlib.store.latest import scan_latest
 from banditlib.store.local import LocalTables
-from banditlib.store.schemas import STATE_KEYS
+from banditlib.store.schemas import ID_COLUMNS
 from banditlib.store.snapshot import open_table
 from banditlib.store.staging import Staging
 
@@ -141,8 +141,8 @@ def scan_state_here(scan: StateScan, into: LocalTables) -> Iterator[Outcome]:
 
     def task() -> Iterator[Output]:
         table = open_table(scan.tables.root, scan.name)
-        committed = pc.field("segment") <= scan.last_segment
-        return scan.task(scan_latest(table, STATE_KEYS[scan.name], scan.columns, committed))
+        counted = (pc.field("segment") >= scan.first_segment) & (pc.field("segment") <= scan.last_segment)
+        return scan.task(scan_latest(table, ID_COLUMNS[scan.name], scan.columns, counted))
 
     with into.staging() as staging:
         yield Threads(staging).run([task])

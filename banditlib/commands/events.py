@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from banditlib.backends.spark.events import events_frame, tables_in_session
 from banditlib.core.errors import BanditError
 from banditlib.reporting.run import Run, snapshot_of
+from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.log import check_events_kept, check_whole
 from banditlib.store.paths import PathLike, is_local, normalise
 
@@ -20,15 +21,15 @@ def read_events(run: PathLike | Run, spark: "SparkSession") -> "DataFrame":
     """
     root = normalise(run)
     tables = tables_in_session(spark, root)
-    learnt = tables.progress()
+    learnt = RunHistory(tables)
     if isinstance(run, Run) and is_local(root):
-        learnt = learnt[: snapshot_of(run).last_segment + 1]
+        learnt.rows = learnt.rows[: snapshot_of(run).last_segment + 1]
     if learnt:
-        log = tables_in_session(spark, learnt[-1].log or root)
+        log = tables_in_session(spark, learnt.last.log or root)
         check_events_kept(tables, log, learnt)
         return events_frame(spark, log, len(learnt))
 
-    segments = tables.segments()
+    segments = LogHistory(tables)
     if not segments:
         raise BanditError(f"{root} is neither a run nor a log, or its job has not committed anything yet")
     check_whole(tables, segments)

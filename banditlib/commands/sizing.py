@@ -12,9 +12,9 @@ from banditlib.jobs.ingestion.table_sources import find_tables
 from banditlib.jobs.inputs import Inputs
 from banditlib.readers.lines import GZIP_MAGIC
 from banditlib.readers.table.files import is_parquet
+from banditlib.store.history import LogHistory
 from banditlib.store.listing import Files
 from banditlib.store.local import LocalTables
-from banditlib.store.log import count_events
 
 _SAMPLE_BYTES = 2**18  # Of the file as it is stored.
 _INFLATED_BYTES = 2**26  # A sample that inflates to more is cut short.
@@ -34,7 +34,7 @@ def _event_counts(given: Inputs) -> Iterator[int]:
     yield from map(len, given.frames)
     logs = [path for path in given.paths if LocalTables(path).exists("segments")]
     for log in logs:
-        yield count_events(LocalTables(log), "segments")
+        yield LogHistory(LocalTables(log)).totals.events
     for source in find_tables(Files(), [path for path in given.paths if path not in logs]):
         for path in source.files if source.is_folder else [source.path]:
             # The job will say what is wrong with a file that cannot be read.

@@ -20,6 +20,15 @@ def mixed_with_texts(keys: np.ndarray, texts: pa.Array) -> np.ndarray:
     return _mix_texts(np.array(keys, np.int64), *_as_bytes(texts))
 
 
+def wide_keys(*columns: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Two keys for each row of some texts. With 128 bits, no two of a run's billions of ids are expected to agree."""
+    keys, checks = np.zeros(len(columns[0]), np.int64), np.ones(len(columns[0]), np.int64)
+    for texts in columns:
+        content = _as_bytes(texts)
+        keys, checks = _mix_texts(keys, *content), _mix_texts(checks, *content)
+    return keys, checks
+
+
 def counter_order(texts: pa.Array) -> np.ndarray:
     """Numbers from 0 up that sort ids such as e9, e10 and e11 as they were counted: by length, then by their ends."""
     return _lengths_and_ends(*_as_bytes(texts))

@@ -1,7 +1,7 @@
 """Events in columns: what every reader produces and the engine consumes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -30,6 +30,10 @@ class Items(NamedTuple):
 
     ids: pa.Array
     features: np.ndarray  # float64, one row per id
+
+    @classmethod
+    def of(cls, by_id: Mapping[str, np.ndarray], width: int) -> "Items":
+        return cls(pa.array(list(by_id), pa.string()), np.array(list(by_id.values()), np.float64).reshape(-1, width))
 
     def by_id(self) -> dict[str, np.ndarray]:
         """Of several rows with one id, the last counts."""

@@ -69,6 +69,8 @@ class LiveSettings(Settings):
     event_id: str = Field("event_id", min_length=1)
     wait_seconds: float = Field(600.0, gt=0, le=366 * 86_400)
     restarts: int = Field(3, ge=0)
+    retire_hours: float = Field(0.0, ge=0, le=1e6)  # 0 retires no item.
+    snapshot_hours: float = Field(1.0, ge=0, le=1e6)  # 0 takes none.
 
     @property
     def streams(self) -> list[SourceSettings]:

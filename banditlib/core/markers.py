@@ -1,7 +1,7 @@
 """The rows of `segments` and `progress`. Each says that one segment is whole. docs/tables.md describes the fields."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, Any, NamedTuple
 
@@ -10,20 +10,23 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 from banditlib.core.encoding import Encoding
 from banditlib.core.profile import PROFILE, Profile
 
-FORMAT_VERSION = 3  # The newest that this release reads.
+FORMAT_VERSION = 4  # The newest that this release reads.
 # A marker has the lowest version that describes it, so that older releases refuse only what they would misread.
 PLAIN_VERSION = 1
 TABLE_VERSION = 2  # Segments of tables and messages, which may have anonymous visits and change items' features.
-QUESTIONS_VERSION = (
-    3  # Kept columns, positions, outcomes and rules for rewards; runs that slice, minimise or judge a model.
-)
+QUESTIONS_VERSION = 3  # Kept columns, positions, outcomes and rules for rewards; runs that minimise or judge a model.
+UNDO_VERSION = 4  # Segments that roll back, or retire items.
 
 # The messages of the notices that other steps act on.
 NEW_FEATURES = "the items table changed an item's features, and the new ones were used from then on"
 ANONYMOUS_VISITS = "visits without a user id were each taken as a new user's"
 DOMINANT_REWARDS = "a few rewards outweigh all others, and so decide the estimates"
+ROLLED_BACK = "the model was rolled back to an earlier segment, and the figures still include the events after it"
+RETIRED_ITEMS = "items that had not been candidates for live.retire_hours were retired"
 DUPLICATES = "rows that repeat an earlier event were counted once"
 COMBINED_REWARDS = "rows with a further reward for an event were combined with its first row"
+
+STATE_BASE = "state_base"  # Its key among the `settings` of `progress`.
 
 # The reasons of the rejects with which nothing is lost.
 DUPLICATE_ROW = "the row repeats an event"
@@ -69,6 +72,19 @@ class SharedState(NamedTuple):
     state: bytes
 
 
+class StateBase(NamedTuple):
+    """What rollbacks and retirements have done to a run's state tables."""
+
+    first_segment: int = -1  # Of the rows that count. A rollback writes all state anew.
+    user_events: int = 0  # How many events the users had when it did.
+    retired_in: int = -1  # The last segment that retired items,
+    retired_updates: int = 0  # and the updates of all that have been.
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "StateBase":
+        return cls(**settings.get(STATE_BASE, {}))
+
+
 class Facts(BaseModel):
     """What a segment's own data says."""
 
@@ -92,6 +108,14 @@ class Marker(Facts):
     format_version: int = PLAIN_VERSION
     name: str
     encoding: _StoredEncoding | None = None  # In segment 0 only.
+
+    @property
+    def rollback_to(self) -> int | None:
+        return next((int(notice.subject) for notice in self.notices if notice.message == ROLLED_BACK), None)
+
+    @property
+    def retires_items(self) -> bool:
+        return any(notice.message == RETIRED_ITEMS for notice in self.notices)
 
 
 class SegmentMarker(Marker):

@@ -13,6 +13,9 @@ PAYLOADS = pa.schema(
         "payload": pa.binary(),
         "local_path": pa.string(),
         "arrived": pa.int64(),
+        "span": pa.list_(
+            pa.int64()
+        ),  # Of a local file that is shared among tasks: the first and the stop of its bytes.
     }
 )
 

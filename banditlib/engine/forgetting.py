@@ -33,10 +33,16 @@ def middle_time(times: Sequence[float] | np.ndarray) -> float:
     return float(np.partition(times, middle)[middle])
 
 
+def clock_at(time: float, half_life_hours: float) -> float:
+    step = half_life_hours * HOUR / STEPS_PER_HALF_LIFE
+    return (math.floor(time / step) + 0.5) * step
+
+
 class Forgetting:
     def __init__(self, origin: Origin, half_life_hours: float, items: Items | None = None) -> None:
         """Only fading items needs `items`."""
         self._settings = origin.settings
+        self._half_life_hours = half_life_hours
         self._half_life = half_life_hours * HOUR
         self._starts = None if items is None else origin.items(items)
         self._fade_users = origin.compile(fade_users)
@@ -47,8 +53,7 @@ class Forgetting:
         self._starts[rows] = starts
 
     def clock_at(self, time: float) -> float:
-        step = self._half_life / STEPS_PER_HALF_LIFE
-        return (math.floor(time / step) + 0.5) * step
+        return clock_at(time, self._half_life_hours)
 
     def fade_users(self, users: np.ndarray, rows: np.ndarray, clock: float) -> None:
         self._fade_users(self._settings, users, rows, clock, self._half_life)

@@ -15,6 +15,7 @@ _OWNERS = {"user": "each user's", "item": "each item's", "shared": "the shared"}
 # What the report shows per user, then the reward model behind doubly robust estimates.
 USER_TALLIES = ("events", "logged_reward", "matched", "clicks", "match_weight", "match_weight_reward")
 _COMMON = ("updates", "evidence", "model_count", "model_sum")
+TALLY_PLACES = len(_COMMON) + 1 + np.arange(len(USER_TALLIES))  # Among the numbers of any user's record.
 _CONTEXT_MODEL = ("model_gram", "model_moment")
 
 

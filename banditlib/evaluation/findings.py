@@ -5,7 +5,7 @@ docs/estimates.md lists them, and a test checks that it does.
 
 from typing import Literal, NamedTuple
 
-from banditlib.core.markers import COMBINED_REWARDS, DUPLICATES
+from banditlib.core.markers import COMBINED_REWARDS, DUPLICATES, RETIRED_ITEMS, ROLLED_BACK
 
 Severity = Literal["severe", "warning", "info"]
 
@@ -128,6 +128,8 @@ NOTICES = {
     "a reward far beyond all others was clipped for a policy's learning; the estimates use its true value": Kind(
         "clipped_reward", "info"
     ),
+    ROLLED_BACK: Kind("rolled_back", "warning"),
+    RETIRED_ITEMS: Kind("retired_items", "info"),
     COMBINED_REWARDS: Kind("combined_rewards", "info"),
     "rows of an event that was already stored were left out, so any new reward in them was not counted": Kind(
         "rewards_after_storing", "warning"

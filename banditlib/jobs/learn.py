@@ -4,14 +4,19 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 from banditlib.backends.live import LiveBackend, MicroBatch, Stream
 from banditlib.config import Config
 from banditlib.core.errors import PassingError
 from banditlib.core.live_settings import LiveSettings
+from banditlib.jobs.chores import Chores
 from banditlib.jobs.learning.trainer import Trainer
 from banditlib.jobs.live.checkpoint import CHECKPOINT
 from banditlib.jobs.live.log import LiveLog, LostMessagesError, check_finished_batches_are_learnt
+from banditlib.jobs.versions.snapshots import Snapshots
+from banditlib.store.local import LocalTables
 from banditlib.store.tables import Tables
 
 _LONGEST_PAUSE_SECONDS = 64
@@ -26,8 +31,7 @@ class Learn:
         self._live = live
         self._stop = stop
         self._failures = 0  # Since the last micro-batch that succeeded.
-        self._log: LiveLog | None = None
-        self._trainer: Trainer | None = None
+        self._attempt: _Attempt | None = None
 
     def run(self, root: str, drain: bool) -> None:
         poll_seconds = None if drain else self._config.poll_seconds
@@ -36,8 +40,8 @@ class Learn:
         with self._backend.sole_writer(root) as run:
             while True:
                 try:
-                    with self._backend.failures_passing(self._live.secrets):
-                        self._backend.stream(stream, lambda: self._recover(run))
+                    with self._backend.failures_passing(self._live.secrets), ExitStack() as chores:
+                        self._backend.stream(stream, partial(self._recover, run, chores))
                         self._look_around()
                     break
                 except PassingError as error:
@@ -48,28 +52,61 @@ class Learn:
                     self._stop.wait(min(2**self._failures, _LONGEST_PAUSE_SECONDS))
 
     def _look_around(self) -> None:
-        if self._log is not None and self._trainer is not None:
+        if self._attempt is not None:
+            self._attempt.look_around()
+
+    def _recover(self, run: Tables, chores: ExitStack) -> Callable[[MicroBatch], None]:
+        """Start from the tables alone, as after a crash, and return what learns each micro-batch."""
+        self._attempt = attempt = _Attempt(self._backend, run, self._config, self._live, chores)
+
+        def learn_batch(batch: MicroBatch) -> None:
+            attempt.learn(batch)
+            self._failures = 0
+
+        return learn_batch
+
+
+class _Attempt:
+    """The job from one start until it ends or fails."""
+
+    def __init__(self, backend: LiveBackend, run: Tables, config: Config, live: LiveSettings, stack: ExitStack) -> None:
+        check_finished_batches_are_learnt(backend, run)
+        # Only local tables take commits from two threads. The index has a thread of its own, since upkeep can be slow.
+        self._upkeep, indexing = (stack.enter_context(Chores(isinstance(run, LocalTables))) for _ in range(2))
+        self._run = run
+        with run.in_use:
+            self._trainer = Trainer(backend, run, run, config, chores=self._upkeep)
+            self._log = LiveLog(backend, run, config, live, self._upkeep, indexing)
+            self._snapshots = Snapshots(backend, run, live.snapshot_hours, config.keep_seconds)
+            self._log.begin()
+            self._trainer.catch_up()
+            if config.start_from and not self._snapshots.kept:  # That run may move on, or be deleted.
+                self._take_snapshot(is_start=True)
+
+    def learn(self, batch: MicroBatch) -> None:
+        started = time.monotonic()
+        with self._run.in_use:
+            try:
+                added = self._log.add(batch)
+            except LostMessagesError:
+                self._trainer.catch_up()  # The report shows a notice once its segment is learnt.
+                raise
+            if added is None:
+                return
+            self._trainer.learn_next(added.marker, added.items, started)
+        first = self._trainer.writer.first_with_events
+        if first and self._snapshots.is_due(added.marker, first.first_time):
+            self._upkeep.add("snapshot", self._take_snapshot)
+        counts = f"{added.marker.events:,} events, {added.marker.rejected:,} rejected"
+        logger.info("Batch %d: %s, %.1f s", batch.number, counts, time.monotonic() - started)
+
+    def look_around(self) -> None:
+        self._upkeep.raise_failure()
+        with self._run.in_use:
             self._log.look_around()
             self._trainer.catch_up()
 
-    def _recover(self, run: Tables) -> Callable[[MicroBatch], None]:
-        """Start from the tables alone, as after a crash, and return what learns each micro-batch."""
-        check_finished_batches_are_learnt(self._backend, run)
-        self._trainer = trainer = Trainer(self._backend, run, run, self._config)
-        self._log = log = LiveLog(self._backend, run, self._config, self._live)
-        log.begin()
-        trainer.catch_up()
-
-        def learn_batch(batch: MicroBatch) -> None:
-            started = time.monotonic()
-            try:
-                segment = log.add(batch)
-            except LostMessagesError:
-                trainer.catch_up()  # The report shows a notice once its segment is learnt.
-                raise
-            trainer.catch_up(started=started)
-            self._failures = 0
-            counts = f"{segment.events:,} events, {segment.rejected:,} rejected"
-            logger.info("Batch %d: %s, %.1f s", batch.number, counts, time.monotonic() - started)
-
-        return learn_batch
+    def _take_snapshot(self, is_start: bool = False) -> None:
+        last = self._trainer.writer.last
+        assert last is not None
+        self._snapshots.take(last, is_start)

@@ -9,7 +9,7 @@ from banditlib.core.errors import BanditError
 from banditlib.core.traits import FIXED
 from banditlib.policies.base import Policy
 
-_UNNAMED_MODEL = "a Python object"
+UNNAMED_MODEL = "a Python object"
 
 
 class FixedPolicy(Policy):
@@ -35,7 +35,7 @@ class FixedPolicy(Policy):
     @field_serializer("model")
     def _only_its_name(self, model: Any) -> str | None:
         """A run stores no code."""
-        return model if model is None or isinstance(model, str) else _UNNAMED_MODEL
+        return model if model is None or isinstance(model, str) else UNNAMED_MODEL
 
     @property
     def column(self) -> str | None:

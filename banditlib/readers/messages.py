@@ -4,7 +4,6 @@ No payload is an error: what cannot be read becomes a Reject.
 """
 
 import io
-import itertools
 import json
 import pickle
 import tempfile
@@ -23,12 +22,14 @@ from banditlib.core.errors import BanditError, is_passing
 from banditlib.core.extras import KEPT, OUTCOME, POSITION
 from banditlib.core.markers import Notice
 from banditlib.core.messages import NO_ITEM, PARSED
-from banditlib.readers.lines import MAX_LINE_BYTES, open_bytes
+from banditlib.readers.lines import GZIP_MAGIC, MAX_LINE_BYTES, open_bytes
+from banditlib.readers.message_files import Lines, line_chunks
 from banditlib.readers.records import REJECT_TEXT_LENGTH, Reject
+from banditlib.readers.regular_messages import FRAME_BYTES, MessageLines, regular_messages, unframed
 from banditlib.readers.table.columns import FEATURE, HINT, Raw, Wanted, log_columns
 from banditlib.readers.table.files import is_table, read_file
 from banditlib.readers.table.ids import NO_USER, R_NULL, event_id_text, whole_ids, without
-from banditlib.readers.table.json_lines import read_json_lines
+from banditlib.readers.table.json_lines import read_json_lines, unaltered_columns
 from banditlib.readers.table.lists import as_list_text
 from banditlib.readers.table.mending import mend
 from banditlib.readers.table.positions import LIKE_A_POSITION, position_evidence
@@ -40,9 +41,7 @@ from banditlib.readers.table.values import as_mask, as_numbers, as_text
 IGNORED_REWARD = "an impression carried a reward, which was ignored because rewards have a stream of their own"
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_CHUNK_BYTES = 2**23  # Of a file's lines, parsed together.
-_SPOOL_BYTES = 2**24  # What a file gives beyond this waits on disk.
-_FRAME_BYTES = 5  # Confluent's serializers begin with a zero, and the schema's id in four bytes.
+_SPOOL_BYTES = 2**26  # What a file gives beyond this waits on disk.
 
 Message = tuple[int, bytes | None]  # A line number or an offset, and its payload.
 Part: TypeAlias = pa.Table | Reject | Notice
@@ -79,24 +78,26 @@ class MessageParser:
     def feature_names(self) -> list[str]:
         return [feature.name for feature in self.encoding.user_columns]
 
-    def parse_file(self, path: str, content: bytes | Path, is_reward: bool) -> Iterator[Part]:
-        """`content` is the file's bytes, or where they are on this machine."""
+    def parse_file(
+        self, path: str, content: bytes | Path, is_reward: bool, span: range | None = None
+    ) -> Iterator[Part]:
+        """`content` is the file's bytes, or where they are on this machine. A `span` is one task's share of them."""
         if isinstance(content, Path):
-            yield from self._parse_all_or_nothing(content, path, is_reward)
+            yield from self._parse_all_or_nothing(content, path, is_reward, span)
             return
         with tempfile.TemporaryDirectory() as folder:
             copy = Path(folder, path.rpartition("/")[2][-100:])  # Its end tells the format; the whole may be too long.
             copy.write_bytes(content)
-            yield from self._parse_all_or_nothing(copy, path, is_reward)
+            yield from self._parse_all_or_nothing(copy, path, is_reward, None)
 
-    def _parse_all_or_nothing(self, local: Path, path: str, is_reward: bool) -> Iterator[Part]:
+    def _parse_all_or_nothing(self, local: Path, path: str, is_reward: bool, span: range | None) -> Iterator[Part]:
         """A file that turns out to be damaged gives no message, so a mended copy repeats none."""
         name = path.rpartition("/")[2]
         with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
             parts = 0
             try:
-                for part in self._parse_local(local, name, path, is_reward):
-                    pickle.dump(part, spool)  # It never outlives this call.
+                for part in self._parse_local(local, name, path, is_reward, span):
+                    pickle.dump(part, spool, pickle.HIGHEST_PROTOCOL)  # It never outlives this call.
                     parts += 1
             except (BanditError, ValueError, OSError, pa.ArrowException) as error:
                 if is_passing(error):
@@ -107,13 +108,17 @@ class MessageParser:
             for _ in range(parts):
                 yield pickle.load(spool)
 
-    def _parse_local(self, local: Path, name: str, path: str, is_reward: bool) -> Iterator[Part]:
+    def _parse_local(self, local: Path, name: str, path: str, is_reward: bool, span: range | None) -> Iterator[Part]:
         if not holds_json(name):
             yield from self._parse_table(local, name, path, is_reward)
             return
+        if span is not None and _is_gzip(local):  # Its name did not say so. It cannot be shared after all.
+            if span.start:
+                return
+            span = None
         with open_bytes(local) as stream:
-            for lines in _line_chunks(stream):
-                yield from self.parse_messages(path, lines, is_reward)
+            for lines in line_chunks(stream, span):
+                yield from self.parse_many(path, lines, is_reward)
 
     def _parse_table(self, local: Path, name: str, path: str, is_reward: bool) -> Iterator[Part]:
         """It is read twice, since how it spells its values is judged from whole columns."""
@@ -129,16 +134,35 @@ class MessageParser:
 
     def parse_together(self, files: Sequence[tuple[str, bytes]], is_reward: bool) -> Iterator[Part]:
         """Small files of plain JSON Lines, each with its path. Every step has a fixed cost, which they then share."""
-        paths, lines, texts = [], [], []
-        for path, content in files:
-            for line, text in itertools.chain.from_iterable(_line_chunks(io.BytesIO(content))):
-                paths.append(path)
-                lines.append(line)
-                texts.append(text)
-        path_column = pa.array(paths, pa.string())
-        line_column = np.array(lines)
-        for part in self.parse_messages("", enumerate(texts), is_reward):
-            yield _with_true_lines(_with_true_files(part, path_column), line_column)
+        chunks = [(path, lines) for path, content in files for lines in line_chunks(io.BytesIO(content))]
+        if not chunks:
+            return
+        paths = pa.concat_arrays([pa.repeat(path, len(lines.numbers)) for path, lines in chunks])
+        numbers = np.concatenate([lines.numbers for _, lines in chunks])
+        together = Lines(np.arange(len(numbers)), pa.concat_arrays([lines.payloads for _, lines in chunks]))
+        for part in self.parse_many("", together, is_reward):
+            yield _with_true_lines(_with_true_files(part, paths), numbers)
+
+    def parse_many(self, file: str, lines: Lines, is_reward: bool) -> Iterator[Part]:
+        """What `parse_messages` gives, several times sooner."""
+        wanted = self._wanted(is_reward)
+        payloads = unframed(lines.payloads)
+        texts = MessageLines(payloads)
+        is_left = np.ones(len(payloads), bool)
+        for places, table in () if self.encoding.dialect or wanted.is_nested else regular_messages(payloads):
+            try:
+                columns = unaltered_columns(table, wanted, self.settings)
+                if columns is None:
+                    continue
+                raw = Raw("the message", file, places, columns, texts)
+                parts = list(self._check_all([raw], self._lone_spelling(), file, is_reward))
+            except (BanditError, ValueError, pa.ArrowException):
+                continue
+            is_left[places] = False
+            yield from (_with_true_lines(part, lines.numbers) for part in parts)
+        if is_left.any():
+            left = zip(lines.numbers[is_left].tolist(), lines.payloads.filter(is_left).to_pylist(), strict=True)
+            yield from self.parse_messages(file, left, is_reward)
 
     def parse_messages(self, file: str, messages: Iterable[Message], is_reward: bool) -> Iterator[Part]:
         # Messages with the same keys are read together, so that none is judged by what its neighbours hold.
@@ -286,7 +310,8 @@ class MessageParser:
         }
         if named_cluster is not None:
             parsed["user_id"] = self._unless_features(as_text(named_cluster.take(places)), rows)
-        yield pa.table(parsed).select(PARSED.names).cast(PARSED).filter(~faults.bad)
+        messages = pa.table(parsed).select(PARSED.names).cast(PARSED)
+        yield messages.filter(~faults.bad) if faults.bad.any() else messages
 
     def _fillers(self, count: int, is_reward: bool) -> dict[str, pa.Array]:
         """Stand-ins for what a kind of message lacks, so that the table's checks can serve both kinds."""
@@ -313,32 +338,17 @@ def holds_json(name: str) -> bool:
     return name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) or not is_table(name)
 
 
-def _line_chunks(stream: Any) -> Iterator[list[Message]]:
-    """The lines that are not blank. Of one that is too long, only enough is kept for it to be rejected."""
-    chunk: list[Message] = []
-    size = 0
-    number = 0
-    while line := stream.readline(MAX_LINE_BYTES + 1):
-        number += 1
-        rest = line
-        while rest and not rest.endswith(b"\n"):
-            rest = stream.readline(MAX_LINE_BYTES)
-        if line.strip() or len(line) > MAX_LINE_BYTES:
-            chunk.append((number, line))
-            size += len(line)
-        if size >= _CHUNK_BYTES:
-            yield chunk
-            chunk = []
-            size = 0
-    yield chunk
+def _is_gzip(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(len(GZIP_MAGIC)) == GZIP_MAGIC
 
 
 def _is_framed(payload: bytes) -> bool:
-    return len(payload) > _FRAME_BYTES and payload[0] == 0
+    return len(payload) > FRAME_BYTES and payload[0] == 0
 
 
 def _unframed(payload: bytes) -> bytes:
-    return payload[_FRAME_BYTES:] if _is_framed(payload) else payload
+    return payload[FRAME_BYTES:] if _is_framed(payload) else payload
 
 
 def _ignored_rewards(rewards: pa.Array) -> Iterator[Notice]:

@@ -11,17 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.errors import BanditError
+from banditlib.core.markers import STATE_BASE
 from banditlib.core.training import RECIPES
 from banditlib.core.traits import TRAITS
 from banditlib.reporting.frames import outcome_frame, slice_frame
-from banditlib.store.latest import latest_rows
+from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.paths import PathLike, is_local
 from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS, REJECTS, STATE_KEYS
 from banditlib.store.snapshot import Snapshot, open_snapshot, open_table, reading
 
 MAX_FRAME_EVENTS = 20_000_000  # About 6 GB in pandas.
 _SYNTHETIC_PREFIX = "synthetic-clicks."
-_INTERNAL_SETTINGS = (LAYOUTS, TRAITS, RECIPES, MODELS, CAROUSEL)
+_INTERNAL_SETTINGS = (LAYOUTS, TRAITS, RECIPES, MODELS, CAROUSEL, STATE_BASE)
 _BULKY = ("state", "shared_state", "encoding", "settings", "pairs")
 
 
@@ -135,7 +136,7 @@ class Run:
 
     def _current(self, name: str, where: pc.Expression | None = None) -> pd.DataFrame:
         rows = self._snapshot.read(name, self._columns(name), where)
-        return _sorted_frame(latest_rows(rows, STATE_KEYS[name]), ["policy", STATE_KEYS[name]])
+        return _sorted_frame(without_retired(latest_rows(rows, STATE_KEYS[name])), ["policy", STATE_KEYS[name]])
 
 
 def open_run(path: PathLike) -> Run:

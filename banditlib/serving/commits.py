@@ -11,6 +11,7 @@ from banditlib.core.settings import suggestion
 from banditlib.core.traits import FIXED
 from banditlib.engine.records import Records
 from banditlib.policies.base import Shape
+from banditlib.store.latest import without_retired
 from banditlib.store.layouts import check_layout
 from banditlib.store.schemas import COPIED
 from banditlib.store.snapshot import Snapshot
@@ -55,7 +56,8 @@ def read_records(run: Snapshot, kind: str, label: str, after: int) -> dict[str, 
     """The current record of each "user" or "item" that changed in a segment later than `after`."""
     where = (pc.field("segment") > after) & (pc.field("policy") == label)
     records: dict[str, bytes] = {}
-    for batch in run.current(f"{kind}_state", [f"{kind}_id", "state"], where):  # Other threads can rank between two.
+    columns = ["item_id", "state", "features"] if kind == "item" else ["user_id", "state"]
+    for batch in map(without_retired, run.current(f"{kind}_state", columns, where)):  # Threads can rank between two.
         records.update(zip(batch[f"{kind}_id"].to_pylist(), batch["state"].to_pylist(), strict=True))
     return records
 
@@ -82,6 +84,4 @@ def _variant(run: Snapshot, policy: str | None) -> Variant:
         raise BanditError(
             f"{label} is a fixed policy, of which {run.root} holds only the figures; serve your own model"
         )
-    section = {key: value for key, value in stored[label].items() if key not in ("group", "swept")}
-    config = Config(policies={label: section}, reward_model=run.settings.get("reward_model", "means"))
-    return config.inheriting({label: section}).variants()[0]
+    return Config.of_run(run.settings, [label]).variants()[0]

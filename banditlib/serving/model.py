@@ -16,6 +16,7 @@ from banditlib.core.errors import BanditError, first_line
 from banditlib.core.events import ANONYMOUS, MICROSECONDS
 from banditlib.serving.arguments import distinct_candidates, id_text, is_whole
 from banditlib.serving.commits import BEFORE_ALL, Mark, describe, marks_from, read_records, read_shared
+from banditlib.serving.earlier import earlier_commit
 from banditlib.serving.scorer import Ranked, Scorer
 from banditlib.serving.slates import fill_slots
 from banditlib.serving.undertrained import warn_if_undertrained
@@ -60,7 +61,10 @@ class _Request(NamedTuple):
 class Model:
     """One policy of a run, as of one commit. Any number of threads may share it."""
 
-    def __init__(self, run: Snapshot, policy: str | None, exploration: float, seed: int | None) -> None:
+    def __init__(
+        self, run: Snapshot, policy: str | None, exploration: float, seed: int | None, segment: int | None = None
+    ) -> None:
+        self._is_pinned = segment is not None
         self._path = run.root
         self._exploration = exploration
         self._description = describe(run, policy)
@@ -71,7 +75,11 @@ class Model:
         self._items: dict[str, bytes] = {}
         self._mark = Mark(BEFORE_ALL, None)
         self._refresh_locks: dict[int, threading.Lock] = {}  # By process: a fork may copy one while it is held.
-        self._advance(run)
+        if segment is None or segment == run.last_segment:
+            self._advance(run)
+        else:
+            with earlier_commit(run, self._scorer.label, segment) as (run, shared):
+                self._load_changes(run, shared)
         self._compile()
         warn_if_undertrained(run, self._description, self._shared, depth=3)
 
@@ -88,14 +96,14 @@ class Model:
     ) -> Decision:
         """Choose k different candidates for a user. Log the decision's `record`, with the reward once it is known."""
         request = self._request(user, candidates, k, features)
-        ranked = self._ranked(request, k)
-        record = _record(request, request.event_id, ranked.places[0], ranked.chance)
+        ranked, origin = self._ranked(request, k)
+        record = _record(request, origin, request.event_id, ranked.places[0], ranked.chance)
         return Decision([request.given[place] for place in ranked.places], ranked.scores, ranked.chance, record)
 
     def slate(self, user: str | int | None, candidates: Iterable[str | int], k: int, *, features: Any = None) -> Slate:
         """Fill the k slots of a page. Log all of its `records`, and read them with `table.position = "position"`."""
         request = self._request(user, candidates, k, features)
-        ranked = self._ranked(request, 1)
+        ranked, origin = self._ranked(request, 1)
         scores = ranked.all_scores[: len(request.item_ids)]
         if np.isnan(scores).any():
             raise BanditError(f"a score of {self._scorer.label} is not a number; scale the features")
@@ -103,7 +111,7 @@ class Model:
         records = []
         for position, (place, probability) in enumerate(zip(places, probabilities, strict=True), 1):
             event_id = f"{request.event_id}-{position:0{len(str(k))}}"  # Of one length, so that a page stays together.
-            records.append(_record(request, event_id, place, probability) | {"position": position})
+            records.append(_record(request, origin, event_id, place, probability) | {"position": position})
         return Slate([request.given[place] for place in places], scores[places].tolist(), probabilities, records)
 
     def _request(self, user: Any, candidates: Any, k: Any, features: Any) -> _Request:
@@ -123,16 +131,24 @@ class Model:
         key = self._seeded.getrandbits(_KEY_BITS) if self._seeded else int.from_bytes(noise) % 2**_KEY_BITS
         return _Request(noise.hex(), time.time(), key, user_id, context, logged_features, given, item_ids)
 
-    def _ranked(self, request: _Request, k: int) -> Ranked:
+    def _ranked(self, request: _Request, k: int) -> tuple[Ranked, dict[str, Any]]:
+        """Also what a record says of the model that ranked."""
         scorer = self._scorer
         with _state_lock:
+            origin = {"policy": scorer.label, "model_version": self._mark.segment}
             shared, stored_user = self._shared, self._users.get(request.user_id)
             stored_items = list(map(self._items.get, request.item_ids))
         state = shared, scorer.user(request.user_id, stored_user, shared), request.item_ids, stored_items
-        return scorer.rank(*state, request.context, int(request.time * MICROSECONDS), request.key, self._exploration, k)
+        moment = int(request.time * MICROSECONDS)
+        return scorer.rank(*state, request.context, moment, request.key, self._exploration, k), origin
 
     def refresh(self) -> bool:
-        """Move to the run's latest commit, and say whether there was a new one. After an error the model is intact."""
+        """Move to the run's latest commit, and say whether there was a new one. After an error the model is intact.
+
+        A model that was loaded with a `segment` stays there.
+        """
+        if self._is_pinned:
+            return False
         with self._refresh_locks.setdefault(os.getpid(), threading.Lock()):
             return self._advance(open_snapshot(self._path))
 
@@ -155,29 +171,38 @@ class Model:
             run = open_snapshot(self._path)  # A vacuum took files of the commit that was being read.
         return False
 
-    def _load_changes(self, run: Snapshot) -> bool:
+    def _load_changes(self, run: Snapshot, shared_record: bytes | None = None) -> bool:
         scorer = self._scorer
         known = self._mark
         marks = marks_from(run, known.segment)
         if known.segment != BEFORE_ALL and marks[:1] != [known]:
-            raise BanditError(f"{self._path} was replaced or rolled back since the model was loaded; load it again")
+            raise BanditError(f"{self._path} was replaced or restored since the model was loaded; load it again")
         if marks[-1] == known:
             return False
         self._description.check_layout(run)
-        users = read_records(run, "user", scorer.label, known.segment)
-        items = read_records(run, "item", scorer.label, known.segment)
+        # No row says that a user or an item is gone, so after a rollback or a retirement all are read again.
+        all_users = run.base.first_segment > known.segment
+        all_items = all_users or run.base.retired_in > known.segment
+        users = read_records(run, "user", scorer.label, BEFORE_ALL if all_users else known.segment)
+        items = read_records(run, "item", scorer.label, BEFORE_ALL if all_items else known.segment)
         scorer.check("user", next(iter(users.values()), None))
         scorer.check("item", next(iter(items.values()), None))
-        shared = scorer.shared(read_shared(run, scorer.label))
+        shared = scorer.shared(shared_record or read_shared(run, scorer.label))
         with _state_lock:
-            self._users.update(users)
-            self._items.update(items)
+            self._users = users if all_users else _updated(self._users, users)
+            self._items = items if all_items else _updated(self._items, items)
             self._shared, self._mark = shared, marks[-1]
         return True
 
 
-def _record(request: _Request, event_id: str, place: int, probability: float) -> dict[str, Any]:
+def _updated(records: dict[str, bytes], changes: dict[str, bytes]) -> dict[str, bytes]:
+    records.update(changes)
+    return records
+
+
+def _record(request: _Request, origin: dict[str, Any], event_id: str, place: int, probability: float) -> dict[str, Any]:
     return {
+        **origin,  # A feature of the same name comes before it, since the learner needs that.
         **request.logged_features,
         "event_id": event_id,
         "timestamp": datetime.fromtimestamp(request.time, UTC).isoformat(timespec="microseconds"),
@@ -190,15 +215,28 @@ def _record(request: _Request, event_id: str, place: int, probability: float) ->
 
 
 def load_model(
-    run: PathLike, policy: str | None = None, *, exploration: float = 0.05, seed: int | None = None
+    run: PathLike,
+    policy: str | None = None,
+    *,
+    exploration: float = 0.05,
+    seed: int | None = None,
+    segment: int | None = None,
 ) -> Model:
     """Load a policy from the latest commit of a run, without a JVM. `policy` may be left out if the run has one.
 
     At least the share `exploration` of first items is drawn uniformly, so that the records can evaluate any policy.
     A `seed` makes the draws of a sequence of calls repeatable. It warns of a policy that saw little of its log.
+    A `segment` pins the model to what it was after that one.
     """
     if isinstance(exploration, bool) or not isinstance(exploration, Real) or not 0 <= float(exploration) <= 1:
         raise BanditError(f"exploration must be a number from 0 to 1, not {exploration!r}")
     if seed is not None and not is_whole(seed):
         raise BanditError(f"seed must be a whole number, not {seed!r}")
-    return Model(open_snapshot(run), policy, float(exploration), None if seed is None else int(seed))
+    snapshot = open_snapshot(run)
+    if segment is not None and not (is_whole(segment) and 0 <= segment <= snapshot.last_segment):
+        raise BanditError(f"{snapshot.root} has the segments 0 to {snapshot.last_segment}, and not {segment!r}")
+    return Model(snapshot, policy, float(exploration), _plain(seed), _plain(segment))
+
+
+def _plain(number: int | None) -> int | None:
+    return None if number is None else int(number)

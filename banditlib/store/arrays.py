@@ -22,6 +22,12 @@ def to_binary(records: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(records.dtype.itemsize), len(records), buffers).cast(pa.binary())
 
 
+def mapped_numbers(path: str) -> np.ndarray:
+    """A file of int64, of which only the parts that are used are read."""
+    with pa.memory_map(path) as file:
+        return np.frombuffer(file.read_buffer(), np.int64)
+
+
 def to_bytes(rows: pa.Table | pa.RecordBatch, compression: str | None = "zstd") -> bytes:
     """Rows as an Arrow stream."""
     sink = pa.BufferOutputStream()

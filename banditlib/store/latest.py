@@ -6,12 +6,14 @@ segment is current.
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
+_Rows = TypeVar("_Rows", pa.Table, pa.RecordBatch)
 _KEYS_AT_ONCE = 2_000_000
 _BATCH_ROWS = 1024  # A record may be over a megabyte, and an Arrow column of bytes holds at most 2 GB.
 
@@ -29,6 +31,14 @@ def is_latest(rows: pa.Table, key: str) -> np.ndarray:
 def latest_rows(rows: pa.Table, key: str) -> pa.Table:
     """The current rows, in the order in which they were given."""
     return rows.filter(is_latest(rows, key))
+
+
+def without_retired(rows: _Rows) -> _Rows:
+    """Of current rows. One of `item_state` without features says that its item has retired."""
+    if "features" not in rows.schema.names or not rows["features"].null_count:
+        return rows
+    kept: _Rows = rows.filter(rows["features"].is_valid())
+    return kept
 
 
 def scan_latest(table: ds.Dataset, key: str, columns: Sequence[str], among: pc.Expression) -> Iterator[pa.RecordBatch]:

@@ -1,32 +1,51 @@
 """Reading and checking a log: the tables `events`, `items` and `rejects`, made whole by a row in `segments`."""
 
-import math
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.markers import ProgressMarker, SegmentMarker
 from banditlib.store.arrays import to_matrix
 from banditlib.store.blocks import decode_block
+from banditlib.store.history import History, LogHistory, RunHistory
 from banditlib.store.schemas import EVENTS, ITEMS, REJECTS
 from banditlib.store.tables import Tables, restored_error
 
 LOG_TABLES = {"events": EVENTS, "items": ITEMS, "rejects": REJECTS}
+_CHECKED_SEGMENTS = 100
 _EVENT_COUNTS = pa.schema({"segment": pa.int64(), "events": pa.int64()})
+
+
+class SegmentItems(NamedTuple):
+    """The items that one segment touches."""
+
+    known: Items  # Those of earlier segments that it offers or changes, with their features before it.
+    added: Items  # Its own rows of `items`.
+    retired: pa.Array
 
 
 def read_items(log: Tables, last_segment: int, features: int = 1) -> tuple[Items, np.ndarray]:
     """The rows of `items` up to a segment, in order, and the segment of each. `features` is the width if there is none.
 
-    An item has one more row for each change of its features.
+    An item has one more row for each change of its features. A row without any ends it, with all its earlier rows.
     """
-    rows = log.collect("items", ITEMS).sort_by([("segment", "ascending"), ("item_id", "ascending")])
-    rows = rows.filter(rows["segment"].to_numpy() <= last_segment)
+    rows = log.collect("items", ITEMS, 0, last_segment).sort_by([("segment", "ascending"), ("item_id", "ascending")])
+    if rows["features"].null_count:
+        numbered = rows["item_id"].combine_chunks().dictionary_encode()
+        item_of_row = numbered.indices.to_numpy()
+        ends = np.flatnonzero(rows["features"].is_null().to_numpy())
+        last_end = np.full(len(numbered.dictionary), -1)
+        np.maximum.at(last_end, item_of_row[ends], ends)
+        rows = rows.filter(np.arange(len(rows)) > last_end[item_of_row])
     vectors = to_matrix(rows["features"]) if len(rows) else np.empty((0, features))
     return Items(rows["item_id"].combine_chunks(), vectors), rows["segment"].to_numpy()
+
+
+def read_retired(log: Tables, segment: int) -> pa.Array:
+    rows = log.collect("items", ITEMS, segment, segment)
+    return rows["item_id"].filter(rows["features"].is_null()).combine_chunks().sort()
 
 
 def read_only_pool(log: Tables, segment: int) -> pa.Array:
@@ -35,43 +54,52 @@ def read_only_pool(log: Tables, segment: int) -> pa.Array:
     return events.item_ids
 
 
-def count_events(tables: Tables, name: str, last_segment: float = math.inf) -> int:
-    """The sum of a table's column `events`, up to a segment."""
-    rows = tables.collect(name, _EVENT_COUNTS)
-    return int(rows["events"].to_numpy()[rows["segment"].to_numpy() <= last_segment].sum())
+def count_events(tables: Tables, name: str, segments: range) -> int:
+    """The sum of a table's column `events`."""
+    rows = tables.collect(name, _EVENT_COUNTS, segments.start, segments.stop - 1)
+    return int(rows["events"].to_numpy().sum())
 
 
-def check_whole(log: Tables, segments: Sequence[SegmentMarker]) -> None:
-    """Refuse a log whose events or items are not what its markers promise."""
-    if count_events(log, "events", len(segments) - 1) != sum(marker.events for marker in segments):
+def recent_segments(history: History[Any]) -> range:
+    """Those that a job checks as it resumes. A restored table lacks the last, and a live run has too many for all."""
+    with_events = np.flatnonzero(history.column("events"))
+    return range(int(with_events[-_CHECKED_SEGMENTS]) if len(with_events) > _CHECKED_SEGMENTS else 0, len(history))
+
+
+def check_whole(log: Tables, history: LogHistory, segments: range | None = None) -> None:
+    """Refuse a log whose events or items are not what its markers promise. `segments` limits that of the events."""
+    segments = range(len(history)) if segments is None else segments
+    if count_events(log, "events", segments) != history.column("events")[segments.start : segments.stop].sum():
         raise restored_error(log.root, "events", "segments")
-    if log.count("items", last_segment=len(segments) - 1) != sum(marker.items for marker in segments):
+    if log.count("items", last_segment=len(history) - 1) != history.column("items").sum():
         raise restored_error(log.root, "items", "segments")
 
 
-def check_rejects(log: Tables, segments: Sequence[SegmentMarker]) -> None:
-    promised = sum(marker.rejected for marker in segments)
-    if promised and log.count("rejects", last_segment=len(segments) - 1) != promised:
+def check_rejects(log: Tables, history: LogHistory) -> None:
+    promised = history.totals.rejected
+    if promised and log.count("rejects", last_segment=len(history) - 1) != promised:
         raise restored_error(log.root, "rejects", "segments")
 
 
-def check_learnt_from(run: str, learnt: Sequence[ProgressMarker], log: str, segments: Sequence[SegmentMarker]) -> None:
+def check_learnt_from(run: str, learnt: RunHistory, log: str, logged: LogHistory) -> None:
     """Refuse a log that does not begin with the segments that the run has learnt."""
-    for marker in learnt:
-        if marker.segment >= len(segments) or segments[marker.segment].checksum != marker.checksum:
-            raise BanditError(
-                f"{run} has learnt from {marker.name}, which the log {log} does not hold in that place; "
-                "use the same input or another --out"
-            )
+    held = min(len(learnt), len(logged))
+    differing = np.flatnonzero(learnt.column("checksum")[:held] != logged.column("checksum")[:held])
+    if len(differing) or held < len(learnt):
+        marker = learnt.marker(int(differing[0]) if len(differing) else held)
+        raise BanditError(
+            f"{run} has learnt from {marker.name}, which the log {log} does not hold in that place; "
+            "use the same input or another --out"
+        )
 
 
-def check_events_kept(run: Tables, log: Tables, learnt: Sequence[ProgressMarker]) -> None:
-    """Refuse to show a run's events unless its log still holds them."""
-    segments = log.segments()
-    if not segments:
+def check_events_kept(run: Tables, log: Tables, learnt: RunHistory) -> None:
+    """Refuse to use a run's events unless its log still holds them."""
+    logged = LogHistory(log)
+    if not logged:
         raise log_is_gone(run.root, log.root)
-    check_learnt_from(run.root, learnt, log.root, segments)
-    check_whole(log, segments)
+    check_learnt_from(run.root, learnt, log.root, logged)
+    check_whole(log, logged)
 
 
 def log_is_gone(run: str, log: str) -> BanditError:

@@ -1,86 +1,145 @@
-"""Fetching some users' records from the files of a local `user_state`, without reading the other users'.
+"""Fetching some users' or items' records from the files of a local state table, without reading the others'.
 
-Parquet readers take a column whole, and a million records are gigabytes. So the small key columns serve as an index.
-Where the records are stored plain, in one page, each is then read from its own place in the file.
+Parquet readers take a column whole, and a million records are gigabytes. So each file gets an index, which says where
+each id's record is. Files never change, so an index is only a cache: whoever misses one makes it.
 """
 
+import os
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from banditlib.store.latest import latest_rows
+from banditlib.compiled.hashes import wide_keys
+from banditlib.store.arrays import mapped_numbers
 
-_KEYS = ["segment", "policy", "user_id"]
 _PREFIX = 4  # Parquet puts each value's length before it.
+_NOT_IN_PLACE = -1
+_BATCH_BYTES = 2**24
+# The rows of an index, whose columns are in order of key.
+_KEY, _CHECK, _SEGMENT, _GROUP, _ROW, _OFFSET = _FIELDS = range(6)
 
 
-def find_users(files: Sequence[str], ids: pa.Array, record_bytes: Mapping[str, int]) -> Iterator[pa.RecordBatch]:
-    """The current segment, policy, user_id and state of those `ids` that are stored. `record_bytes` is by policy."""
-    if not files:
-        return
-    found = pa.concat_tables(_locate(path, number, ids, record_bytes) for number, path in enumerate(files))
-    found = latest_rows(found, "user_id")
-    numbers, groups = found["file"].to_numpy(), found["group"].to_numpy()
-    for number in np.unique(numbers):
-        with pa.OSFile(files[number]) as source:
-            file = pq.ParquetFile(source)
-            for group in np.unique(groups[numbers == number]).tolist():
-                places = found.filter((numbers == number) & (groups == group))
-                states = _read_in_place(source, file, group, places)
-                if states is None:
-                    states = _read_whole(file, group, places)
-                yield from places.select(_KEYS).append_column("state", states).combine_chunks().to_batches()
+class StateFiles(NamedTuple):
+    paths: Sequence[str]
+    key: str  # The column of ids.
+    record_bytes: Mapping[str, int]  # By policy.
+    indexes: str  # A folder.
+
+    def find(self, ids: pa.Array) -> Iterator[pa.RecordBatch]:
+        """The current segment, policy, id and state of those `ids` that are stored."""
+        indexes = [self._index(path) for path in self.paths] if len(ids) else []
+        for label, size in self.record_bytes.items():
+            wanted, files, entries = _newest_entries(indexes, *wide_keys(pa.repeat(label, len(ids)), ids))
+            in_order = np.lexsort((entries[_ROW], entries[_GROUP], files))
+            step = max(_BATCH_BYTES // size, 1)
+            for first in range(0, len(in_order), step):
+                part = in_order[first : first + step]
+                columns = {"segment": entries[_SEGMENT, part], "policy": pa.repeat(label, len(part))}
+                states = self._states(files[part], entries[:, part], size)
+                yield pa.record_batch(columns | {self.key: ids.take(wanted[part]), "state": states})
+
+    def _index(self, path: str) -> np.ndarray:
+        stored = index_path(self.indexes, path)
+        if not stored.exists():
+            stored.parent.mkdir(parents=True, exist_ok=True)
+            unfinished = stored.with_name(uuid.uuid4().hex)
+            _make_index(path, self.key, self.record_bytes).tofile(unfinished)
+            unfinished.replace(stored)
+        return mapped_numbers(str(stored)).reshape(len(_FIELDS), -1)
+
+    def _states(self, files: np.ndarray, entries: np.ndarray, size: int) -> pa.Array:
+        """The entries of one file are side by side."""
+        records = np.empty((len(files), size), np.uint8)
+        numbers, firsts, counts = np.unique(files, return_index=True, return_counts=True)
+        for number, first, count in zip(numbers, firsts, counts, strict=True):
+            own = slice(first, first + count)
+            if not _read_in_place(self.paths[number], entries[_OFFSET, own], records[own]):
+                return self._states_by_row_group(files, entries)
+        offsets = np.arange(len(files) + 1, dtype=np.int32) * size
+        return pa.Array.from_buffers(pa.binary(), len(files), [None, pa.py_buffer(offsets), pa.py_buffer(records)])
+
+    def _states_by_row_group(self, files: np.ndarray, entries: np.ndarray) -> pa.Array:
+        parts = []
+        for number in np.unique(files):
+            own = entries[:, files == number]
+            with pq.ParquetFile(self.paths[number]) as file:
+                for group in np.unique(own[_GROUP]).tolist():
+                    states = file.read_row_group(group, ["state"], use_threads=False)["state"]
+                    parts += states.take(own[_ROW, own[_GROUP] == group]).cast(pa.binary()).chunks
+        return pa.concat_arrays(parts)
 
 
-def _locate(path: str, number: int, ids: pa.Array, record_bytes: Mapping[str, int]) -> pa.Table:
-    """The keys of a file's wanted rows, and how far before the end of its row group each record would start."""
+def index_path(indexes: str, file: str) -> Path:
+    return Path(indexes, f"{Path(file).name}.index")
+
+
+def _newest_entries(
+    indexes: Sequence[np.ndarray], keys: np.ndarray, checks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The places of the keys that are stored, and for each the number of a file and its entry in that file's index."""
+    order = np.argsort(keys)  # A search is quicker for keys that come in order.
+    keys, checks = keys[order], checks[order]
+    files = np.full(len(keys), -1)
+    entries = np.full((len(_FIELDS), len(keys)), np.iinfo(np.int64).min)
+    for number, index in enumerate(indexes):
+        if not index.shape[1]:
+            continue
+        places = np.searchsorted(index[_KEY], keys).clip(max=index.shape[1] - 1)
+        hits = np.flatnonzero(index[_KEY, places] == keys)
+        for hit in hits[index[_CHECK, places[hits]] != checks[hits]]:  # Two ids share a key.
+            stop = np.searchsorted(index[_KEY], keys[hit], "right")
+            places[hit] += np.argmax(index[_CHECK, places[hit] : stop] == checks[hit])
+        found = index[:, places[hits]]
+        is_newer = (found[_CHECK] == checks[hits]) & (found[_SEGMENT] > entries[_SEGMENT, hits])
+        entries[:, hits[is_newer]] = found[:, is_newer]
+        files[hits[is_newer]] = number
+    stored = files >= 0
+    return order[stored], files[stored], entries[:, stored]
+
+
+def _make_index(path: str, key: str, record_bytes: Mapping[str, int]) -> np.ndarray:
+    """Of the rows with one key, the newest comes first."""
     with pq.ParquetFile(path, read_dictionary=["policy"]) as file:
-        keys = file.read(_KEYS, use_threads=False).combine_chunks()
-        group_rows = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-    first_rows = np.cumsum([0, *group_rows])
-
-    policies = keys["policy"].combine_chunks()
-    policy_sizes = np.array([record_bytes[label] for label in policies.dictionary.to_pylist()], np.int64)
-    sizes = policy_sizes[policies.indices.to_numpy()]
-    starts = np.append(0, np.cumsum(sizes + _PREFIX))
-
-    rows = np.flatnonzero(pc.is_in(keys["user_id"], ids).to_numpy())
-    groups = np.searchsorted(first_rows, rows, "right") - 1
-    group_ends = starts[first_rows[groups + 1]]
-    return pa.table(
-        {
-            "segment": keys["segment"].take(rows),
-            "policy": keys["policy"].take(rows).cast(pa.string()),
-            "user_id": keys["user_id"].take(rows).cast(pa.string()),
-            "file": np.full(len(rows), number),
-            "group": groups,
-            "row": rows - first_rows[groups],
-            "size": sizes[rows],
-            "from_end": group_ends - starts[rows],
-            "group_bytes": group_ends - starts[first_rows[groups]],
-        }
-    )
+        rows = file.read(["segment", "policy", key], use_threads=False).combine_chunks()
+        policies = rows["policy"].combine_chunks()
+        sizes = np.array([record_bytes[label] for label in policies.dictionary.to_pylist()], np.int64)
+        places = _places(file, sizes[policies.indices.to_numpy()])
+    keys, checks = wide_keys(policies.cast(pa.string()), rows[key].combine_chunks())
+    segments = rows["segment"].to_numpy()
+    return np.vstack([keys, checks, segments, places]).take(np.lexsort((-segments, keys)), axis=1)
 
 
-def _read_in_place(source: pa.OSFile, file: pq.ParquetFile, group: int, places: pa.Table) -> pa.Array | None:
-    """None unless the column is one uncompressed page, which then ends with the records, one after another."""
-    column = file.metadata.row_group(group).column([one.path for one in file.schema].index("state"))
-    if column.compression != "UNCOMPRESSED" or column.has_dictionary_page:
-        return None
-    # A second page would add a header of at least 17 bytes, and its own levels, to the 30 or so of the first.
-    if not 0 < column.total_compressed_size - places["group_bytes"][0].as_py() < 46:
-        return None
-    end, records = column.data_page_offset + column.total_compressed_size, []
-    for from_end, size in zip(places["from_end"].to_pylist(), places["size"].to_pylist(), strict=True):
-        value = source.read_at(_PREFIX + size, end - from_end)
-        if int.from_bytes(value[:_PREFIX], "little") != size:
-            return None
-        records.append(value[_PREFIX:])
-    return pa.array(records, pa.binary())
+def _places(file: pq.ParquetFile, sizes: np.ndarray) -> np.ndarray:
+    """Each row's group, its row in that, and its record's offset in the file."""
+    parts = [np.zeros((3, 0), np.int64)]
+    state = [column.path for column in file.schema].index("state")
+    first_row = 0
+    for group in range(file.num_row_groups):
+        count = file.metadata.row_group(group).num_rows
+        starts = np.append(0, np.cumsum(sizes[first_row : first_row + count] + _PREFIX))
+        first_row += count
+        column = file.metadata.row_group(group).column(state)
+        # A second page would add a header of at least 17 bytes, and its own levels, to the 30 or so of the first.
+        is_one_page = 0 < column.total_compressed_size - starts[-1] < 46
+        offsets = np.full(count, _NOT_IN_PLACE)
+        if is_one_page and column.compression == "UNCOMPRESSED" and not column.has_dictionary_page:
+            offsets = column.data_page_offset + column.total_compressed_size - starts[-1] + starts[:-1]
+        parts.append(np.stack([np.full(count, group), np.arange(count), offsets]))
+    return np.hstack(parts)
 
 
-def _read_whole(file: pq.ParquetFile, group: int, places: pa.Table) -> pa.ChunkedArray:
-    return file.read_row_group(group, ["state"], use_threads=False)["state"].take(places["row"]).cast(pa.binary())
+def _read_in_place(path: str, offsets: np.ndarray, records: np.ndarray) -> bool:
+    """Fill `records`, and say whether each had its length before it."""
+    if (offsets == _NOT_IN_PLACE).any():
+        return False
+    lengths = np.zeros((len(offsets), 1), "<u4")
+    with Path(path).open("rb", buffering=0) as file:
+        for offset, length, record in zip(offsets.tolist(), lengths, records, strict=True):
+            if os.preadv(file.fileno(), [length.data, record.data], offset) < _PREFIX + len(record):
+                return False
+    return bool((lengths == records.shape[1]).all())

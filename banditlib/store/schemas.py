@@ -1,6 +1,7 @@
 """The stored tables. docs/tables.md describes every column."""
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from banditlib.core.errors import BanditError
 from banditlib.core.markers import FORMAT_VERSION
@@ -64,6 +65,9 @@ ITEM_STATE = pa.schema(
     | {"features": _VECTOR, "hidden": _VECTOR, "state": _BYTES}
 )
 
+SIGHTINGS = pa.schema({"segment": _COUNT, "time": _TIME, "item_id": _TEXT})
+SNAPSHOTS = pa.schema({"segment": _COUNT, "number": _COUNT, "time": _TIME})
+
 RUN_TABLES = ("user_state", "item_state", "metrics")
 # The tables that tasks write to.
 TASK_SCHEMAS = {
@@ -73,11 +77,16 @@ TASK_SCHEMAS = {
     "messages": MESSAGES,
     "user_state": USER_STATE,
     "item_state": ITEM_STATE,
+    "user_snapshots": USER_STATE,
+    "item_snapshots": ITEM_STATE,
 }
 # Columns of packed bytes or whole lines, which gain nothing from Parquet's dictionaries and statistics.
 BULKY_COLUMNS = ("state", "block", "context", "text")
 # What names a row of a state table, with its policy.
 STATE_KEYS = {"user_state": "user_id", "item_state": "item_id"}
+# The tables that hold earlier copies of the state tables.
+SNAPSHOTS_OF = {"user_state": "user_snapshots", "item_state": "item_snapshots"}
+ID_COLUMNS = STATE_KEYS | {SNAPSHOTS_OF[name]: key for name, key in STATE_KEYS.items()}
 # The segment of state that `start_from` copied from another run.
 COPIED = -1
 # The key, among the `settings` of `progress`, of each policy's fingerprint.
@@ -86,14 +95,20 @@ LAYOUTS = "layouts"
 MODELS = "models"
 CAROUSEL = "carousel"
 
+CHECKPOINT_INTERVAL = 50  # Commits.
 TABLE_PROPERTIES = {
     "delta.dataSkippingNumIndexedCols": "2",  # Files are skipped by no other columns.
-    "delta.checkpointInterval": "50",  # A checkpoint costs three commits' time.
+    "delta.checkpointInterval": str(CHECKPOINT_INTERVAL),
 }
 
 
+def found_schema(key: str) -> pa.Schema:
+    """What a lookup gives of a state table's rows. `key` is its column of ids."""
+    return pa.schema({"segment": _COUNT, "policy": _TEXT, key: _TEXT, "state": _BYTES})
+
+
 def check_version(markers: pa.Table, path: str) -> None:
-    newest = max(markers["format_version"].to_pylist(), default=0)
+    newest = pc.max(markers["format_version"]).as_py() or 0
     if newest > FORMAT_VERSION:
         raise BanditError(
             f"{path} has format version {newest}, and this banditlib reads up to {FORMAT_VERSION}; upgrade"

@@ -16,6 +16,7 @@ from pyarrow import fs
 
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, PassingError, first_line, is_passing
+from banditlib.core.markers import StateBase
 from banditlib.store import delta_log
 from banditlib.store.delta_access import ForkedError, delta_runtime, table_uri
 from banditlib.store.latest import scan_latest
@@ -97,6 +98,19 @@ class Snapshot:
     def committed(self) -> pc.Expression:
         return pc.field("segment") <= self.last_segment
 
+    @property
+    def base(self) -> StateBase:
+        if "base" not in self._marker_fields:
+            self._marker_fields["base"] = StateBase.of(self.settings)
+        base: StateBase = self._marker_fields["base"]
+        return base
+
+    def as_of(self, segment: int, state: dict[str, ds.Dataset]) -> "Snapshot":
+        """An earlier version, whose state tables were made again elsewhere."""
+        earlier = Snapshot(self.root, self._tables | state, segment)
+        earlier._marker_fields["base"] = StateBase()
+        return earlier
+
     def has(self, name: str) -> bool:
         return name in self._tables
 
@@ -105,7 +119,7 @@ class Snapshot:
 
     def scan(self, name: str, columns: Sequence[str], where: pc.Expression | None = None) -> ds.Scanner:
         """The committed rows of a table. A state table may hold several of one user or item."""
-        return self._tables[name].scanner(list(columns), self._among(where))
+        return self._tables[name].scanner(list(columns), self._among(name, where))
 
     def read(self, name: str, columns: Sequence[str], where: pc.Expression | None = None) -> pa.Table:
         with reading(self.root):
@@ -115,14 +129,17 @@ class Snapshot:
         self, name: str, columns: Sequence[str], where: pc.Expression | None = None
     ) -> Iterator[pa.RecordBatch]:
         """The current row of each user or item, among the rows that meet `where`."""
-        return scan_latest(self._tables[name], STATE_KEYS[name], columns, self._among(where))
+        return scan_latest(self._tables[name], STATE_KEYS[name], columns, self._among(name, where))
 
     def files(self, name: str) -> list[str]:
         """The Parquet files behind `scan`, which may also hold rows of later segments."""
         return [f"{self.root}/{name}/{file}" for file in self._tables[name].files]
 
-    def _among(self, where: pc.Expression | None) -> pc.Expression:
-        return self.committed if where is None else self.committed & where
+    def _among(self, name: str, where: pc.Expression | None) -> pc.Expression:
+        counted = self.committed
+        if name in STATE_KEYS:
+            counted &= pc.field("segment") >= self.base.first_segment
+        return counted if where is None else counted & where
 
     def _marker_field(self, column: str, segment: int) -> Any:
         if column not in self._marker_fields:
@@ -161,8 +178,8 @@ def _read_progress(root: str) -> tuple[ds.Dataset, int]:
         raise not_a_run
     with reading(root):
         check_version(progress.to_table(["format_version"]), root)
-        segments = progress.to_table(["segment"])["segment"].to_pylist()
-    if not segments:
+        segments = progress.to_table(["segment"])["segment"].to_numpy()
+    if not len(segments):
         raise not_a_run
     check_unbroken(segments, 0, f"{root}/progress")
     return progress, len(segments) - 1

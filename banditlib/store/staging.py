@@ -15,8 +15,8 @@ from banditlib.store.schemas import BULKY_COLUMNS
 
 _FILE_ROWS = 500_000  # Readers of state hold the ids of one file at a time.
 _ROW_GROUP_BYTES = 2**24
-# A task reads only its own buckets' blocks, and Parquet is read by row group.
-_EVENTS_ROW_GROUP_BYTES = 2**15
+# Parquet is read by row group, and a task wants only its own buckets' blocks, or the messages that fall due.
+_SMALL_ROW_GROUP_BYTES = {"events": 2**15, "messages": 2**22}
 
 
 class Staging(NamedTuple):
@@ -87,12 +87,12 @@ class _OpenFile:
         self._table = first.table
         self._segment = first.segment
         self._path = Path(staging.folder, f"part-{uuid.uuid4()}.parquet")
-        self._group_bytes = _EVENTS_ROW_GROUP_BYTES if first.table == "events" else _ROW_GROUP_BYTES
+        self._group_bytes = _SMALL_ROW_GROUP_BYTES.get(first.table, _ROW_GROUP_BYTES)
         self._waiting: list[pa.RecordBatch] = []
         self._waiting_bytes = 0
         self.rows = 0
         self._extremes: dict[str, list[Any]] = {"segment": []} if "segment" in first.batch.schema.names else {}
-        if first.table == "messages":
+        if first.table in ("messages", "sightings"):
             self._extremes["time"] = []
 
         self._sink = pa.OSFile(str(self._path), "wb")
@@ -101,7 +101,7 @@ class _OpenFile:
             self._sink,
             first.batch.schema,
             compression="none" if first.table in staging.uncompressed else "snappy",
-            # One page to a row group, and records as they are: `find_users` reads those in place.
+            # One page to a row group, and records as they are: `lookup` reads those in place.
             data_page_size=4 * _ROW_GROUP_BYTES,
             max_rows_per_page=2**24,
             use_dictionary=plain_columns,

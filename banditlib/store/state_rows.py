@@ -1,6 +1,6 @@
 """A worker's records as rows of `user_state` and `item_state`, and back."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from banditlib.core.events import Items, user_buckets
 from banditlib.engine.learner import Learner, Saved
-from banditlib.engine.records import USER_TALLIES, Records, as_matrix
+from banditlib.engine.records import TALLY_PLACES, USER_TALLIES, Records, as_matrix
 from banditlib.engine.worker import Worker
 from banditlib.policies.calibration import Calibrated
 from banditlib.store.arrays import to_binary, to_lists, to_matrix
@@ -64,6 +64,39 @@ def restore_users(worker: Worker, stored: pa.RecordBatch) -> None:
         learner.users[rows] = records
 
 
+def retired_rows(ids: pa.Array, segment: int, records: Mapping[str, Records]) -> Iterator[pa.RecordBatch]:
+    """Rows without features. Their records are zeros of the usual size, which keeps every record in its place."""
+    for label, own in records.items():
+        zeros = np.zeros(len(ids), own.item)
+        for rows in _in_batches(np.arange(len(ids)), zeros):
+            nothing = pa.nulls(len(rows), pa.list_(pa.float64()))
+            names = {"segment": np.full(len(rows), segment), "policy": pa.repeat(label, len(rows))}
+            columns = {"item_id": ids.take(rows), "updates": zeros["updates"][rows], "state": to_binary(zeros[rows])}
+            yield _batch(names | columns | {"features": nothing, "hidden": nothing}, ITEM_STATE)
+
+
+def without_blank_records(rows: pa.Table) -> pa.Table:
+    """A lookup reads no features, so it knows a retired item by its zeros."""
+    return rows.filter(pc.match_substring_regex(rows["state"], r"[^\x00]"))
+
+
+def of_policies(rows: pa.RecordBatch, labels: Sequence[str]) -> pa.RecordBatch:
+    return rows.filter(pc.is_in(rows["policy"], pa.array(labels, pa.string())))
+
+
+def restamped(rows: pa.RecordBatch, segment: int) -> pa.RecordBatch:
+    """Rows of a state table, as those of another segment."""
+    if "user_id" in rows.schema.names:  # Only its segment says that a copied record's counts are another run's.
+        states = rows["state"]
+        numbers = np.frombuffer(_all_bytes(states)).copy()
+        bounds = np.append(0, pc.binary_length(states).to_numpy().cumsum()).astype(np.int32)
+        starts = bounds[:-1][rows["segment"].to_numpy() == COPIED] // numbers.itemsize
+        numbers[np.add.outer(starts, TALLY_PLACES)] = 0.0
+        states = pa.Array.from_buffers(pa.binary(), len(rows), [None, pa.py_buffer(bounds), pa.py_buffer(numbers)])
+        rows = rows.set_column(rows.schema.get_field_index("state"), "state", states)
+    return rows.set_column(rows.schema.get_field_index("segment"), "segment", pa.array(np.full(len(rows), segment)))
+
+
 def with_stored_items(items: Items, feature_segments: np.ndarray, stored: pa.Table) -> tuple[Items, np.ndarray]:
     """Add the items that came with `start_from` and that the log has yet to mention. They too fade as time passes."""
     others = stored.filter(pc.invert(pc.is_in(stored["item_id"], items.ids)))
@@ -76,10 +109,9 @@ def with_stored_items(items: Items, feature_segments: np.ndarray, stored: pa.Tab
 
 
 def saved_state(
-    items: Items, stored: pa.Table, shared: Mapping[str, bytes], records: Mapping[str, Records]
+    items: Items, current: pa.Table, shared: Mapping[str, bytes], records: Mapping[str, Records]
 ) -> dict[str, Saved]:
-    """By policy, the current ones of the `stored` rows of `item_state`, and its shared record."""
-    current = latest_rows(stored, "item_id")
+    """By policy, its `current` rows of `item_state`, and its shared record."""
     saved = {}
     for label, shared_state in shared.items():
         check_size(label, records[label].shared, shared_state)
@@ -90,9 +122,17 @@ def saved_state(
 
 
 def _joined_states(rows: pa.Table, label: str, record_type: np.dtype) -> bytes:
-    states = b"".join(rows["state"].to_pylist())
+    states = b"".join(map(_all_bytes, rows["state"].chunks))
     check_size(label, record_type, states, len(rows))
     return states
+
+
+def _all_bytes(values: pa.Array) -> pa.Buffer | bytes:
+    if not len(values):
+        return b""
+    _, offsets, data = values.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[values.offset :]
+    return data[int(bounds[0]) : int(bounds[len(values)])]
 
 
 def _in_batches(rows: np.ndarray, records: np.ndarray) -> Iterator[np.ndarray]:

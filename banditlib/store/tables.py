@@ -8,10 +8,13 @@ A marker table that was restored looks just as if a job had died before writing 
 small file, the *receipt*, which says how many segments the marker table has had.
 """
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol, Self, TypeAlias, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from banditlib.core.errors import BanditError
@@ -39,6 +42,8 @@ class Tables(ABC):
         """`root` is a normalised path."""
         self.root = root
         self.uncompressed = {"events", "event_keys"}  # Their blocks are compressed already.
+        # Held while a step needs the files that it has listed. Upkeep on another thread changes nothing meanwhile.
+        self.in_use = threading.RLock()
 
     @abstractmethod
     def exists(self, name: str) -> bool: ...
@@ -48,8 +53,14 @@ class Tables(ABC):
         """Of a table that exists."""
 
     @abstractmethod
-    def collect(self, name: str, schema: pa.Schema, first_segment: int = COPIED) -> pa.Table:
+    def collect(
+        self, name: str, schema: pa.Schema, first_segment: int = COPIED, last_segment: int | None = None
+    ) -> pa.Table:
         """Some columns of a small table, which may not exist."""
+
+    @abstractmethod
+    def finder(self, name: str, ids: pa.Array, record_bytes: Mapping[str, int]) -> Callable[[], pa.Table]:
+        """What a task can call for the current segment, policy, id and state of some users or items."""
 
     @abstractmethod
     def any_block(self, segment: int) -> bytes:
@@ -67,18 +78,23 @@ class Tables(ABC):
     def append(self, name: str, rows: NewRows) -> None: ...
 
     @abstractmethod
-    def overwrite(self, name: str, rows: NewRows) -> None: ...
+    def overwrite(self, name: str, rows: NewRows, last_segment: int | None = None) -> None:
+        """Rows that another thread has added for segments after `last_segment` stay."""
 
     @abstractmethod
-    def discard_from(self, name: str, segment: int) -> None:
-        """Remove what an unfinished commit left: rows of this segment or a later one."""
+    def discard(self, name: str, first_segment: int, last_segment: int | None) -> None:
+        """Remove these segments' rows from a table, which may not exist."""
 
     @abstractmethod
-    def discard_messages(self, until: int, before_segment: int) -> None:
-        """Remove the rows of `messages` up to a time in microseconds, from the segments before this one."""
+    def discard_until(self, name: str, time: int, before_segment: int) -> None:
+        """Remove the rows up to a time in microseconds, from the segments before this one."""
 
     @abstractmethod
-    def merge_small_files(self, name: str) -> None: ...
+    def merge_small_files(self, name: str, last_segment: int | None = None) -> None: ...
+
+    @abstractmethod
+    def scratch(self) -> AbstractContextManager["Tables"]:
+        """An empty folder of tables that tasks can reach. It is deleted at the end."""
 
     @abstractmethod
     def vacuum(self, name: str, keep_seconds: float) -> None:
@@ -90,6 +106,10 @@ class Tables(ABC):
 
     @abstractmethod
     def write_file(self, name: str, content: bytes) -> None: ...
+
+    def discard_from(self, name: str, segment: int) -> None:
+        """Remove what an unfinished commit left: rows of this segment or a later one."""
+        self.discard(name, segment, None)
 
     def check_not_restored(self, marker: str, segments: int, others: Iterable[str]) -> None:
         """Refuse a marker table that has lost segments which one of the `others` still has."""
@@ -141,6 +161,10 @@ class Tables(ABC):
         self.write_file(_receipt(marker), str(segments).encode())
 
     def _markers(self, name: str, schema: pa.Schema, kind: type[_AnyMarker], first: int) -> list[_AnyMarker]:
+        return [kind.model_validate(row) for row in self.marker_rows(name, schema, first).to_pylist()]
+
+    def marker_rows(self, name: str, schema: pa.Schema, first: int = 0) -> pa.Table:
+        """Some columns of a marker table, checked and in order."""
         if first == 0:  # A newer format may have other columns, so its version is read alone.
             if self.exists(name) and "format_version" not in self.columns(name):
                 self.check_ours(name, _MARKER_SCHEMAS[name])
@@ -148,8 +172,8 @@ class Tables(ABC):
             check_version(versions, self.root)
         rows = self.collect(name, schema, first)
         check_version(rows, self.root)  # A newer release may have added to a log that is being followed.
-        check_unbroken(rows["segment"].to_pylist(), first, f"{self.root}/{name}")
-        return [kind.model_validate(row) for row in rows.sort_by("segment").to_pylist()]
+        check_unbroken(rows["segment"].to_numpy(), first, f"{self.root}/{name}")
+        return rows.sort_by("segment")
 
 
 def _receipt(marker: str) -> str:
@@ -160,9 +184,9 @@ def _as_table(markers: Sequence[Marker], schema: pa.Schema) -> pa.Table:
     return pa.Table.from_pylist([marker.model_dump() for marker in markers], schema)
 
 
-def check_unbroken(segments: Sequence[int], first: int, table: str) -> None:
+def check_unbroken(segments: np.ndarray, first: int, table: str) -> None:
     """A marker table has one row for each segment."""
-    if sorted(segments) != list(range(first, first + len(segments))):
+    if not np.array_equal(np.sort(segments), np.arange(first, first + len(segments))):
         raise BanditError(f"{table} skips or repeats a segment: it was edited, or had two writers")
 
 

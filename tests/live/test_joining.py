@@ -1,13 +1,14 @@
-from datetime import UTC, datetime
-
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from banditlib.backends.live import Clock
-from banditlib.backends.spark.joining import LATE_IMPRESSION, LATE_REWARD, ORPHAN, UNPLACED, decide, remembered
 from banditlib.core.markers import DUPLICATE_MESSAGE
-from banditlib.readers.messages import PARSED
+from banditlib.core.messages import PARSER_OUTPUT
+from banditlib.jobs.live.id_index import IndexView, write_index
+from banditlib.jobs.live.join import LATE_IMPRESSION, LATE_REWARD, ORPHAN, UNPLACED
+from banditlib.jobs.live.joiner import Joiner, StoredMessages
 
 WAIT = 10
 CLOCKS = (-1000, 20, 35, 200)
@@ -54,61 +55,64 @@ def slow_join(batches):
     return learnt, rejects
 
 
-def run_batches(spark, batches, joined, narrowed=True):
-    stored, due, rejects = [], [], []
-    for batch, before, after in zip(batches, CLOCKS, CLOCKS[1:], strict=False):
-        rows = [
-            {
-                "event_id": event,
-                "is_reward": kind,
-                "time": datetime.fromtimestamp(time, UTC),
-                "reward": value,
-                "line": line,
-                "item_id": item[0] if item else "-",
-            }
-            for event, kind, time, value, line, *item in batch
-        ]
-        new, old = (spark.createDataFrame(pa.Table.from_pylist(some, PARSED)) for some in (rows, stored))
-        clock = Clock(before * 10**6, after * 10**6, WAIT * 10**6)
-        earlier = remembered(old, clock, joined, new if narrowed else None)
-        decided = decide(new, earlier, clock, joined).toArrow().to_pylist()
-        stored += [row for row in decided if row["keep"]]
-        due += [(row["event_id"], row["reward"]) for row in decided if row["due"]]
-        rejects += [(row["line"], row["reason"]) for row in decided if row["reason"]]
-    return due, rejects
+def parsed(batch):
+    keys = ("event_id", "is_reward", "time", "reward", "line", "item_id")
+    rows = [{"item_id": "-", "file": "f", "features": []} | dict(zip(keys, row, strict=False)) for row in batch]
+    return pa.RecordBatch.from_pylist([row | {"time": row["time"] * 10**6} for row in rows], PARSER_OUTPUT)
 
 
-@pytest.mark.parametrize("narrowed", [False, True])
-def test_the_join_matches_the_slow_reference_and_accounts_for_every_message(spark, narrowed):
+@pytest.fixture
+def run_batches(tmp_path):
+    def run(batches, joined, rule=None):
+        files, index, due, rejects = [], [], [], []
+        for segment, (batch, before, after) in enumerate(zip(batches, CLOCKS, CLOCKS[1:], strict=False)):
+            clock = Clock(before * 10**6, after * 10**6, WAIT * 10**6)
+            stored = StoredMessages(IndexView(str(tmp_path), index), files)
+            rows, entries, decided, _ = Joiner(segment, clock, joined, False, rule, (), (), stored).join(
+                [parsed(batch)]
+            )
+            ids = rows.brief["event_id"].to_pylist()
+            due += [(ids[row], decided.earned[0, row]) for row in np.flatnonzero(decided.due)]
+            rejects += [(line, reason) for reason, mask in decided.rejected.items() for line in entries.line[mask]]
+            if len(kept := np.flatnonzero(decided.keep)):
+                files.append(str(tmp_path / f"{segment}.parquet"))
+                pq.write_table(rows.whole(kept).sort_by("time"), files[-1], row_group_size=20)
+                index += write_index(str(tmp_path), entries.take(kept), clock.forgotten)
+        return due, rejects
+
+    return run
+
+
+def test_the_join_matches_the_slow_reference_and_accounts_for_every_message(run_batches):
     batches = arrivals()
     learnt, rejects = slow_join(batches)
-    due, found = run_batches(spark, batches, joined=True, narrowed=narrowed)
+    due, found = run_batches(batches, joined=True)
     assert sorted(due) == sorted(learnt.items())
     assert sorted(found) == sorted(rejects.items())
     assert set(rejects.values()) == {DUPLICATE_MESSAGE, LATE_IMPRESSION, LATE_REWARD, ORPHAN}
     assert len(due) + sum(value > 0 for _, value in due) + len(found) == 1500
 
 
-def test_one_stream_is_learnt_at_once_and_only_ids_make_duplicates(spark):
+def test_one_stream_is_learnt_at_once_and_only_ids_make_duplicates(run_batches):
     first = [("a", False, 19, 1.0, 0), ("a", False, 19, 1.0, 1), (None, False, 19, 2.0, 2), (None, False, 19, 2.0, 2)]
     second = [("a", False, 19, 1.0, 3), ("old", False, -15, 1.0, 4), (None, False, -15, 3.0, 5)]
-    due, rejects = run_batches(spark, [first, second], joined=False)
+    due, rejects = run_batches([first, second], joined=False)
     assert sorted(value for _, value in due) == [1, 2, 2, 3]
     assert sorted(rejects) == [(1, DUPLICATE_MESSAGE), (3, DUPLICATE_MESSAGE), (4, LATE_IMPRESSION)]
 
 
-def test_one_stream_keeps_each_item_of_a_page_once(spark):
+def test_one_stream_keeps_each_item_of_a_page_once(run_batches):
     first = [("p", False, 19, 1.0, 0, "a"), ("p", False, 19, 2.0, 1, "b")]
     second = [("p", False, 19, 2.0, 2, "b"), ("p", False, 19, 3.0, 3, "c")]
-    due, rejects = run_batches(spark, [first, second], joined=False)
+    due, rejects = run_batches([first, second], joined=False)
     assert sorted(value for _, value in due) == [1, 2, 3]
     assert rejects == [(2, DUPLICATE_MESSAGE)]
 
 
-def test_only_the_reward_of_a_page_must_name_its_item(spark):
+def test_only_the_reward_of_a_page_must_name_its_item(run_batches):
     page = [("p", False, 19, 0.0, line, item) for line, item in enumerate("abcc")]
     first = [*page, ("p", True, 18, 5.0, 4, "a"), ("lone", False, 19, 0.0, 5, "a")]
     second = [("p", True, 21, 7.0, 6, "b"), ("p", True, 21, 9.0, 7), ("lone", True, 21, 3.0, 8, "bought instead")]
-    due, rejects = run_batches(spark, [first, second, []], joined=True)
+    due, rejects = run_batches([first, second, []], joined=True)
     assert sorted(due) == [("lone", 3), ("p", 0), ("p", 5), ("p", 7)]
     assert sorted(rejects) == [(3, DUPLICATE_MESSAGE), (7, UNPLACED)]

@@ -5,8 +5,8 @@ import pytest
 from deltalake import DeltaTable
 
 import banditlib
-from banditlib.backends.spark.joining import ORPHAN
 from banditlib.core.markers import DUPLICATE_MESSAGE
+from banditlib.jobs.live.join import ORPHAN
 from banditlib.store.local import LocalTables
 from tests.live.traffic import drop_file, impression, reward, split_rewards, visits
 from tests.logs import stored

@@ -10,6 +10,7 @@ from banditlib.core.messages import PAYLOADS
 from banditlib.jobs.live.kafka_watcher import lost_ranges
 from banditlib.jobs.live.lanes import Lane
 from banditlib.jobs.live.parsing import UNTIMED_REWARDS, parse_payloads
+from banditlib.readers import message_files
 from banditlib.readers import messages as reader
 from banditlib.readers.messages import IGNORED_REWARD, PARSED, MessageParser, table_encoding, to_checked_rows
 from banditlib.readers.records import Reject
@@ -153,7 +154,7 @@ def test_what_a_file_has_but_is_not_used_is_noticed():
 
 
 def test_a_file_is_parsed_in_chunks_and_a_late_fault_still_rejects_it_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(message_files, "CHUNK_BYTES", 200)
     monkeypatch.setattr(reader, "_SPOOL_BYTES", 200)
     lines = [json.dumps(reward(f"e{number}", number)) for number in range(30)]
     lines[10:12] = ["", " " * 3 * 2**20 + "{}"]

@@ -44,7 +44,7 @@ def test_many_rows_are_spread_over_files(tables, monkeypatch):
 def test_old_messages_go_by_the_microsecond(tables):
     rows = [{"segment": segment, "time": time} for segment in (0, 1) for time in (1_000_400, 1_000_500, 1_000_600)]
     tables.append("messages", pa.Table.from_pylist(rows, MESSAGES))
-    tables.discard_messages(until=1_000_500, before_segment=1)
+    tables.discard_until("messages", 1_000_500, before_segment=1)
     assert held(tables, "messages") == [0, 1, 1, 1]
 
 

@@ -1,3 +1,5 @@
+import tempfile
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -21,7 +23,10 @@ COMMITS = [commit(1, range(500, 1_000)), commit(-1, range(2_000)), commit(0, ran
 
 
 def found(files, ids=WANTED):
-    rows = [row for batch in lookup.find_users(list(map(str, files)), ids, SIZES) for row in batch.to_pylist()]
+    with tempfile.TemporaryDirectory() as indexes:
+        stored = lookup.StateFiles(list(map(str, files)), "user_id", SIZES, indexes)
+        rows = [row for batch in stored.find(ids) for row in batch.to_pylist()]
+        assert rows == [row for batch in stored.find(ids) for row in batch.to_pylist()]  # Now from the indexes.
     return sorted((row["policy"], row["user_id"], row["state"]) for row in rows)
 
 
@@ -38,7 +43,7 @@ def test_what_a_job_writes_is_read_in_place_also_once_its_files_are_merged(tmp_p
     tables.append("user_state", COMMITS[1])
     tables.append("user_state", pa.concat_tables(COMMITS[::2]))
     assert max(pq.read_metadata(file).num_row_groups for file in tables.files("user_state")) > 2
-    monkeypatch.delattr(lookup, "_read_whole")
+    monkeypatch.delattr(lookup.StateFiles, "_states_by_row_group")
     assert found(tables.files("user_state")) == by_reading_everything()
     tables.merge_small_files("user_state")
     (merged,) = tables.files("user_state")
@@ -62,3 +67,10 @@ def test_any_other_writers_layout_gives_the_same_records(tmp_path, layout):
         pq.write_table(table, tmp_path / f"{number}.parquet", **layout)
     assert found(tmp_path.iterdir()) == by_reading_everything()
     assert found(tmp_path.iterdir(), pa.array([], pa.string())) == []
+
+
+def test_ids_that_share_a_key_are_told_apart(tmp_path, monkeypatch):
+    wide_keys = lookup.wide_keys
+    monkeypatch.setattr(lookup, "wide_keys", lambda *texts: (wide_keys(*texts)[0] % 50, wide_keys(*texts)[1]))
+    pq.write_table(pa.concat_tables(COMMITS), tmp_path / "all.parquet")
+    assert found(tmp_path.iterdir()) == by_reading_everything()

@@ -23,7 +23,7 @@ from banditlib.backends.spark.kafka import held_offsets
 from banditlib.backends.spark.learning import learn_once
 from banditlib.backends.spark.lease import Lease
 from banditlib.backends.spark.live import SparkMicroBatch, survey
-from banditlib.backends.spark.outputs import Launcher, launch
+from banditlib.backends.spark.outputs import Launcher, launch, launch_plain
 from banditlib.backends.spark.query import Query
 from banditlib.backends.spark.reading import SparkSources
 from banditlib.backends.spark.session import adopt, on_this_machine, own_session, start_spark
@@ -38,7 +38,7 @@ from banditlib.readers.table.columns import Wanted
 from banditlib.store.listing import Source
 from banditlib.store.local import LocalTables
 from banditlib.store.paths import is_local
-from banditlib.store.schemas import STATE_KEYS
+from banditlib.store.schemas import ID_COLUMNS
 from banditlib.store.tables import Tables
 
 DRIVER_STATE_ROWS = 1_000_000  # Up to this many, the driver scans a state table sooner than a shuffle could.
@@ -138,11 +138,13 @@ class SparkBackend(LiveBackend):
         return with_retries(partial(learn_once, self._spark, learning, on_events))
 
     def scan_state(self, scan: StateScan, into: Tables) -> AbstractContextManager[Outcome]:
-        is_small = isinstance(scan.tables, LocalTables) and scan.tables.count(scan.name) <= DRIVER_STATE_ROWS
-        if is_small and isinstance(into, LocalTables):
+        is_local_scan = isinstance(scan.tables, LocalTables) and isinstance(into, LocalTables)
+        if is_local_scan and (scan.beside_batches or scan.tables.count(scan.name) <= DRIVER_STATE_ROWS):
+            assert isinstance(into, LocalTables)
             return with_retries(partial(scan_state_here, scan, into))
-        rows = read_frame(self._spark, scan.tables, scan.name).where(sql.col("segment") <= scan.last_segment)
-        current = latest_frame(rows, STATE_KEYS[scan.name]).select(*scan.columns)
+        rows = read_frame(self._spark, scan.tables, scan.name, scan.first_segment)
+        rows = rows.where(sql.col("segment").between(scan.first_segment, scan.last_segment))
+        current = latest_frame(rows, ID_COLUMNS[scan.name]).select(*scan.columns)
         return with_retries(partial(launch, self._spark, into, lambda tasks: tasks.over_frame(current, scan.task)))
 
     def watch(self, watch: Watch) -> None:
@@ -205,6 +207,9 @@ class SparkBackend(LiveBackend):
         with Query(stream.name, source, run_batch, stream.poll_seconds, stream.checkpoint) as query:
             while not stream.stop.is_set() and not query.ended(0.2):
                 query.if_idle(stream.on_idle)
+
+    def run(self, tasks: Sequence[Task], into: LocalTables) -> AbstractContextManager[Outcome]:
+        return with_retries(partial(launch_plain, self._spark, into, tasks))
 
     def list_folder(self, source: SourceSettings) -> list[Source]:
         return list_folder(self._spark, source)

@@ -1,5 +1,6 @@
 """The files of a live folder as payloads. No large file is ever held whole in memory."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
 from pathlib import Path
@@ -14,12 +15,14 @@ from banditlib.backends.spark.session import spark_schema
 from banditlib.backends.spark.text_files import joined, lines_of
 from banditlib.core.live_settings import SourceSettings
 from banditlib.core.messages import PARSER_OUTPUT, PAYLOADS
+from banditlib.readers.messages import holds_json
 from banditlib.store.listing import Source
 from banditlib.store.paths import is_local, literal_for_spark, normalise
 
 WHOLE_BYTES = 2**23  # Up to this size, Spark hands over a file of another file system as one value.
 _BYTES_PER_FILE = 2**16  # Opening a file costs about as much as parsing this many bytes.
 _COPY_BYTES = 2**20
+_LEAST_SPAN_BYTES = 2**22  # A file is shared among tasks only if each gets this much.
 
 
 def list_folder(spark: SparkSession, source: SourceSettings) -> list[Source]:
@@ -41,7 +44,7 @@ def parse_files(spark: SparkSession, files: Sequence[LiveFile], parser: Parser) 
 
     frames = []
     if local:
-        shares = _shares(local, cores)
+        shares = local_payloads(local, cores)
         numbers = spark.range(0, len(shares), 1, len(shares))
         frames.append(numbers.mapInArrow(partial(_parse_local, parser, shares), schema))
     if small:
@@ -51,15 +54,30 @@ def parse_files(spark: SparkSession, files: Sequence[LiveFile], parser: Parser) 
     return frames
 
 
-def _shares(files: Sequence[LiveFile], tasks: int) -> list[list[LiveFile]]:
-    """Each file, from the largest down, goes to the task that has the least work so far."""
-    shares: list[list[LiveFile]] = [[] for _ in range(min(tasks, len(files)))]
+def local_payloads(files: Sequence[LiveFile], cores: int) -> list[pa.RecordBatch]:
+    """One batch for each task. Each file or span of one, from the largest down, goes where there is least work."""
+    total = sum(file.source.size + _BYTES_PER_FILE for file in files)
+    span_bytes = max(total // cores, _LEAST_SPAN_BYTES)
+    pieces = [piece for file in files for piece in _pieces(file, span_bytes)]
+    shares: list[list[dict[str, object]]] = [[] for _ in range(min(cores, len(pieces), 1 + total // _LEAST_SPAN_BYTES))]
     work = [0] * len(shares)
-    for file in sorted(files, key=lambda file: -file.source.size):
+    for size, payload in sorted(pieces, key=lambda piece: -piece[0]):
         lightest = work.index(min(work))
-        shares[lightest].append(file)
-        work[lightest] += file.source.size + _BYTES_PER_FILE
-    return shares
+        shares[lightest].append(payload)
+        work[lightest] += size + _BYTES_PER_FILE
+    return [pa.RecordBatch.from_pylist(share, PAYLOADS) for share in shares]
+
+
+def _pieces(file: LiveFile, span_bytes: int) -> Iterator[tuple[int, dict[str, object]]]:
+    """Payloads with their sizes."""
+    path, size = file.source.path, file.source.size
+    payload = _payload(file, f"file:{path}", path)
+    count = round(size / span_bytes) if holds_json(path) and not path.lower().endswith(".gz") else 1
+    if count <= 1:
+        yield size, payload
+        return
+    for span in itertools.pairwise(size * number // count for number in range(count + 1)):
+        yield size // count, payload | {"span": span}
 
 
 def _whole_files(spark: SparkSession, files: Sequence[LiveFile]) -> DataFrame:
@@ -76,6 +94,7 @@ def _whole_files(spark: SparkSession, files: Sequence[LiveFile]) -> DataFrame:
                 sql.col("content").alias("payload"),
                 sql.lit(None).cast("string").alias("local_path"),
                 sql.unix_micros("modificationTime").alias("arrived"),
+                sql.lit(None).cast("array<long>").alias("span"),
             )
         )
         frames.append(payloads)
@@ -83,12 +102,11 @@ def _whole_files(spark: SparkSession, files: Sequence[LiveFile]) -> DataFrame:
 
 
 def _parse_local(
-    parser: Parser, shares: Sequence[Sequence[LiveFile]], numbers: Iterable[pa.RecordBatch]
+    parser: Parser, shares: Sequence[pa.RecordBatch], numbers: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in numbers:
         for number in batch["id"].to_pylist():
-            rows = [_payload(file, f"file:{file.source.path}", file.source.path) for file in shares[number]]
-            yield from parser([pa.RecordBatch.from_pylist(rows, PAYLOADS)])
+            yield from parser([shares[number]])
 
 
 def _parse_lines(parser: Parser, file: LiveFile, lines: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

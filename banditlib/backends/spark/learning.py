@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark import TaskContext
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
@@ -14,11 +13,12 @@ from pyspark.sql import functions as sql
 from banditlib.backends.learning import Division, Learning, LocalInput, Share
 from banditlib.backends.outcome import Outcome
 from banditlib.backends.spark.exchange import Address, Link, Relay
-from banditlib.backends.spark.outputs import Launcher, launch
+from banditlib.backends.spark.outputs import Launcher, launch, launch_plain
 from banditlib.backends.spark.tables import read_frame
 from banditlib.core.tasks import Output
 from banditlib.engine.exchange import Exchange, alone
 from banditlib.store.blocks import Block, blocks_of, user_ids_in
+from banditlib.store.local import LocalTables
 
 _BROADCAST_EVENTS = 500_000  # The users of this many events can be sent to every executor.
 
@@ -29,19 +29,17 @@ _ShareMaker = Callable[[int, Exchange, Iterator[pa.RecordBatch]], Share]
 def learn_once(spark: SparkSession, learning: Learning, on_events: Callable[[int], None]) -> Iterator[Outcome]:
     tasks = learning.division.tasks
     files = LocalInput.of(learning)
-    make_share: _ShareMaker
-    if files is None:
-        frame = _dealt_rows(spark, learning)
-        make_share = partial(_share_of_rows, learning.division)
-    else:
-        frame = spark.range(0, tasks, 1, tasks)
-        make_share = partial(_share_of_files, files)
-
     with ExitStack() as stack:
         address = stack.enter_context(_relay(spark, tasks, on_events)).address if tasks > 1 else None
+        if files is not None:
+            assert isinstance(learning.run, LocalTables)
+            own = [partial(_run, learning.task, partial(_share_of_files, files), address, iter(()))] * tasks
+            yield stack.enter_context(launch_plain(spark, learning.run, own, together=tasks > 1))
+            return
 
         def outputs(launcher: Launcher) -> DataFrame:
-            return launcher.over_frame(frame, partial(_run, learning.task, make_share, address), together=tasks > 1)
+            task = partial(_run, learning.task, partial(_share_of_rows, learning.division), address)
+            return launcher.over_frame(_dealt_rows(spark, learning), task, together=tasks > 1)
 
         yield stack.enter_context(launch(spark, learning.run, outputs))
 
@@ -74,7 +72,7 @@ def _share_of_files(files: LocalInput, number: int, exchange: Exchange, batches:
 def _dealt_rows(spark: SparkSession, learning: Learning) -> DataFrame:
     """Each task's stored users, followed by its blocks of events in order. A user's record is in the column `block`."""
     segments = learning.segments
-    events = read_frame(spark, learning.log, "events", pc.field("segment") >= segments.start)
+    events = read_frame(spark, learning.log, "events", segments.start)
     events = events.where(sql.col("segment").between(segments.start, segments.stop - 1))
     if not learning.uses_context:
         events = events.withColumn("context", sql.lit(None).cast("binary"))

@@ -1,26 +1,33 @@
-"""A micro-batch of `learn`: its payloads are parsed, joined to the stored messages, and made into a segment."""
+"""A micro-batch of `learn`: its payloads are parsed, and then joined to the stored messages.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+For a local run, the parsed messages go from one job to the next in files. For any other they stay in Spark.
+"""
+
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial, reduce
+from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
-from banditlib.backends.live import Join, KeptMessages, LiveFile, MicroBatch, ParsedBatch, Parser
+from banditlib.backends.live import Join, JoinShare, JoinTask, LiveFile, MicroBatch, ParsedBatch, Parser
 from banditlib.backends.outcome import Outcome, with_retries
-from banditlib.backends.spark.folders import parse_files
+from banditlib.backends.spark.folders import local_payloads, parse_files
 from banditlib.backends.spark.internals import computed_once
-from banditlib.backends.spark.joining import decide, remembered, stirs
-from banditlib.backends.spark.outputs import Launcher, launch
+from banditlib.backends.spark.joining import remembered, stirs
+from banditlib.backends.spark.outputs import Launcher, launch, launch_plain
 from banditlib.backends.spark.session import no_rows, spark_schema
 from banditlib.backends.spark.tables import read_frame
-from banditlib.core.markers import DUPLICATE_MESSAGE
-from banditlib.core.messages import PARSED, PARSER_OUTPUT
-from banditlib.core.tasks import Output, Rows
-from banditlib.store.schemas import MESSAGES
+from banditlib.core.messages import PARSER_OUTPUT
+from banditlib.core.tasks import Output, TaskResult
+from banditlib.store.local import LocalTables
+from banditlib.store.paths import is_local
+from banditlib.store.tables import Tables
 
 _BROADCAST_IDS = 2_000_000
 
@@ -33,13 +40,32 @@ class SparkMicroBatch(MicroBatch):
         self._messages = messages
 
     @contextmanager
-    def parse(self, parser: Parser, files: Sequence[LiveFile]) -> Iterator[ParsedBatch]:
+    def parse(self, parser: Parser, files: Sequence[LiveFile], run: Tables) -> Iterator[ParsedBatch]:
+        if not isinstance(run, LocalTables):
+            with computed_once(_united(self._spark, self._frames(parser, files))) as parsed:
+                yield _InSpark(parsed, run)
+            return
+
+        with run.staging() as staging:
+            spooled: list[_Spooled] = []
+            local = [file for file in files if is_local(file.source.path)]
+            if local:
+                shares = local_payloads(local, self._spark.sparkContext.defaultParallelism)
+                tasks = [partial(_spool, staging.folder, partial(parser, [share])) for share in shares]
+                with with_retries(partial(launch_plain, self._spark, run, tasks)) as outcome:
+                    spooled += outcome.results(_Spooled)
+            others = [file for file in files if not is_local(file.source.path)]
+            if frames := self._frames(partial(_only_notes, staging.folder, parser), others):
+                notes = _united(self._spark, frames).collect()
+                spooled += [_Spooled(note.file, note.text.splitlines()) for note in notes]
+            yield _InFiles(self._spark, spooled, run)
+
+    def _frames(self, parser: Parser, files: Sequence[LiveFile]) -> list[DataFrame]:
         frames = parse_files(self._spark, files, parser)
         if self._messages is not None:
             spread = self._messages.coalesce(self._spark.sparkContext.defaultParallelism)
             frames.append(spread.mapInArrow(parser, spark_schema(PARSER_OUTPUT)))
-        with computed_once(_united(self._spark, frames)) as parsed:
-            yield _Parsed(parsed)
+        return frames
 
 
 def survey(spark: SparkSession, files: Sequence[LiveFile], parser: Parser) -> list[str]:
@@ -54,64 +80,85 @@ def _lanes(parsed: DataFrame) -> list[str]:
     return [row.lane for row in parsed.where(sql.col("lane").isNotNull()).select("lane").collect()]
 
 
-class _Parsed(ParsedBatch):
-    def __init__(self, rows: DataFrame) -> None:
+@dataclass(frozen=True)
+class _Spooled(TaskResult):
+    path: str  # A file of the messages and rejects that one task has parsed.
+    lanes: list[str]
+
+
+def _spool(folder: str, parsed: Callable[[], Iterator[pa.RecordBatch]]) -> Iterator[Output]:
+    yield _write(folder, parsed())
+
+
+def _only_notes(folder: str, parser: Parser, payloads: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """A parser that leaves its rows in a file, and gives one row with that file and the lanes."""
+    spooled = _write(folder, parser(payloads))
+    yield pa.RecordBatch.from_pylist([{"file": spooled.path, "text": "\n".join(spooled.lanes)}], PARSER_OUTPUT)
+
+
+def _write(folder: str, parsed: Iterable[pa.RecordBatch], schema: pa.Schema = PARSER_OUTPUT) -> _Spooled:
+    path = str(Path(folder, f"{uuid.uuid4().hex}.arrow"))
+    lanes: list[str] = []
+    with pa.OSFile(path, "wb") as sink, pa.ipc.new_stream(sink, schema) as file:
+        for batch in parsed:
+            if batch["lane"].null_count < len(batch):
+                lanes += batch["lane"].drop_null().to_pylist()
+                batch = batch.filter(batch["lane"].is_null())
+            if len(batch):
+                file.write(batch.cast(schema))
+    return _Spooled(path, lanes)
+
+
+def _join_files(task: JoinTask, paths: Sequence[str], number: int, count: int) -> Iterator[Output]:
+    parsed = []
+    for path in paths:
+        with pa.memory_map(path) as file:
+            parsed += pa.ipc.open_stream(file.read_buffer())
+    return task(JoinShare(parsed, number, count))
+
+
+class _InFiles(ParsedBatch):
+    def __init__(self, spark: SparkSession, spooled: Sequence[_Spooled], run: LocalTables) -> None:
+        self._spark = spark
+        self._spooled = spooled
+        self._run = run
+
+    def lanes(self) -> list[str]:
+        return [lane for one in self._spooled for lane in one.lanes]
+
+    def join(self, join: Join) -> AbstractContextManager[Outcome]:
+        paths = [one.path for one in self._spooled]
+        tasks = [partial(_join_files, join.task, paths, number, join.tasks) for number in range(join.tasks)]
+        return with_retries(partial(launch_plain, self._spark, self._run, tasks))
+
+
+class _InSpark(ParsedBatch):
+    def __init__(self, rows: DataFrame, run: Tables) -> None:
         self._rows = rows
+        self._run = run
         self._spark = rows.sparkSession
 
     def lanes(self) -> list[str]:
         return _lanes(self._rows)
 
-    @contextmanager
-    def join(self, join: Join) -> Iterator[Outcome]:
-        is_message = sql.col("reason").isNull() & sql.col("lane").isNull()
-        if join.copies:
-            is_copied = is_message & sql.col("event_id").isNull() & sql.col("file").isin(list(join.copies))
-            reason = sql.when(is_copied, DUPLICATE_MESSAGE).otherwise(sql.col("reason"))
-            self._rows = self._rows.withColumn("reason", reason)
-        new = self._rows.where(is_message).select(*PARSED.names)
-        earlier = self._earlier(new, join) if join.any_stored else None
-        with computed_once(decide(new, earlier, join.clock, join.two_streams, join.in_order, join.earning)) as decided:
+    def join(self, join: Join) -> AbstractContextManager[Outcome]:
+        rows = self._rows.where(sql.col("lane").isNull()).withColumn("segment", sql.lit(None).cast("long"))
+        if join.any_stored:
+            rows = rows.unionByName(self._earlier(rows, join), allowMissingColumns=True)
 
-            def outputs(launcher: Launcher) -> DataFrame:
-                events = launcher.over_frame(self._settled(decided), join.task)
-                kept = launcher.over_frame(_to_keep(decided, join), partial(_keep, join.segment))
-                return launcher.united([events, kept])
+        def outputs(launcher: Launcher) -> DataFrame:
+            return launcher.over_frame(rows.repartition(1), partial(_join_rows, join.task))
 
-            with with_retries(partial(launch, self._spark, join.run, outputs)) as outcome:
-                yield outcome
+        return with_retries(partial(launch, self._spark, self._run, outputs))
 
     def _earlier(self, new: DataFrame, join: Join) -> DataFrame:
-        # Delta's statistics round times down to the millisecond.
-        recent = pc.field("time") >= pa.scalar(join.clock.forgotten - 1_000, MESSAGES.field("time").type)
-        stored = read_frame(self._spark, join.run, "messages", recent)
+        stored = read_frame(self._spark, self._run, "messages")
         # The ids that stir are broadcast. After a pause in traffic they can be all that were waiting.
-        stirring = join.new_messages
-        if join.two_streams:
-            stirring += stored.where(stirs(join.clock)).count()
-        return remembered(
-            stored, join.clock, join.two_streams, new if stirring <= _BROADCAST_IDS else None, join.earning
-        )
-
-    def _settled(self, decided: DataFrame) -> DataFrame:
-        """The impressions that are due and all rejects, in one partition and in an order that no retry can change."""
-        rejected = sql.col("reason").isNotNull()
-        rows = decided.where(sql.col("due") | rejected).select(*PARSED.names, "reason", "content", "conflicts")
-        rows = rows.unionByName(self._rows.where(rejected), allowMissingColumns=True)
-        return rows.repartition(1).sortWithinPartitions("time", "event_id", "file", "line", "content")
+        stirring = join.new_messages + stored.where(stirs(join.clock, join.two_streams)).count()
+        return remembered(stored, join.clock, join.two_streams, new if stirring <= _BROADCAST_IDS else None)
 
 
-def _to_keep(decided: DataFrame, join: Join) -> DataFrame:
-    messages = decided.where("keep").withColumn("segment", sql.lit(join.segment).cast("long"))
-    if not join.two_streams:  # Those that are learnt now are remembered only to spot duplicates.
-        waits = ~sql.col("due")
-        messages = messages.withColumns({name: sql.when(waits, sql.col(name)) for name in ("candidates", "features")})
-    return messages.select(*MESSAGES.names)
-
-
-def _keep(segment: int, batches: Iterator[pa.RecordBatch]) -> Iterator[Output]:
-    count = 0
-    for batch in batches:
-        count += len(batch)
-        yield Rows("messages", segment, batch.cast(MESSAGES))
-    yield KeptMessages(count)
+def _join_rows(task: JoinTask, rows: Iterator[pa.RecordBatch]) -> Iterator[Output]:
+    with tempfile.TemporaryDirectory() as folder:
+        spooled = _write(folder, rows, PARSER_OUTPUT.append(pa.field("segment", pa.int64())))
+        yield from _join_files(task, [spooled.path], 0, 1)

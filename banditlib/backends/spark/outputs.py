@@ -8,10 +8,11 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyspark import RDD
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
@@ -76,6 +77,23 @@ def launch(spark: SparkSession, into: Tables | None, tasks: Callable[[Launcher],
     else:
         with computed_once(tasks(Launcher(spark, None))) as outputs:
             yield _KeptOutcome(outputs)
+
+
+@contextmanager
+def launch_plain(
+    spark: SparkSession, into: LocalTables, tasks: Sequence[Task], together: bool = False
+) -> Iterator[Outcome]:
+    """One attempt at tasks that read and write files themselves. Planning a query would take longer than many do."""
+    partitions: RDD[Any] = spark.sparkContext.parallelize([], len(tasks))
+    with into.staging() as staging:
+        run = partial(_run_plain, tasks, staging)
+        results = (partitions.barrier() if together else partitions).mapPartitionsWithIndex(run).collect()
+        yield Outcome(results)
+
+
+def _run_plain(tasks: Sequence[Task], staging: Staging, number: int, nothing: Iterable[Any]) -> Iterator[Any]:
+    yield from nothing  # Spark cannot use a worker again that has left its input unread.
+    yield from run_task(tasks[number], staging)
 
 
 class _KeptOutcome(Outcome):

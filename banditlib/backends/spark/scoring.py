@@ -58,7 +58,8 @@ class FrameToScore:
     def _current_users(self, scoring: Scoring) -> DataFrame:
         # Naming the files pins the commit, however long the result waits to be used, and needs no Delta in the session.
         rows = read_files(self._frame.sparkSession, scoring.snapshot.files("user_state"), USER_STATE)
-        rows = rows.where((sql.col("policy") == scoring.label) & (sql.col("segment") <= scoring.snapshot.last_segment))
+        counted = sql.col("segment").between(scoring.snapshot.base.first_segment, scoring.snapshot.last_segment)
+        rows = rows.where((sql.col("policy") == scoring.label) & counted)
         users = latest_frame(rows, "user_id").select(sql.col("user_id").alias(_USER), sql.col("state").alias(_STATE))
         return users.hint("merge")  # Judging by the compressed files, Spark might broadcast them through the driver.
 

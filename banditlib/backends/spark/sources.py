@@ -60,4 +60,5 @@ def _columns(rows: DataFrame, file: Column, line: Column, payload: Column, arriv
         payload.cast("binary").alias("payload"),
         sql.lit(None).cast("string").alias("local_path"),
         sql.unix_micros(arrived).alias("arrived"),
+        sql.lit(None).cast("array<long>").alias("span"),
     )

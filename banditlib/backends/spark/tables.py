@@ -1,24 +1,26 @@
 """Tables on a file system that only Spark can reach, and any table as a DataFrame."""
 
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from delta.tables import DeltaTable
 from pyspark import inheritable_thread_target
-from pyspark.sql import DataFrame, SparkSession, Window
+from pyspark.sql import Column, DataFrame, SparkSession, Window
 from pyspark.sql import functions as sql
 
 from banditlib.backends.spark.internals import create_frame, hadoop_file_system, hadoop_path
 from banditlib.backends.spark.lease import Lease
 from banditlib.backends.spark.session import no_rows, require_delta, spark_schema
+from banditlib.store.latest import latest_rows
 from banditlib.store.listing import Files
 from banditlib.store.local import LocalTables
 from banditlib.store.paths import for_spark, literal_for_spark, literal_glob
-from banditlib.store.schemas import COPIED, TASK_SCHEMAS
+from banditlib.store.schemas import COPIED, STATE_KEYS, TASK_SCHEMAS, found_schema
 from banditlib.store.tables import NewRows, Tables
 
 
@@ -37,11 +39,32 @@ class SparkTables(Tables):
     def columns(self, name: str) -> list[str]:
         return read_frame(self._spark, self, name).columns
 
-    def collect(self, name: str, schema: pa.Schema, first_segment: int = COPIED) -> pa.Table:
+    @contextmanager
+    def scratch(self) -> Iterator[Tables]:
+        root = f"{self.root}/_scratch"
+        delete = partial(hadoop_file_system(self._spark, root).delete, hadoop_path(root), True)
+        self._check_lease()
+        delete()  # What a killed job left.
+        try:
+            # Delta remembers a table by its path, even once it is deleted.
+            yield SparkTables(self._spark, self._files, f"{root}/{uuid.uuid4().hex}", self._lease)
+        finally:
+            delete()
+
+    def collect(
+        self, name: str, schema: pa.Schema, first_segment: int = COPIED, last_segment: int | None = None
+    ) -> pa.Table:
         if not self.exists(name):
             return schema.empty_table()
-        rows = read_frame(self._spark, self, name).where(sql.col("segment") >= first_segment)
+        rows = read_frame(self._spark, self, name).where(_of_segments(first_segment, last_segment))
         return rows.select(*schema.names).toArrow().cast(schema)
+
+    def finder(self, name: str, ids: pa.Array, record_bytes: Mapping[str, int]) -> Callable[[], pa.Table]:
+        """Tasks cannot read these tables, so the rows go with them."""
+        key = STATE_KEYS[name]
+        wanted = sql.broadcast(small_frame(self._spark, pa.table({key: ids})))
+        rows = read_frame(self._spark, self, name).join(wanted, key, "left_semi").select(*found_schema(key).names)
+        return partial(latest_rows, rows.toArrow().cast(found_schema(key)), key)
 
     def any_block(self, segment: int) -> bytes:
         rows = read_frame(self._spark, self, "events").where(sql.col("segment") == segment)
@@ -55,10 +78,7 @@ class SparkTables(Tables):
     def count(self, name: str, first_segment: int = COPIED, last_segment: int | None = None) -> int:
         if not self.exists(name):
             return 0
-        rows = read_frame(self._spark, self, name).where(sql.col("segment") >= first_segment)
-        if last_segment is not None:
-            rows = rows.where(sql.col("segment") <= last_segment)
-        return rows.count()
+        return read_frame(self._spark, self, name).where(_of_segments(first_segment, last_segment)).count()
 
     def append_all(self, rows: Mapping[str, NewRows]) -> None:
         """Side by side, since each commit keeps only about one core of the driver busy."""
@@ -69,18 +89,18 @@ class SparkTables(Tables):
     def append(self, name: str, rows: NewRows) -> None:
         self._write(name, rows, "append")
 
-    def overwrite(self, name: str, rows: NewRows) -> None:
-        self._write(name, rows, "overwrite")
+    def overwrite(self, name: str, rows: NewRows, last_segment: int | None = None) -> None:
+        self._write(name, rows, "overwrite")  # No other thread writes to these tables.
 
-    def discard_from(self, name: str, segment: int) -> None:
+    def discard(self, name: str, first_segment: int, last_segment: int | None) -> None:
         if self.exists(name):
-            self._to_change(name).delete(sql.col("segment") >= segment)
+            self._to_change(name).delete(_of_segments(first_segment, last_segment))
 
-    def discard_messages(self, until: int, before_segment: int) -> None:
-        old = sql.col("time") <= sql.timestamp_micros(sql.lit(until))
-        self._to_change("messages").delete(old & (sql.col("segment") < before_segment))
+    def discard_until(self, name: str, time: int, before_segment: int) -> None:
+        old = sql.col("time") <= sql.timestamp_micros(sql.lit(time))
+        self._to_change(name).delete(old & (sql.col("segment") < before_segment))
 
-    def merge_small_files(self, name: str) -> None:
+    def merge_small_files(self, name: str, last_segment: int | None = None) -> None:
         self._spark.conf.set("spark.sql.parquet.compression.codec", self.compression(name))
         self._to_change(name).optimize().executeCompaction()
 
@@ -112,18 +132,22 @@ class SparkTables(Tables):
         self._lease.check()
 
 
+def _of_segments(first: int, last: int | None) -> Column:
+    return sql.col("segment") >= first if last is None else sql.col("segment").between(first, last)
+
+
 def small_frame(spark: SparkSession, rows: pa.Table) -> DataFrame:
     schema = spark_schema(rows.schema)
     return create_frame(spark, rows, schema) if len(rows) else no_rows(spark, schema)
 
 
-def read_frame(spark: SparkSession, tables: Tables, name: str, may_match: pc.Expression | None = None) -> DataFrame:
-    """A table's rows. Files in which no row can meet `may_match` may be left out.
+def read_frame(spark: SparkSession, tables: Tables, name: str, first_segment: int = COPIED) -> DataFrame:
+    """A table's rows. Files that hold only earlier segments may be left out.
 
     A local table's files are listed without Spark, which would replay the table's log in jobs of its own.
     """
     if isinstance(tables, LocalTables):
-        return read_files(spark, tables.files(name, may_match), TASK_SCHEMAS[name])
+        return read_files(spark, tables.files(name, first_segment), TASK_SCHEMAS[name])
     return spark.read.format("delta").load(for_spark(f"{tables.root}/{name}"))
 
 

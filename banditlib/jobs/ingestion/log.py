@@ -17,6 +17,7 @@ from banditlib.core.markers import (
     PLAIN_VERSION,
     QUESTIONS_VERSION,
     TABLE_VERSION,
+    UNDO_VERSION,
     Notice,
     SegmentMarker,
     StoredFile,
@@ -30,7 +31,8 @@ from banditlib.jobs.learning.start import starting_run
 from banditlib.readers.records import CHANGED_FEATURES
 from banditlib.readers.table.ids import FLOAT_IDS
 from banditlib.readers.table.settings import TableSettings, with_later_defaults
-from banditlib.store.log import LOG_TABLES, check_rejects, check_whole, read_items
+from banditlib.store.history import LogHistory
+from banditlib.store.log import LOG_TABLES, check_rejects, check_whole, read_items, recent_segments
 from banditlib.store.schemas import EVENT_KEYS, ITEMS, POSITION_SUMS
 from banditlib.store.tables import NewRows, Tables
 
@@ -48,32 +50,41 @@ class LogWriter:
         first segment stores the items of `start_from`, so that an items table can be compared with them ever after.
         """
         self.tables = tables
-        self.segments = tables.segments()
+        self.history = LogHistory(tables)  # As the job found it.
+        self.count = len(self.history)  # Of segments.
         self.encoding: Encoding | None = None
         self.items: dict[str, np.ndarray] = {}  # Each one's latest features.
         self._settings = settings
         self._new_items: list[dict[str, Any]] = []
-        if self.segments:
+        self._segments: list[SegmentMarker] | None = None
+        if self.count:
             self._resume()
         else:
             for name, schema in LOG_TABLES.items():
                 tables.check_ours(name, schema)
             if config.start_from is not None:  # Its model makes sense with no other encoding.
                 source = starting_run(backend, config.start_from)
-                self.encoding = source.markers[0].encoding
+                self.encoding = source.markers.first.encoding
                 inherited = source.items() if inherits_items else None
                 self.items = inherited.by_id() if inherited else {}
         tables.check_ours("event_keys", EVENT_KEYS)
-        tables.check_not_restored("segments", len(self.segments), LOG_TABLES)
+        tables.check_not_restored("segments", self.count, LOG_TABLES)
         for name in [*LOG_TABLES, "event_keys"]:
-            tables.discard_from(name, len(self.segments))
+            tables.discard_from(name, self.count)
 
         table = TableSettings.model_construct(**settings.get("table", {}))
         self._table_version = QUESTIONS_VERSION if table.needs_version_3 else TABLE_VERSION
         if table.position:
             tables.check_ours("position_sums", POSITION_SUMS)
-            tables.discard_from("position_sums", len(self.segments))
-        self.profiler = Profiler(tables, self.segments)
+            tables.discard_from("position_sums", self.count)
+        self.profiler = Profiler(tables, self.history.landmarks(self.count))
+
+    @property
+    def segments(self) -> list[SegmentMarker]:
+        """All markers. A live log has too many to ask for them."""
+        if self._segments is None:
+            self._segments = self.tables.segments() if self.count else []
+        return self._segments
 
     def mark(
         self,
@@ -83,16 +94,22 @@ class LogWriter:
         files: Sequence[StoredFile],
         listed: Items | None = None,
         stream: str | None = None,
+        resets: Mapping[str, np.ndarray | None] | None = None,
     ) -> SegmentMarker:
-        """A segment's marker. Its new items, and those that the `listed` table changes, are held for `commit`."""
+        """A segment's marker. Its new items, and those that the `listed` table changes, are held for `commit`.
+
+        So are the `resets`: items that go back to earlier features, or with None, that the log is to have no longer.
+        """
+        resets = resets or {}
+        self._reset_items(summary.segment, resets)
         changed = self.changed_by(listed) if listed else {}
         _notice_changes(summary, sorted(changed))
-        new_items = self._add_items(summary, changed)
+        new_items = len(resets) + self._add_items(summary, changed)
         is_first = summary.segment == 0
         settings = dict(self._settings) if is_first else {}
         if profile := self.profiler.add(summary.segment, summary.tallied).model_dump(exclude_defaults=True):
             settings[PROFILE] = profile
-        return SegmentMarker(
+        marker = SegmentMarker(
             **dict(summary.facts()),
             segment=summary.segment,
             format_version=PLAIN_VERSION if encoding.dialect and stream is None else self._table_version,
@@ -103,6 +120,8 @@ class LogWriter:
             settings=settings or None,
             stream=stream,
         )
+        undoes = marker.retires_items or marker.rollback_to is not None
+        return marker.model_copy(update={"format_version": UNDO_VERSION}) if undoes else marker
 
     def commit(
         self, outcome: Outcome, markers: Sequence[SegmentMarker], others: Mapping[str, NewRows] | None = None
@@ -110,7 +129,7 @@ class LogWriter:
         """Store the outcome's rows of these segments, and those for any `others` tables."""
         stop = markers[-1].segment + 1
         rows = dict(others or {})
-        if not self.segments:  # Every table exists from the first commit on.
+        if not self.count:  # Every table exists from the first commit on.
             rows |= {name: schema.empty_table() for name, schema in LOG_TABLES.items()}
         if any(marker.events for marker in markers):
             rows["events"] = outcome.rows("events").before(stop)
@@ -123,8 +142,11 @@ class LogWriter:
         if any(marker.rejected for marker in markers):
             rows["rejects"] = outcome.rows("rejects").before(stop)
         self.tables.commit_segments(rows, markers)
-        self.segments += markers
-        self.encoding = self.segments[0].encoding
+        if not self.count:
+            self.encoding = markers[0].encoding
+        self.count += len(markers)
+        if self._segments is not None:
+            self._segments += markers
         self._new_items = []
 
     def changed_by(self, listed: Items) -> dict[str, np.ndarray]:
@@ -149,7 +171,7 @@ class LogWriter:
         return Items(ids, np.concatenate([listed.features, kept]))
 
     def _resume(self) -> None:
-        first = self.segments[0]
+        first = self.history.first
         stored = dict(first.settings or {})
         stored["table"] = with_later_defaults(stored.get("table", {}))
         if stored["table"].get("decimal") is None:  # A later file may be the first that needs it.
@@ -159,17 +181,26 @@ class LogWriter:
         )
         if difference:
             raise BanditError(f"{self.tables.root} was ingested with {difference}; use the same or another --out")
-        check_whole(self.tables, self.segments)
-        check_rejects(self.tables, self.segments)
-        items, _ = read_items(self.tables, len(self.segments) - 1)
+        check_whole(self.tables, self.history, recent_segments(self.history) if first.stream else None)
+        check_rejects(self.tables, self.history)
+        items, _ = read_items(self.tables, self.count - 1)
         self.items = items.by_id()
         self.encoding = first.encoding
 
+    def _reset_items(self, segment: int, resets: Mapping[str, np.ndarray | None]) -> None:
+        for item_id, features in sorted(resets.items()):
+            self._new_items.append({"segment": segment, "item_id": item_id, "features": features})
+            if features is None:
+                del self.items[item_id]
+            else:
+                self.items[item_id] = features
+
     def _add_items(self, summary: Summary, changed: dict[str, np.ndarray]) -> int:
         """Hold the segment's rows of `items`, and return how many there are."""
-        unseen = summary.items.keys() - self.items.keys()
+        unseen = {item_id for item_id in summary.items if item_id not in self.items}
         if len(self.items) + len(unseen) > MAX_ITEMS:
-            raise BanditError(f"{summary.label} takes the log past the limit of {MAX_ITEMS:,} items")
+            advice = "; live.retire_hours makes room" if "live" in self._settings else ""
+            raise BanditError(f"{summary.label} takes the log past the limit of {MAX_ITEMS:,} items{advice}")
         if any(f"{item_id}.0" in self.items for item_id in unseen):
             summary.notice(Notice(FLOAT_IDS, "item ids"))
         self.items |= changed

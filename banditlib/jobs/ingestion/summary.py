@@ -4,13 +4,13 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
 from banditlib.backends.outcome import Outcome
 from banditlib.core.errors import BanditError
 from banditlib.core.markers import COMBINED_REWARDS, DUPLICATES, FURTHER_REWARD, Facts, Notice
+from banditlib.core.times import as_time
 from banditlib.jobs.ingestion.parts import (
     Chunk,
     DuplicateTally,
@@ -25,8 +25,6 @@ from banditlib.jobs.ingestion.parts import (
 from banditlib.readers.checksum import MODULUS
 from banditlib.readers.table.rewards import dominant_rewards
 from banditlib.readers.table.strays import FAR_FUTURE, FAR_PAST
-
-EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class Summary:
@@ -96,8 +94,8 @@ class Summary:
             events=self.events,
             rejected=self.rejected,
             logged_reward=math.fsum(chunk.logged_reward for chunk in chunks),
-            first_time=_as_time(min(chunk.first_time for chunk in chunks)) if chunks else None,
-            last_time=_as_time(max(chunk.last_time for chunk in chunks)) if chunks else None,
+            first_time=as_time(min(chunk.first_time for chunk in chunks)) if chunks else None,
+            last_time=as_time(max(chunk.last_time for chunk in chunks)) if chunks else None,
             min_propensity=min((chunk.min_propensity for chunk in chunks), default=None),
             max_propensity=max((chunk.max_propensity for chunk in chunks), default=None),
             checksum=self.checksum,
@@ -112,11 +110,3 @@ class Summary:
         first = min(tally.first for tally in self._tallies if tally.first.reason == reason)
         detail = f": {first.detail!r}" if first.detail else ""
         return f"{reason} ({counts[reason]:,} times, first on line {first.line}{detail})"
-
-
-def as_microseconds(time: datetime) -> int:
-    return (time - EPOCH) // timedelta(microseconds=1)
-
-
-def _as_time(microseconds: int) -> datetime:
-    return EPOCH + timedelta(microseconds=microseconds)

@@ -12,10 +12,10 @@ from banditlib.backends.base import Backend
 from banditlib.backends.reading import Regroup, RowReading
 from banditlib.core.events import DAY, MICROSECONDS
 from banditlib.core.markers import FURTHER_REWARD, Notice
+from banditlib.core.times import as_microseconds
 from banditlib.jobs.ingestion import survey_tasks as tasks
 from banditlib.jobs.ingestion.event_keys import keys_reading
 from banditlib.jobs.ingestion.log import LogWriter
-from banditlib.jobs.ingestion.summary import as_microseconds
 from banditlib.jobs.ingestion.table_sources import is_brief
 from banditlib.readers.checksum import MODULUS
 from banditlib.readers.table.columns import log_columns

@@ -15,12 +15,13 @@ from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
 from banditlib.core.markers import PLAIN_VERSION, Facts, Notice, SegmentMarker
 from banditlib.core.tasks import Output
+from banditlib.core.times import as_microseconds
 from banditlib.jobs.ingestion import table_tasks as tasks
 from banditlib.jobs.ingestion.base import Format, Parsing
 from banditlib.jobs.ingestion.item_history import checksummed_items
 from banditlib.jobs.ingestion.item_table import ItemTable
 from banditlib.jobs.ingestion.log import LogWriter
-from banditlib.jobs.ingestion.summary import Summary, as_microseconds
+from banditlib.jobs.ingestion.summary import Summary
 from banditlib.jobs.ingestion.surveyor import Study, Surveyor, prepared
 from banditlib.jobs.ingestion.table_sources import find_tables, is_brief
 from banditlib.readers.table.columns import log_columns

@@ -1,12 +1,13 @@
 """What must stay the same for a run to be resumed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
 from banditlib.core.settings import first_difference
-from banditlib.core.training import SHAPING_SETTINGS
+from banditlib.core.training import RECIPES, SHAPING_SETTINGS
+from banditlib.policies.fixed import UNNAMED_MODEL
 from banditlib.store.paths import normalise
 
 # These decide how input is read or how work is divided, and the log checks its own.
@@ -30,6 +31,16 @@ def run_settings(config: Config) -> dict[str, Any]:
             "half_life_hours": variant.half_life_hours,
         }
     return config.model_dump(mode="json", exclude=_NOT_COMPARED) | {"policies": policies}
+
+
+def stored_config(settings: Mapping[str, Any], labels: Sequence[str] | None = None) -> Config:
+    """A configuration that learns as a run did, with these of its policies or with all."""
+    labels = list(settings["policies"]) if labels is None else labels
+    for label in labels:
+        if settings["policies"][label].get("model") == UNNAMED_MODEL:
+            raise BanditError(f"a stored segment is not learnt yet, and needs the model of {label}; resume learn first")
+    recipe = settings.get(RECIPES, {}).get(labels[0], {"run": {}})
+    return Config.of_run({**settings, "start_from": recipe["run"].get("start_from")}, labels)
 
 
 def recipes(config: Config) -> dict[str, Any]:

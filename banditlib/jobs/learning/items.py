@@ -1,7 +1,6 @@
 """The items of one commit: their features when it begins, and the changes that its segments bring."""
 
 import logging
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +10,7 @@ import pyarrow.compute as pc
 from banditlib.core.events import Items
 from banditlib.core.markers import SegmentMarker
 from banditlib.store.arrays import to_matrix
-from banditlib.store.log import read_items
 from banditlib.store.state_rows import with_stored_items
-from banditlib.store.tables import Tables
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +26,8 @@ class CommitItems(NamedTuple):
     changes: dict[int, FeatureChanges]  # By the segment that they precede.
 
 
-def commit_items(log: Tables, segments: Sequence[SegmentMarker], width: int, stored: pa.Table) -> CommitItems:
-    """`stored` holds the run's rows of `item_state`."""
-    first = segments[0]
-    logged, row_segments = read_items(log, segments[-1].segment, width)
+def commit_items(logged: Items, row_segments: np.ndarray, first: SegmentMarker, stored: pa.Table) -> CommitItems:
+    """From the log's rows of `items`, the commit's first segment, and the run's current rows of `item_state`."""
     numbered = logged.ids.dictionary_encode()
     item_of_row = numbered.indices.to_numpy()
     _, first_rows = np.unique(item_of_row, return_index=True)

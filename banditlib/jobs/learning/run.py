@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,24 +12,34 @@ import pyarrow as pa
 from banditlib.backends.base import Backend
 from banditlib.backends.outcome import Outcome
 from banditlib.config import Config
-from banditlib.core.markers import QUESTIONS_VERSION, Marker, Notice, PairSums, ProgressMarker, SegmentMarker, Totals
+from banditlib.core.markers import (
+    QUESTIONS_VERSION,
+    STATE_BASE,
+    Marker,
+    Notice,
+    PairSums,
+    ProgressMarker,
+    SegmentMarker,
+    SharedState,
+    StateBase,
+)
 from banditlib.core.profile import Attention
 from banditlib.core.training import RECIPES
 from banditlib.core.traits import TRAITS
-from banditlib.engine.breakdown_rows import BREAKDOWNS, breakdown_rows
+from banditlib.engine.breakdown_rows import breakdown_rows
 from banditlib.engine.breakdowns import GroupSums
-from banditlib.engine.metrics import METRICS, segment_metrics
+from banditlib.engine.metrics import segment_metrics
 from banditlib.engine.questions import Questions
-from banditlib.engine.records import Records
 from banditlib.jobs.learning.asking import Asking
+from banditlib.jobs.learning.commit import Commit
 from banditlib.jobs.learning.flaws import flawed_events, refuse_many_faults
 from banditlib.jobs.learning.identity import check_settings, inheriting, recipes, run_settings
-from banditlib.jobs.learning.integrity import check_breakdowns, check_feature_changes, check_run
+from banditlib.jobs.learning.integrity import check_breakdowns, check_run, clear_unfinished
 from banditlib.jobs.learning.task import Measured, Merged, Noticed
 from banditlib.policies.traits import traits_of
+from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.layouts import fingerprint
-from banditlib.store.log import check_learnt_from, check_whole
-from banditlib.store.schemas import CAROUSEL, COPIED, ITEM_STATE, LAYOUTS, MODELS, RUN_TABLES, USER_STATE
+from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS
 from banditlib.store.tables import NewRows, Tables
 
 
@@ -41,58 +51,44 @@ class RunWriter:
         self._run = run
         self._log_root = None if log.root == run.root else log.root
 
-        learnt = run.progress()
-        segments = log.segments()
+        learnt, logged = RunHistory(run), LogHistory(log)
         self._recipes = recipes(config)
         if learnt:
-            config = inheriting(run.root, learnt[-1].settings, config)
-            check_settings(run.root, learnt[-1].settings, config)
-            check_learnt_from(run.root, learnt, log.root, segments)
-            check_run(backend, run, learnt, config)
-            check_feature_changes(run, segments[: len(learnt)])
-        else:
-            for name, schema in (("user_state", USER_STATE), ("item_state", ITEM_STATE), ("metrics", METRICS)):
-                run.check_ours(name, schema)
-        if log is not run:
-            check_whole(log, segments)
-        run.check_not_restored("progress", len(learnt), RUN_TABLES)
+            config = inheriting(run.root, learnt.last.settings, config)
+            check_settings(run.root, learnt.last.settings, config)
+            self._recipes = learnt.last.settings.get(RECIPES, self._recipes)
+        check_run(backend, run, learnt, log, logged)
 
         self.asking = Asking(log, config)
-        self.asking.follow(segments[: len(learnt)])
+        self.asking.follow(logged.landmarks(len(learnt)))
         if learnt:
-            self.asking.check_models(run.root, learnt[-1].settings.get(MODELS, {}))
+            self.asking.check_models(run.root, learnt.last.settings.get(MODELS, {}))
             if cuts := self.asking.questions().cuts:
                 check_breakdowns(run, learnt, len(cuts))
-        run.check_ours("breakdowns", BREAKDOWNS)
-        for name in [*RUN_TABLES, "breakdowns"]:
-            run.discard_from(name, len(learnt) if learnt else COPIED)
+        clear_unfinished(run, learnt)
 
         self.config = config  # What the markers record.
-        # A live run has a marker for each micro-batch, so only what is needed of them is kept.
-        self.first = learnt[0] if learnt else None
-        self.last = learnt[-1] if learnt else None
-        self.first_with_events = next((marker for marker in learnt if marker.events), None)
-        self.commits = sum(marker.committed_at is not None for marker in learnt)
-        self.totals = Totals().plus(learnt)
+        self.first = learnt.first if learnt else None
+        self.last = learnt.last if learnt else None
+        self.first_with_events = learnt.first_with_events
+        self.base = StateBase.of(learnt.last.settings) if learnt else StateBase()
+        self.commits = learnt.commits
+        self.totals = learnt.totals
 
     @property
     def next_segment(self) -> int:
         return self.last.segment + 1 if self.last else 0
 
-    def commit(
-        self,
-        segments: Sequence[SegmentMarker],
-        outcome: Outcome,
-        records: Mapping[str, Records],
-        questions: Questions,
-        started: float,
-    ) -> None:
-        """`started` is when work on these segments began, by the monotonic clock."""
+    def commit(self, commit: Commit, outcome: Outcome, started: float) -> None:
+        """`started` is when work on its segments began, by the monotonic clock."""
+        segments, records, questions = commit.segments, commit.records, commit.plan.questions
         settings = run_settings(self.config) | {LAYOUTS: {label: fingerprint(own) for label, own in records.items()}}
         settings[TRAITS] = self._traits(self.first or segments[0])
         settings[RECIPES] = self._recipes
         if self.asking.model_digests:
             settings[MODELS] = self.asking.model_digests
+        if (base := self._base_after(commit)) != StateBase():
+            settings[STATE_BASE] = base._asdict()
         labels = list(records)
         by_segment = defaultdict(list)
         for one in outcome.results(Measured):
@@ -129,11 +125,18 @@ class RunWriter:
             rows["item_state"] = outcome.rows("item_state")
 
         def finished_markers() -> list[ProgressMarker]:
-            markers[-1] = _ending_commit(markers[-1], merged, events, started)
+            markers[-1] = ending_commit(markers[-1], merged.shared_state, events, started)
             return markers
 
         self._run.commit_progress(rows, finished_markers)
-        self._remember(markers)
+        self.remember(markers)
+
+    def _base_after(self, commit: Commit) -> StateBase:
+        retired = commit.retired()
+        if not len(retired):
+            return self.base
+        updates = self.base.retired_updates + commit.updates_of(retired)
+        return self.base._replace(retired_in=commit.segments[0].segment, retired_updates=updates)
 
     def _traits(self, first: Marker) -> dict[str, Any]:
         """Reading the policies' code takes longer than a small commit, so the last commit's are used again."""
@@ -161,12 +164,14 @@ class RunWriter:
         copied = {field: getattr(segment, field) for field in Marker.model_fields}
         copied["notices"] = [*segment.notices, *notices]
         if self.config.minimise or self.config.reward_model == "context" or self.asking.has_fixed_policies:
-            copied["format_version"] = QUESTIONS_VERSION
+            copied["format_version"] = max(segment.format_version, QUESTIONS_VERSION)
         return ProgressMarker(**copied, log=self._log_root, settings=settings, pairs=pairs)
 
-    def _remember(self, markers: Sequence[ProgressMarker]) -> None:
+    def remember(self, markers: Sequence[ProgressMarker]) -> None:
         self.first = self.first or markers[0]
+        self.first_with_events = self.first_with_events or next((one for one in markers if one.events), None)
         self.last = markers[-1]
+        self.base = StateBase.of(self.last.settings)
         self.commits += 1
         self.totals = self.totals.plus(markers)
 
@@ -179,12 +184,12 @@ def _pair_sums(labels: Sequence[str], pairs: np.ndarray) -> list[PairSums]:
     ]
 
 
-def _ending_commit(marker: ProgressMarker, merged: Merged, events: int, started: float) -> ProgressMarker:
+def ending_commit(marker: ProgressMarker, shared: list[SharedState], events: int, started: float) -> ProgressMarker:
     now = datetime.now(UTC)
     seconds = time.monotonic() - started
     return marker.model_copy(
         update={
-            "shared_state": merged.shared_state,
+            "shared_state": shared,
             "committed_at": now,
             "seconds": seconds,
             "events_per_second": events / seconds,

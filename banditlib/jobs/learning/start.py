@@ -12,38 +12,47 @@ from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.markers import ProgressMarker
+from banditlib.core.markers import ProgressMarker, StateBase
 from banditlib.core.settings import first_difference
 from banditlib.core.tasks import Output, Rows
 from banditlib.engine.records import USER_TALLIES, Records
 from banditlib.jobs.learning.identity import run_settings, with_later_defaults
+from banditlib.jobs.learning.integrity import updates_in
+from banditlib.jobs.learning.state_totals import state_total
 from banditlib.store.arrays import to_matrix
-from banditlib.store.latest import latest_rows
+from banditlib.store.history import RunHistory
+from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.layouts import check_layout
 from banditlib.store.paths import normalise
 from banditlib.store.schemas import COPIED, ITEM_STATE, ITEMS, STATE_KEYS, TASK_SCHEMAS
+from banditlib.store.state_rows import of_policies
 from banditlib.store.tables import Tables
 
 
 class StartingRun(NamedTuple):
     tables: Tables
-    markers: list[ProgressMarker]
+    markers: RunHistory
 
     def items(self) -> Items | None:
         """The features that its items have now, if it has any items."""
-        rows = self.tables.collect("item_state", ITEMS.append(ITEM_STATE.field("policy")))
-        last = self.markers[-1]
+        last = self.markers.last
+        schema = ITEMS.append(ITEM_STATE.field("policy"))
+        rows = self.tables.collect("item_state", schema, StateBase.of(last.settings).first_segment, last.segment)
         any_policy = next(iter(last.settings["policies"]))  # They all have the same features.
-        rows = rows.filter((pc.field("segment") <= last.segment) & (pc.field("policy") == any_policy))
-        if not len(rows):
+        current = without_retired(latest_rows(rows.filter(pc.field("policy") == any_policy), "item_id"))
+        if not len(current):
             return None
-        current = latest_rows(rows, "item_id")
         return Items(current["item_id"].combine_chunks(), to_matrix(current["features"]))
+
+
+class CopiedModel(NamedTuple):
+    shared: dict[str, bytes]  # By policy.
+    retired_updates: int  # Those that the shared records count, and that no item does any more.
 
 
 def starting_run(backend: Backend, start_from: str) -> StartingRun:
     tables = backend.tables(normalise(start_from))
-    markers = tables.progress()
+    markers = RunHistory(tables)
     if not markers:
         raise BanditError(f"start_from: {tables.root} is not a run, or its job has not committed anything yet")
     return StartingRun(tables, markers)
@@ -51,23 +60,29 @@ def starting_run(backend: Backend, start_from: str) -> StartingRun:
 
 def copy_model(
     backend: Backend, run: Tables, config: Config, encoding: Encoding, records: Mapping[str, Records]
-) -> dict[str, bytes]:
-    """Fill a new run's state tables from `start_from`, and return each policy's shared record."""
+) -> CopiedModel:
+    """Fill a new run's state tables from `start_from`."""
     source, markers = starting_run(backend, config.start_from or "")
-    last = markers[-1]
-    if markers[0].encoding != encoding:
+    last = markers.last
+    if markers.first.encoding != encoding:
         raise BanditError(f"start_from: {source.root} encodes users or items otherwise than this log; ingest with it")
     _check_policies(source.root, last, config)
     for label, own in records.items():
         check_layout(source.root, last.settings, label, own)
 
+    base = StateBase.of(last.settings)
     for name in STATE_KEYS:
-        scan = StateScan(source, name, last.segment, TASK_SCHEMAS[name].names, partial(_copied, name, list(records)))
+        task = partial(_copied, name, list(records))
+        scan = StateScan(source, name, last.segment, TASK_SCHEMAS[name].names, task, base.first_segment)
         with backend.scan_state(scan, run) as outcome:
             run.overwrite(name, outcome.rows(name))
     if source.progress(len(markers)):
         raise BanditError(f"start_from: {source.root} changed while it was copied; stop its job and run this again")
-    return {label: state for label, state in last.shared_state or () if label in records}
+    shared = {label: state for label, state in last.shared_state or () if label in records}
+    if not base.retired_updates:
+        return CopiedModel(shared, 0)
+    of_items = state_total(backend, run, "item_state", range(COPIED, 0)).column_sum
+    return CopiedModel(shared, updates_in(shared) - of_items)
 
 
 def _check_policies(source: str, last: ProgressMarker, config: Config) -> None:
@@ -90,7 +105,7 @@ def _copied(table: str, labels: Sequence[str], batches: Iterable[pa.RecordBatch]
     """The rows of these policies, without the counts of what happened in the other run."""
     fresh = {"segment": COPIED} | dict.fromkeys(USER_TALLIES, 0)
     for batch in batches:
-        rows = batch.filter(pc.is_in(batch["policy"], pa.array(labels)))
+        rows = without_retired(of_policies(batch, labels))
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         for name in columns.keys() & fresh.keys():
             columns[name] = pa.repeat(fresh[name], len(rows))

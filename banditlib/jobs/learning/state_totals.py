@@ -17,8 +17,11 @@ class StateTotal(TaskResult):
     column_sum: int
 
 
-def state_total(backend: Backend, run: Tables, name: str, last_segment: int, column: str = "updates") -> StateTotal:
-    with backend.scan_state(StateScan(run, name, last_segment, [column], _add_up), run) as outcome:
+def state_total(
+    backend: Backend, run: Tables, name: str, segments: range, column: str = "updates", beside_batches: bool = False
+) -> StateTotal:
+    scan = StateScan(run, name, segments.stop - 1, [column], _add_up, segments.start, beside_batches)
+    with backend.scan_state(scan, run) as outcome:
         parts = outcome.results(StateTotal)
     return StateTotal(sum(part.rows for part in parts), sum(part.column_sum for part in parts))
 

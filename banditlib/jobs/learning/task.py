@@ -2,14 +2,15 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from banditlib.backends.learning import Share
-from banditlib.core.events import Events, Items
+from banditlib.core.events import Events
 from banditlib.core.extras import FILE, LINE
 from banditlib.core.markers import Notice, SharedState
 from banditlib.core.tasks import Output, Rows, TaskResult
@@ -21,10 +22,10 @@ from banditlib.engine.questions import Questions
 from banditlib.engine.segment_run import ShardSums
 from banditlib.engine.sums import SUMS, TRAFFIC
 from banditlib.engine.worker import Piece, Worker
-from banditlib.jobs.learning.items import FeatureChanges
+from banditlib.jobs.learning.items import CommitItems
 from banditlib.store.arrays import pack, unpack
 from banditlib.store.blocks import Block
-from banditlib.store.state_rows import item_rows, restore_users, user_rows
+from banditlib.store.state_rows import item_rows, restore_users, retired_rows, user_rows
 
 
 @dataclass(frozen=True)
@@ -74,20 +75,19 @@ class Merged(TaskResult):
 class LearningTask:
     plan: Plan
     segments: list[Segment]
-    items: Items
-    item_segments: np.ndarray  # The last segment that gave each item features.
-    feature_changes: dict[int, FeatureChanges]  # By segment.
-    saved: dict[str, Saved]
+    items: CommitItems
+    saved: Callable[[], dict[str, Saved]]  # By policy.
+    retired: pa.Array  # The ids of the items that retire in the first segment.
 
     def __call__(self, share: Share) -> Iterator[Output]:
-        worker = Worker(self.plan, self.items, share.shards, share.exchange, self.saved)
+        worker = Worker(self.plan, self.items.items, share.shards, share.exchange, self.saved())
         for stored in share.users:
             restore_users(worker, stored)
 
         for segment, blocks in self._by_segment(share.blocks):
-            if segment.number in self.feature_changes:
+            if segment.number in self.items.changes:
                 for learner in worker.learners:
-                    learner.change_features(*self.feature_changes[segment.number])
+                    learner.change_features(*self.items.changes[segment.number])
             before = _notice_counts(worker)
             for shard, sums in worker.run_segment(segment, self._pieces(blocks)).items():
                 yield Measured.of(segment.number, shard, sums)
@@ -121,8 +121,10 @@ class LearningTask:
                 yield Piece(start, shard, events.in_order(), partial(_name_rows, own))
 
     def _merged_state(self, worker: Worker) -> Iterator[Output]:
+        first = self.segments[0].number
+        retired = retired_rows(self.retired, first, {learner.label: learner.records for learner in worker.learners})
         changed_items = 0
-        for items in item_rows(worker, self.item_segments, since=self.segments[0].number):
+        for items in itertools.chain(retired, item_rows(worker, self.items.segments, since=first)):
             changed_items += len(items)
             yield Rows("item_state", self.segments[-1].number, items)
         shared = [SharedState(learner.label, learner.shared.records.tobytes()) for learner in worker.learners]

@@ -6,14 +6,17 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+import pyarrow.compute as pc
+
 from banditlib.backends.live import LiveBackend, LiveFile, Parser, from_hadoop
 from banditlib.core.live_settings import SourceSettings
-from banditlib.core.markers import Notice, SegmentMarker, StoredFile
+from banditlib.core.markers import Notice, StoredFile
 from banditlib.jobs.live.checkpoint import Checkpoint, TakenFile
-from banditlib.jobs.live.lanes import Lane
+from banditlib.jobs.live.lanes import Lane, read_lanes
 from banditlib.jobs.live.position import Position
 from banditlib.jobs.live.watcher import Review, Watcher
 from banditlib.readers.table.duplicates import COPIED_FILE
+from banditlib.store.history import LogHistory
 from banditlib.store.listing import Source
 
 REWRITTEN = "a file was changed after it had been read, and was not read again (new messages need a new name)"
@@ -21,6 +24,7 @@ TOO_OLD = "a file was older than maxFileAge allows, and was not read"
 VANISHED = "a file was removed before it could be read"
 
 _LISTING_SECONDS = 60.0  # How often a busy job looks for files that were passed over.
+_LISTING_SHARE = 0.05  # Of its time, what a job with a known backlog spends on looking for more.
 _NAMED_FILES = 20
 _MILLISECONDS = {"us": 0.001, "ms": 1, "": 1, "s": 1e3, "m": 60e3, "min": 60e3, "h": 3_600e3, "d": 86_400e3}
 
@@ -34,17 +38,22 @@ class FolderWatcher(Watcher):
         checkpoint: Checkpoint,
         source: SourceSettings,
         is_reward: bool,
-        markers: Sequence[SegmentMarker],
+        history: LogHistory,
     ) -> None:
         super().__init__(backend, checkpoint, source, is_reward)
-        last_batch = Position.of(markers).batch
+        last_batch = Position.of(history).batch
         self._taken = dict(checkpoint.files_taken(self._number, -1, last_batch))  # With their modification times.
-        self._recorded = {file.name: file for marker in markers for file in marker.files}
-        checksums = (Position.of([marker]).checksums for marker in markers)
+        self._recorded = {
+            file["name"]: StoredFile(**file) for file in pc.list_flatten(history.stored("files")).to_pylist()
+        }
+        streams = history.stored("stream")
+        with_checksums = streams.filter(pc.match_substring(streams, '"checksums": {"')).to_pylist()
+        checksums = (Position.from_json(stream).checksums for stream in with_checksums)
         self._originals = {checksum: name for in_batch in checksums for name, checksum in in_batch.items()}
         self._in_batch: list[TakenFile] = []
         self._oldest: dict[Source, int | None] = {}  # The earliest time in each unread file.
         self._listed_at = time.monotonic()
+        self._listing_seconds = 0.0
 
     def files_of(self, batch: int, review: Review) -> list[Source]:
         self._in_batch = self._checkpoint.files_taken(self._number, batch - 1, batch)
@@ -58,13 +67,16 @@ class FolderWatcher(Watcher):
     def after_batch(self, batch: int, lanes: Sequence[Lane], surveyor: Parser, review: Review) -> None:
         self._find_copies(lanes, review)
         is_full = len(self._in_batch) >= self._source.batch_limit
-        if not is_full and time.monotonic() - self._listed_at < _LISTING_SECONDS:
+        since_listing = time.monotonic() - self._listed_at
+        if not is_full:
+            if since_listing >= _LISTING_SECONDS:
+                self._list(review)
             return
-        unread = self._list(review)
-        if is_full:
+        self._oldest = {file: oldest for file, oldest in self._oldest.items() if file.path not in self._taken}
+        if not self._oldest or since_listing >= min(self._listing_seconds / _LISTING_SHARE, _LISTING_SECONDS):
             # Modification times say nothing sure about what a file holds, so each is read ahead once.
-            self._survey(unread, surveyor)
-            review.limits += [oldest - 1 for oldest in self._oldest.values() if oldest is not None]
+            self._survey(self._list(review), surveyor)
+        review.limits += [oldest - 1 for oldest in self._oldest.values() if oldest is not None]
 
     def between_batches(self, review: Review) -> None:
         self._list(review)
@@ -85,8 +97,10 @@ class FolderWatcher(Watcher):
 
     def _list(self, review: Review) -> list[Source]:
         """Report the files that Spark passes over, and return those that it has yet to give."""
+        started = time.monotonic()
         listed = self._backend.list_folder(self._source)
         self._listed_at = time.monotonic()
+        self._listing_seconds = self._listed_at - started
         rewritten = [file for file in listed if file.path in self._taken and not self._is_known(file)]
         untaken = [file for file in listed if file.path not in self._taken]
         oldest_allowed = max(self._taken.values(), default=0) - self._max_age()
@@ -112,7 +126,7 @@ class FolderWatcher(Watcher):
         if new:
             logger.info("Looking ahead at a backlog of %s file(s) of %s", f"{len(new):,}", self._name)
             notes = self._backend.survey([LiveFile(file, self.is_reward) for file in new], surveyor)
-            oldest = {from_hadoop(lane.file): lane.oldest for lane in map(Lane.from_json, notes)}
+            oldest = {from_hadoop(lane.file): lane.oldest for lane in read_lanes(notes)}
             self._oldest |= {file: oldest.get(file.path) for file in new}
         self._oldest = {file: self._oldest[file] for file in unread}
 

@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from types import MappingProxyType
 
 from banditlib.backends.live import Parser
 from banditlib.core.markers import Notice
@@ -18,6 +19,8 @@ RESET_OFFSETS = "a Kafka partition was deleted or cut back, so messages may neve
 
 
 class KafkaWatcher(Watcher):
+    _held: Mapping[str, range] = MappingProxyType({})  # The brokers' last answer.
+
     def after_batch(self, batch: int, lanes: Sequence[Lane], surveyor: Parser, review: Review) -> None:
         ends = _by_partition(self._checkpoint.offset(self._number, batch))
         if not ends:
@@ -33,7 +36,12 @@ class KafkaWatcher(Watcher):
         # Spark shares the limit among the partitions, and rounds each share down.
         is_full = offsets >= self._source.batch_limit - len(planned)
         has_gaps = offsets > sum(lane.payloads for lane in lanes)
-        held = self._backend.kafka_offsets(self._source, list(planned)) if is_full or has_gaps else {}
+        # Asking takes longer than a small batch, and one answer shows a backlog until that is read.
+        is_behind = all(end < self._held.get(partition, range(0)).stop for partition, end in ends.items())
+        asks = has_gaps or (is_full and not is_behind)
+        if asks:
+            self._held = self._backend.kafka_offsets(self._source, list(planned))
+        held = self._held if asks else {}
 
         self._report_resets(batch, _resets(starts, ends, held), review)
         for partition, wanted in planned.items():

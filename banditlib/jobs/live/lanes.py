@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from banditlib.core.markers import Notice
 
 
@@ -32,6 +34,32 @@ class Lane(NamedTuple):
 
     def to_json(self) -> str:
         return json.dumps(self)
+
+
+def read_lanes(notes: Iterable[str]) -> list[Lane]:
+    """A file that tasks have shared gets one lane again."""
+    lanes = []
+    files: dict[tuple[bool, str], Lane] = {}
+    for lane in map(Lane.from_json, notes):
+        place = lane.is_reward, lane.file
+        if lane.spans:
+            lanes.append(lane)
+        else:
+            files[place] = _united(files[place], lane) if place in files else lane
+    return [*lanes, *files.values()]
+
+
+def _united(one: Lane, other: Lane) -> Lane:
+    times = [time for lane in (one, other) for time in (lane.oldest, lane.middle, lane.newest) if time is not None]
+    checksums = [lane.checksum for lane in (one, other) if lane.checksum is not None]
+    return one._replace(
+        accepted=one.accepted + other.accepted,
+        oldest=min(times, default=None),
+        middle=statistics.median_low(times) if times else None,
+        newest=max(times, default=None),
+        checksum=int(np.sum(checksums)) if checksums else None,  # It wraps round, as within one task.
+        notices=one.notices + other.notices,
+    )
 
 
 def typical_time(lanes: Iterable[Lane]) -> int | None:

@@ -1,39 +1,49 @@
 """A log that grows by one segment for each micro-batch of messages."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from banditlib.backends.live import Clock, Earning, Join, KeptMessages, LiveBackend, LiveFile, MicroBatch
+import pyarrow as pa
+
+from banditlib.backends.base import Backend
+from banditlib.backends.live import Clock, Join, LiveBackend, LiveFile, MicroBatch
 from banditlib.backends.outcome import Outcome
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
-from banditlib.core.events import MICROSECONDS
-from banditlib.core.extras import OUTCOME
+from banditlib.core.events import MICROSECONDS, Items
 from banditlib.core.live_settings import LiveSettings, SourceSettings
-from banditlib.core.markers import Notice, SegmentMarker
+from banditlib.core.markers import RETIRED_ITEMS, Notice, SegmentMarker
+from banditlib.jobs.chores import Chores
 from banditlib.jobs.ingestion.log import LogWriter
 from banditlib.jobs.ingestion.summary import Summary
 from banditlib.jobs.keeping import with_kept_columns
 from banditlib.jobs.live.checkpoint import CHECKPOINT, Checkpoint
 from banditlib.jobs.live.delta_watcher import DeltaWatcher
 from banditlib.jobs.live.folder_watcher import FolderWatcher
+from banditlib.jobs.live.id_index import IdIndex, IndexFile
 from banditlib.jobs.live.items_table import LiveItems
+from banditlib.jobs.live.joiner import Joiner, StoredMessages
 from banditlib.jobs.live.kafka_watcher import LOST_OFFSETS, RESET_OFFSETS, KafkaWatcher
-from banditlib.jobs.live.lanes import Lane
+from banditlib.jobs.live.lanes import Lane, read_lanes
 from banditlib.jobs.live.parsing import parse_payloads, survey_payloads
 from banditlib.jobs.live.position import Position
-from banditlib.jobs.live.tasks import EventMaker
+from banditlib.jobs.live.retirement import Retirement
+from banditlib.jobs.live.tasks import CHUNK_MESSAGES, KeptMessages, Offered, SegmentMaker
 from banditlib.jobs.live.watcher import Review, Watcher
 from banditlib.jobs.widths import check_widths
-from banditlib.readers.messages import MessageParser, extra_keys, table_encoding
+from banditlib.readers.messages import MessageParser, table_encoding
 from banditlib.readers.table.settings import TableSettings
+from banditlib.store.history import LogHistory
+from banditlib.store.local import LocalTables
+from banditlib.store.log import SegmentItems
 from banditlib.store.paths import normalise
-from banditlib.store.schemas import MESSAGES
-from banditlib.store.tables import Tables, restored_error
+from banditlib.store.schemas import MESSAGES, SIGHTINGS
+from banditlib.store.tables import NewRows, Tables, restored_error
 
 UNREADABLE_ITEMS = "the items table was changed and could not be read, so the one before it was used"
 _FUTURE_SECONDS = 300  # How far a producer's clock may run ahead of the driver's, at most.
@@ -46,78 +56,95 @@ class LostMessagesError(BanditError):
     """The log has recorded the loss, in a segment that is not learnt yet."""
 
 
+class Added(NamedTuple):
+    marker: SegmentMarker
+    items: SegmentItems
+
+
 class LiveLog:
-    def __init__(self, backend: LiveBackend, run: Tables, config: Config, live: LiveSettings) -> None:
+    def __init__(
+        self, backend: LiveBackend, run: Tables, config: Config, live: LiveSettings, chores: Chores, indexing: Chores
+    ) -> None:
         """Check the log against its checkpoint, and clear away any unfinished commit."""
+        self._backend = backend
         self._run = run
         self._config = config
         self._live = live
+        self._chores = chores
         self._table = live_table(config, live)
+        self._wait = round(live.wait_seconds * MICROSECONDS)
         self._warned: set[str] = set()
 
-        markers = run.segments()
-        if markers and markers[-1].stream is None:
+        history = LogHistory(run)
+        if history and history.last.stream is None:
             raise BanditError(f"{run.root} holds a replay; give `learn` a new --out, with start_from to begin there")
-        self._position = Position.of(markers)
+        self._position = Position.of(history)
         checkpoint = Checkpoint(backend.files, run.root)
         self._position.check_checkpoint(checkpoint, run.root)
         self._check_messages()
         self._log = LogWriter(backend, run, _settings(config, self._table, live), config, inherits_items=True)
-        run.check_ours("messages", MESSAGES)
-        run.discard_from("messages", len(markers))
+        clear_unfinished_messages(run, len(history))
 
         self._items = LiveItems(backend, config, self._log)
         self._encoding = self._log.encoding or self._items.fit_encoding()
         check_widths(config, self._encoding)
-        self._watchers = _watchers(backend, checkpoint, live, markers)
+        self._watchers = _watchers(backend, checkpoint, live, history)
+        self._retirement = Retirement(run, live.retire_hours)
+        self._index = None
+        if isinstance(run, LocalTables):
+            forgotten = Clock(self._position.clock, self._position.clock, self._wait).forgotten
+            self._index = IdIndex(backend, run, indexing, self._outcome_places(), forgotten)
 
     def begin(self) -> None:
         """Commit an empty first segment, so that a service can load a model before there is any traffic."""
-        if self._log.segments:
+        if self._log.count:
             return
         self._items.read(self._encoding)
         self._commit("start", Outcome([]), Review(self._position))
 
-    def add(self, batch: MicroBatch) -> SegmentMarker:
-        """Store a micro-batch unless it is stored already, and return its marker."""
+    def add(self, batch: MicroBatch) -> Added | None:
+        """Store a micro-batch, unless it is stored already."""
         before = self._position
         if before.query not in (None, batch.query):
             raise BanditError(f"the checkpoint of {self._run.root} is another run's. {before.advice(self._run.root)}")
         if batch.number <= before.batch:
-            return self._log.segments[-1]
+            return None
 
         self._items.read(self._encoding)
-        segment = len(self._log.segments)
-        two_streams = self._live.rewards is not None
         parser = self._parser()
         review = Review(before)
-        with batch.parse(partial(parse_payloads, parser), self._files_of(batch, review)) as parsed:
-            lanes = [Lane.from_json(note) for note in parsed.lanes()]
+        with batch.parse(partial(parse_payloads, parser), self._files_of(batch, review), self._run) as parsed:
+            lanes = read_lanes(parsed.lanes())
             self._review(batch, lanes, parser, review)
-            after = review.position
-            clock = Clock(before.clock, after.clock, round(self._live.wait_seconds * MICROSECONDS))
-            maker = EventMaker(segment, table_encoding(self._encoding), self._items.listed, self._table)
-            accepted = sum(lane.accepted for lane in lanes)
-            in_order = not self._live.impressions.kafka  # A partition has an order of its own, and files have none.
-            any_stored = before.messages > 0
-            join = Join(
-                self._run,
-                segment,
-                clock,
-                two_streams,
-                self._earning(),
-                in_order,
-                accepted,
-                any_stored,
-                review.copies,
-                maker,
-            )
-            with parsed.join(join) as outcome:
-                self._commit(_batch_name(batch.number), outcome, review)
+            clock = Clock(before.clock, review.position.clock, self._wait)
+            with parsed.join(self._join(clock, review, sum(lane.accepted for lane in lanes))) as outcome:
+                added = self._commit(_batch_name(batch.number), outcome, review)
+                if self._index:
+                    self._index.add(outcome.results(IndexFile), clock.forgotten)
 
-        if self._position.messages and len(self._log.segments) % self._config.upkeep_commits == 0:
-            self._run.discard_messages(clock.forgotten, self._position.messages_segment)
-        return self._log.segments[-1]
+        if self._log.count % self._config.upkeep_commits == 0:
+            self._chores.add("old messages", partial(self._forget, clock, self._position, self._log.count))
+        return added
+
+    def _join(self, clock: Clock, review: Review, new_messages: int) -> Join:
+        two_streams = self._live.rewards is not None
+        in_order = not self._live.impressions.kafka  # A partition has an order of its own, and files have none.
+        rule, places = self._table.combine_rewards, self._outcome_places()
+        joiner = Joiner(self._log.count, clock, two_streams, in_order, rule, places, review.copies)
+        if self._index and isinstance(self._run, LocalTables):
+            times = joiner.stirring_times()
+            files = [file for file in self._run.data_files("messages") if any(map(file.may_hold, times))]
+            joiner = replace(joiner, stored=StoredMessages(self._index.view(), [file.path for file in files]))
+        tasks = min(max(math.ceil(new_messages / CHUNK_MESSAGES), 1), self._backend.cores)
+        maker = SegmentMaker(joiner, table_encoding(self._encoding), self._table)
+        return Join(maker, tasks, clock, two_streams, new_messages, any_stored=self._position.messages > 0)
+
+    def _forget(self, clock: Clock, position: Position, segments: int) -> None:
+        """The last messages stay, since a job that starts checks the table by them."""
+        if position.messages:
+            self._run.discard_until("messages", clock.forgotten, position.messages_segment)
+        if self._retirement.period and self._run.exists("sightings"):
+            self._run.discard_until("sightings", self._retirement.outdated(clock.after), segments)
 
     def look_around(self) -> None:
         """Between micro-batches: tell of what starts none. Notices get a segment without events."""
@@ -170,10 +197,10 @@ class LiveLog:
         encoding = table_encoding(self._encoding)
         return MessageParser(self._table, self._event_id_column(), live.rewards is not None, encoding, latest_time)
 
-    def _earning(self) -> Earning:
+    def _outcome_places(self) -> tuple[int, ...]:
+        """In the list `features` of a message from the stream of rewards."""
         first = len(table_encoding(self._encoding).user_columns)
-        places = [place for place, key in enumerate(extra_keys(self._table), first) if key.startswith(OUTCOME)]
-        return Earning(self._table.combine_rewards, tuple(places))
+        return tuple(range(first, first + len(self._table.outcomes))) if self._live.rewards else ()
 
     def _event_id_column(self) -> str:
         """Either section may name it. Two streams cannot do without it."""
@@ -183,29 +210,43 @@ class LiveLog:
             return in_table
         return self._live.event_id
 
-    def _commit(self, name: str, outcome: Outcome, review: Review) -> None:
+    def _commit(self, name: str, outcome: Outcome, review: Review) -> Added:
         position = review.position
-        summary = Summary(len(self._log.segments), name, outcome)
+        summary = Summary(self._log.count, name, outcome)
         summary.raise_refusal()
-        # Only the items table changes the features of a stored item, so of those found only the new ones matter.
-        listed = self._items.unsaved
-        found = summary.items | (listed.by_id() if listed else {})
-        summary.items = {item_id: row for item_id, row in found.items() if item_id not in self._log.items}
+        self._items.describe(outcome.results(Offered), self._encoding, summary)
         if self._items.fault:
             summary.notice(Notice(UNREADABLE_ITEMS, self._items.fault))
         for notice in review.notices:
             summary.notice(notice)
 
-        messages = {}
-        kept = sum(result.count for result in outcome.results(KeptMessages))
-        if kept:
+        known, listed = self._log.items, self._items.unsaved
+        clock = Clock(self._position.clock, position.clock, self._wait)
+        retired = self._retirement.retiring(summary.segment, clock, summary.items, known, self._items.listed or ())
+        if retired:
+            summary.notice(Notice(RETIRED_ITEMS, "", len(retired)))
+        changed = self._log.changed_by(listed) if listed else {}
+        before = {item_id: known[item_id] for item_id in (*summary.items, *changed) if item_id in known}
+        # Only the items table changes the features of a stored item, so of those found only the new ones matter.
+        found = summary.items | (listed.by_id() if listed else {})
+        summary.items = {item_id: row for item_id, row in found.items() if item_id not in known}
+        added = summary.items | changed
+
+        others: dict[str, NewRows] = {}
+        if kept := sum(result.count for result in outcome.results(KeptMessages)):
             position = replace(position, messages_segment=summary.segment, messages=kept)
-            messages["messages"] = outcome.rows("messages")
-        marker = self._log.mark(summary, name, self._encoding, review.files, listed, position.to_json())
-        self._log.commit(outcome, [marker], messages)
+            others["messages"] = outcome.rows("messages")
+        if len(sightings := self._retirement.take_unsaved()):
+            others["sightings"] = sightings
+        resets = dict.fromkeys(retired)
+        marker = self._log.mark(summary, name, self._encoding, review.files, listed, position.to_json(), resets)
+        self._log.commit(outcome, [marker], others)
         self._position = position
         self._items.saved()
         self._warn_of(review.notices)
+        width = self._encoding.item_features
+        retired_ids = pa.array(sorted(retired), pa.string())
+        return Added(marker, SegmentItems(Items.of(before, width), Items.of(added, width), retired_ids))
 
     def _warn_of(self, notices: Sequence[Notice]) -> None:
         """What has no subject can recur in every micro-batch, so each notice is logged once. The report counts all."""
@@ -227,7 +268,13 @@ def live_table(config: Config, live: LiveSettings) -> TableSettings:
     return with_kept_columns(config.table, config, is_live=True)
 
 
-def check_finished_batches_are_learnt(backend: LiveBackend, run: Tables) -> None:
+def clear_unfinished_messages(run: Tables, segments: int) -> None:
+    for name, schema in (("messages", MESSAGES), ("sightings", SIGHTINGS)):
+        run.check_ours(name, schema)
+        run.discard_from(name, segments)
+
+
+def check_finished_batches_are_learnt(backend: Backend, run: Tables) -> None:
     """Spark finishes a micro-batch only once it is learnt, so no crash can leave `progress` short of one."""
     finished = Checkpoint(backend.files, run.root).last_finished()
     if finished < 0:
@@ -241,9 +288,7 @@ def _batch_name(number: int) -> str:
     return f"batch {number}"
 
 
-def _watchers(
-    backend: LiveBackend, checkpoint: Checkpoint, live: LiveSettings, markers: Sequence[SegmentMarker]
-) -> list[Watcher]:
+def _watchers(backend: LiveBackend, checkpoint: Checkpoint, live: LiveSettings, history: LogHistory) -> list[Watcher]:
     watchers: list[Watcher] = []
     for number, source in enumerate(live.streams):
         is_reward = number > 0
@@ -252,7 +297,7 @@ def _watchers(
         elif source.delta:
             watchers.append(DeltaWatcher(backend, checkpoint, source, is_reward))
         else:
-            watchers.append(FolderWatcher(backend, checkpoint, source, is_reward, markers))
+            watchers.append(FolderWatcher(backend, checkpoint, source, is_reward, history))
     return watchers
 
 

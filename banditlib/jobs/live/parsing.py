@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +15,10 @@ from banditlib.core.messages import PARSED, PARSER_OUTPUT
 from banditlib.jobs.live.idless import identical_messages, value_keys
 from banditlib.jobs.live.lanes import Lane
 from banditlib.readers.lines import GZIP_MAGIC
+from banditlib.readers.message_files import Lines
 from banditlib.readers.messages import MessageParser, Part, holds_json
 from banditlib.readers.records import Reject
+from banditlib.readers.table.values import as_mask
 
 TOMBSTONES = "Kafka messages without a value (tombstones) were skipped"
 UNTIMED_REWARDS = "a reward had no timestamp, and was given the time of its arrival"
@@ -26,32 +28,46 @@ _SMALL_FILE_BYTES = 2**17
 _FILES_TOGETHER = 128
 
 
-class _Payload(NamedTuple):
-    """A row of PAYLOADS."""
+class _File(NamedTuple):
+    """A row of PAYLOADS that has no line."""
 
     is_reward: bool
     file: str
-    line: int | None
     payload: bytes | None
     local_path: str | None
     arrived: int
+    span: list[int] | None
+
+
+class _Stretch(NamedTuple):
+    """What a task reads of one file or partition in one go."""
+
+    is_reward: bool
+    file: str
+    lines: np.ndarray | None  # The offsets of its messages. None for a file.
+    arrived: np.ndarray  # For each of those, or once for the file.
+
+    @classmethod
+    def of(cls, one: _File) -> "_Stretch":
+        return cls(one.is_reward, one.file, None, np.array([one.arrived]))
 
 
 def parse_payloads(parser: MessageParser, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """From rows of PAYLOADS to rows of PARSER_OUTPUT."""
-    small: dict[bool, list[_Payload]] = defaultdict(list)  # Files that wait to be parsed together, by their stream.
+    small: dict[bool, list[_File]] = defaultdict(list)  # Files that wait to be parsed together, by their stream.
     for batch in batches:
-        columns = [batch[name].to_pylist() for name in _Payload._fields]
-        payloads = map(_Payload, *columns)
-        for (is_reward, _), same_file in itertools.groupby(payloads, key=lambda one: (one.is_reward, one.file)):
-            lane = list(same_file)
-            content = _small_content(lane[0])
+        if batch["line"].null_count < len(batch):
+            for messages in _by_lane(batch.filter(batch["line"].is_valid()) if batch["line"].null_count else batch):
+                yield from _parse_messages(parser, messages)
+        for row in batch.select(_File._fields).filter(batch["line"].is_null()).to_pylist():
+            one = _File(**row)
+            content = _small_content(one)
             if content is None:
-                yield from _rows(lane, _parts(parser, lane))
+                yield from _parse_file(parser, one)
                 continue
-            small[is_reward].append(lane[0]._replace(payload=content))
-            if len(small[is_reward]) == _FILES_TOGETHER:
-                yield from _parse_together(parser, small.pop(is_reward))
+            small[one.is_reward].append(one._replace(payload=content))
+            if len(small[one.is_reward]) == _FILES_TOGETHER:
+                yield from _parse_together(parser, small.pop(one.is_reward))
     for files in small.values():
         yield from _parse_together(parser, files)
 
@@ -63,9 +79,16 @@ def survey_payloads(parser: MessageParser, batches: Iterable[pa.RecordBatch]) ->
             yield parsed.filter(parsed["lane"].is_valid())
 
 
-def _small_content(one: _Payload) -> bytes | None:
+def _by_lane(messages: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    files = messages["file"].dictionary_encode().indices.to_numpy()
+    lanes = 2 * files + as_mask(messages["is_reward"])
+    for first, stop in itertools.pairwise([0, *(np.flatnonzero(np.diff(lanes)) + 1).tolist(), len(messages)]):
+        yield messages[first:stop]
+
+
+def _small_content(one: _File) -> bytes | None:
     """None unless it is a small file of plain JSON Lines."""
-    if one.line is not None or not holds_json(one.file):
+    if one.span or not holds_json(one.file):
         return None
     content = one.payload or b""
     if one.local_path:
@@ -77,15 +100,30 @@ def _small_content(one: _Payload) -> bytes | None:
     return None if len(content) > _SMALL_FILE_BYTES or content.startswith(GZIP_MAGIC) else content
 
 
-def _parse_together(parser: MessageParser, files: Sequence[_Payload]) -> Iterator[pa.RecordBatch]:
+def _parse_messages(parser: MessageParser, messages: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    is_reward, file = messages["is_reward"][0].as_py(), messages["file"][0].as_py()
+    stretch = _Stretch(is_reward, file, messages["line"].to_numpy(), messages["arrived"].to_numpy())
+    tombstones = messages["payload"].null_count
+    if tombstones:
+        messages = messages.filter(messages["payload"].is_valid())
+    parts = parser.parse_many(file, Lines(messages["line"].to_numpy(), messages["payload"]), is_reward)
+    return _rows([stretch], itertools.chain([Notice(TOMBSTONES, events=tombstones)] if tombstones else [], parts))
+
+
+def _parse_file(parser: MessageParser, one: _File) -> Iterator[pa.RecordBatch]:
+    content = Path(one.local_path) if one.local_path else one.payload or b""
+    span = range(*one.span) if one.span else None
+    return _rows([_Stretch.of(one)], parser.parse_file(one.file, content, one.is_reward, span))
+
+
+def _parse_together(parser: MessageParser, files: Sequence[_File]) -> Iterator[pa.RecordBatch]:
     contents = [(one.file, one.payload or b"") for one in files]
-    return _rows(files, parser.parse_together(contents, files[0].is_reward))
+    return _rows(list(map(_Stretch.of, files)), parser.parse_together(contents, files[0].is_reward))
 
 
-def _rows(payloads: Sequence[_Payload], parts: Iterable[Part]) -> Iterator[pa.RecordBatch]:
+def _rows(stretches: Sequence[_Stretch], parts: Iterable[Part]) -> Iterator[pa.RecordBatch]:
     """Rows are passed on as they come, since a file may be larger than memory."""
-    arrivals = {(one.file, one.line): one.arrived for one in payloads}
-    tally = _Tally(payloads)
+    tally = _Tally(stretches)
     rejects = []
     for part in parts:
         if isinstance(part, Notice):
@@ -98,7 +136,7 @@ def _rows(payloads: Sequence[_Payload], parts: Iterable[Part]) -> Iterator[pa.Re
         elif len(part):
             if part["time"].null_count:
                 tally.notice(Notice(UNTIMED_REWARDS, events=part["time"].null_count))
-            accepted = _timed_by_arrival(part, arrivals)
+            accepted = _timed_by_arrival(part, stretches)
             tally.add(accepted)
             for name in PARSER_OUTPUT.names[len(PARSED) :]:
                 accepted = accepted.append_column(name, pa.nulls(len(accepted), pa.string()))
@@ -107,37 +145,28 @@ def _rows(payloads: Sequence[_Payload], parts: Iterable[Part]) -> Iterator[pa.Re
     yield pa.RecordBatch.from_pylist([*rejects, *lanes], PARSER_OUTPUT)
 
 
-def _parts(parser: MessageParser, payloads: Sequence[_Payload]) -> Iterator[Part]:
-    first = payloads[0]
-    if first.line is None:
-        content = Path(first.local_path) if first.local_path else first.payload or b""
-        yield from parser.parse_file(first.file, content, first.is_reward)
-        return
-    messages = [(one.line or 0, one.payload) for one in payloads if one.payload is not None]
-    if len(messages) < len(payloads):
-        yield Notice(TOMBSTONES, events=len(payloads) - len(messages))
-    yield from parser.parse_messages(first.file, messages, first.is_reward)
-
-
-def _timed_by_arrival(messages: pa.Table, arrivals: Mapping[tuple[str, int | None], int]) -> pa.Table:
+def _timed_by_arrival(messages: pa.Table, stretches: Sequence[_Stretch]) -> pa.Table:
     """A reward without a timestamp takes its Kafka message's time, or its file's."""
     times = messages["time"]
-    if times.null_count:
-        places = zip(messages["file"].to_pylist(), messages["line"].to_pylist(), strict=True)
-        arrived = [arrivals.get((file, line), arrivals.get((file, None))) for file, line in places]
-        times = pc.coalesce(times, pa.array(arrived, times.type))
-    return messages.set_column(PARSED.get_field_index("time"), "time", times)
+    if not times.null_count:
+        return messages
+    if stretches[0].lines is None:
+        files = pc.index_in(messages["file"], pa.array([one.file for one in stretches]))
+        arrived = np.concatenate([one.arrived for one in stretches])[files.to_numpy()]
+    else:
+        arrived = stretches[0].arrived[pc.index_in(messages["line"], pa.array(stretches[0].lines)).to_numpy()]
+    return messages.set_column(
+        PARSED.get_field_index("time"), "time", pc.coalesce(times, pa.array(arrived, times.type))
+    )
 
 
 class _Tally:
-    """Gathers a Lane for each file or partition among some payloads."""
+    """Gathers a Lane for each stretch."""
 
-    def __init__(self, payloads: Sequence[_Payload]) -> None:
-        self._payloads: dict[str, list[_Payload]] = defaultdict(list)
-        for one in payloads:
-            self._payloads[one.file].append(one)
-        self._times = {file: [np.empty(0, np.int64)] for file in self._payloads}
-        self._value_keys = {file: [np.empty(0, np.int64)] for file in self._payloads}
+    def __init__(self, stretches: Sequence[_Stretch]) -> None:
+        self._stretches = stretches
+        self._times = {one.file: [np.empty(0, np.int64)] for one in stretches}
+        self._value_keys = {one.file: [np.empty(0, np.int64)] for one in stretches}
         self._notices: Counter[tuple[str, str]] = Counter()
 
     def add(self, accepted: pa.Table) -> None:
@@ -156,17 +185,17 @@ class _Tally:
     def lanes(self) -> Iterator[Lane]:
         """The first carries the notices of all."""
         notices = [Notice(*about, events) for about, events in self._notices.items()]
-        for file, payloads in self._payloads.items():
+        for is_reward, file, lines, arrived in self._stretches:
             times = np.sort(np.concatenate(self._times[file]))
             oldest = middle = newest = None
             if len(times):
                 oldest, middle, newest = times[[0, (len(times) - 1) // 2, -1]].tolist()
-            spans = _spans([one.line for one in payloads if one.line is not None])
+            spans = [] if lines is None else _spans(lines.tolist())
             keys = np.concatenate(self._value_keys[file])
-            checksum = int(keys.sum()) if len(keys) and payloads[0].line is None else None
+            checksum = int(keys.sum()) if len(keys) and lines is None else None
             notices += identical_messages(keys)
-            counts = len(payloads), len(times)
-            yield Lane(payloads[0].is_reward, file, *counts, oldest, middle, newest, checksum, spans, notices)
+            counts = len(arrived), len(times)
+            yield Lane(is_reward, file, *counts, oldest, middle, newest, checksum, spans, notices)
             notices = []
 
 

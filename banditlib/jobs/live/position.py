@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import SegmentMarker
 from banditlib.jobs.live.checkpoint import CHECKPOINT, Checkpoint
 from banditlib.jobs.live.lanes import Lane
+from banditlib.store.history import LogHistory
 
 _BEFORE_ALL = -(2**55)  # Microseconds: about the year 828, which Spark can still take as a time.
 
@@ -30,8 +30,12 @@ class Position:
     checksums: dict[str, int] = field(default_factory=dict)  # Of the last batch's files that lack event ids, by name.
 
     @classmethod
-    def of(cls, segments: Sequence[SegmentMarker]) -> Self:
-        return cls(**json.loads(segments[-1].stream or "")) if segments else cls()
+    def of(cls, history: LogHistory) -> Self:
+        return cls.from_json(history.last.stream or "") if history else cls()
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

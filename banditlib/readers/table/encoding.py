@@ -134,7 +134,8 @@ def to_events(
     count = len(rows)
     pools = _pools(rows["candidates"].combine_chunks(), everything)
     shown_items = _places(rows["item_id"].combine_chunks(), pools.ids)
-    yield from _items(pools.ids, shown_items, listed, width(encoding.item_columns))
+    times_shown = np.bincount(shown_items[shown_items >= 0], minlength=len(pools.ids))
+    yield from described_items(pools.ids, times_shown, listed, width(encoding.item_columns))
 
     propensity = rows["propensity"].to_numpy()
     assumed = np.isnan(propensity)
@@ -249,13 +250,14 @@ def _extras(rows: pa.Table, pools: _Pools) -> Extras:
     return extras
 
 
-def _items(ids: pa.Array, shown: np.ndarray, listed: Items | None, features: int) -> Iterator[Items | Notice]:
+def described_items(
+    ids: pa.Array, times_shown: np.ndarray, listed: Items | None, features: int
+) -> Iterator[Items | Notice]:
     vectors = np.zeros((len(ids), features))
     vectors[:, 0] = 1.0
     if listed is not None:
         places = _places(ids, listed.ids)
         vectors[places >= 0] = listed.features[places[places >= 0]]
-        times_shown = np.bincount(shown[shown >= 0], minlength=len(ids))
         unlisted = np.flatnonzero(places < 0).tolist()
         for item in unlisted[:_NAMED_ITEMS]:
             yield Notice(UNLISTED_ITEM, ids[item].as_py(), int(times_shown[item]))

@@ -40,6 +40,13 @@ def read_json_lines(
             yield Raw(path, name, np.array(list(lines)), columns, BlockLines(first_line, block))
 
 
+def unaltered_columns(table: pa.Table, wanted: Wanted, settings: TableSettings) -> dict[str, pa.Array] | None:
+    """The wanted columns of what Arrow has read, by key. None if its choice of a type may have changed a value."""
+    if _may_be_altered(table, [], wanted, "", settings):
+        return None
+    return {key: table.column(place).combine_chunks() for key, place in wanted.locate(table.column_names, "").items()}
+
+
 def array_as_lines(blocks: Iterable[tuple[int, str]], path: str) -> str:
     """A file that is one JSON array, with a line for each entry. It is held whole, so it may not be large."""
     advice = "save it as JSON Lines, with one object on each line"

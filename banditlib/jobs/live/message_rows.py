@@ -1,0 +1,106 @@
+"""Messages that may not fit in memory. A few columns of all are read at once, and the bulk only of those in hand."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from banditlib.store.schemas import MESSAGES
+
+BULK = ("candidates", "features")
+
+
+def brief_columns(with_features: bool) -> list[str]:
+    return [name for name in MESSAGES.names if name not in BULK or (with_features and name == "features")]
+
+
+class Part(NamedTuple):
+    brief: pa.Table
+    bulk: Callable[[], pa.Table]
+    candidates: int  # About how many its messages list together.
+
+    @classmethod
+    def of(cls, messages: pa.Table, with_features: bool) -> "Part":
+        """For rows of MESSAGES that are mapped from a file."""
+        candidates = pc.sum(pc.list_value_length(messages["candidates"])).as_py() or 0
+        return cls(messages.select(brief_columns(with_features)), partial(messages.select, BULK), candidates)
+
+
+def stored_parts(
+    path: str, times: Sequence[range], chosen: Callable[[pa.Table], np.ndarray], with_features: bool
+) -> Iterator[Part]:
+    """The messages of a Parquet file that are `chosen` by their time and kind. They lie within one of the `times`."""
+    with pq.ParquetFile(path) as file:
+        leaves = [column.path.partition(".")[0] for column in file.schema]
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            bounds = group.column(leaves.index("time")).statistics
+            if (
+                bounds
+                and bounds.has_min_max
+                and not any(_overlaps(span, bounds.min_raw, bounds.max_raw) for span in times)
+            ):
+                continue
+            rows = np.flatnonzero(chosen(_read(file, number, ["time", "is_reward"])))
+            if len(rows):
+                brief = _taken(_read(file, number, brief_columns(with_features)), rows)
+                candidates = group.column(leaves.index("candidates")).num_values * len(rows) // group.num_rows
+                yield Part(brief, partial(_stored_bulk, path, number, rows), candidates)
+
+
+def stored_briefs(path: str, with_features: bool) -> Iterator[pa.Table]:
+    with pq.ParquetFile(path) as file:
+        for group in range(file.num_row_groups):
+            yield _read(file, group, brief_columns(with_features))
+
+
+class MessageRows:
+    def __init__(self, parts: Sequence[Part], with_features: bool) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *(len(part.brief) for part in parts)])
+        empty = MESSAGES.empty_table().select(brief_columns(with_features))
+        self.brief = pa.concat_tables([empty, *(part.brief for part in parts)]).combine_chunks()
+        self.mean_candidates = sum(part.candidates for part in parts) / max(len(self.brief), 1)
+
+    def whole(self, rows: np.ndarray) -> pa.Table:
+        """Some rows of MESSAGES, in the order given."""
+        in_order = np.argsort(rows, kind="stable")
+        by_part = np.split(rows[in_order], np.searchsorted(rows[in_order], self._starts[1:-1]))
+        pieces = [
+            _taken(part.bulk(), own - start)
+            for part, start, own in zip(self._parts, self._starts, by_part, strict=False)
+            if len(own)
+        ]
+        return self._with_bulk(rows, _taken(pa.concat_tables(pieces), np.argsort(in_order)))
+
+    def without_bulk(self, rows: np.ndarray) -> pa.Table:
+        return self._with_bulk(rows, pa.table({name: pa.nulls(len(rows), MESSAGES.field(name).type) for name in BULK}))
+
+    def _with_bulk(self, rows: np.ndarray, bulk: pa.Table) -> pa.Table:
+        brief = _taken(self.brief, rows)
+        return pa.table([(bulk if name in BULK else brief)[name] for name in MESSAGES.names], schema=MESSAGES)
+
+
+def _overlaps(span: range, first: int, last: int) -> bool:
+    return last >= span.start and first < span.stop
+
+
+def _read(file: pq.ParquetFile, group: int, columns: Sequence[str]) -> pa.Table:
+    """The first release wrote times in another type."""
+    rows = file.read_row_group(group, list(columns), use_threads=False)
+    return rows.select(columns).cast(pa.schema(map(MESSAGES.field, columns)))
+
+
+def _stored_bulk(path: str, group: int, rows: np.ndarray) -> pa.Table:
+    with pq.ParquetFile(path) as file:
+        return _taken(_read(file, group, BULK), rows)
+
+
+def _taken(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """Messages mostly come in order of time, and then nothing need be copied."""
+    is_stretch = len(rows) and (np.diff(rows) == 1).all()
+    return table.slice(rows[0], len(rows)) if is_stretch else table.take(rows)

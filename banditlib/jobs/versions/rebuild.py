@@ -1,0 +1,137 @@
+"""Making the model of any segment again, from the nearest snapshot and the events after it."""
+
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from banditlib.backends.base import Backend, StateScan
+from banditlib.config import Config
+from banditlib.core.errors import BanditError
+from banditlib.core.tasks import Output
+from banditlib.engine.plan import Plan
+from banditlib.engine.records import Records
+from banditlib.jobs.learning.commit import Commit, for_engine, in_commits, records_of
+from banditlib.jobs.learning.identity import stored_config
+from banditlib.jobs.learning.integrity import updates_in
+from banditlib.jobs.learning.start import copy_model
+from banditlib.jobs.learning.task import Merged
+from banditlib.jobs.versions.snapshots import copied_rows, kept_snapshots
+from banditlib.store.history import LogHistory, RunHistory
+from banditlib.store.layouts import check_layout
+from banditlib.store.log import check_learnt_from, count_events, log_is_gone
+from banditlib.store.schemas import SNAPSHOTS_OF, STATE_KEYS, TASK_SCHEMAS
+from banditlib.store.state_rows import of_policies
+from banditlib.store.tables import Tables, restored_error
+
+logger = logging.getLogger(__name__)
+
+
+class Version(NamedTuple):
+    state: Tables  # It has `user_state` and `item_state`.
+    segment: int
+    shared: dict[str, bytes]  # By policy.
+
+
+def lineage(segment: int, rollbacks: Mapping[int, int]) -> list[int]:
+    """The segments that a segment's model comes from, in order: all up to it, less those that rollbacks undid."""
+    found = []
+    while segment >= 0:
+        found.append(segment)
+        segment = rollbacks.get(segment, segment - 1)
+    return found[::-1]
+
+
+def rebuild(backend: Backend, run: Tables, log: Tables, segment: int, labels: Sequence[str], into: Tables) -> Version:
+    """The state that these policies had after a segment which the run has learnt. Nothing in the run changes."""
+    learnt, logged = RunHistory(run), LogHistory(log)
+    if not logged:
+        raise log_is_gone(run.root, log.root)
+    check_learnt_from(run.root, learnt, log.root, logged)
+    settings, encoding = learnt.last.settings, learnt.first.encoding
+    assert encoding is not None
+    first_segment = for_engine(learnt.first_with_events or learnt.first)
+    plan = Plan(stored_config(settings, labels), encoding.item_features, encoding.user_features, first_segment)
+    records = records_of(plan)
+    for label, own in records.items():
+        check_layout(run.root, settings, label, own)
+
+    rollbacks = learnt.rollbacks()
+    ancestors = lineage(segment, rollbacks)
+    snapshot = max({one.segment for one in kept_snapshots(run)}.intersection(ancestors), default=-1)
+    into.uncompressed = run.uncompressed
+    if snapshot >= 0:
+        shared = _from_snapshot(backend, run, snapshot, labels, into, learnt)
+    else:
+        shared = _from_start(backend, run, plan.config, segment, records, into, learnt)
+
+    markers = logged.markers([one for one in ancestors if one > snapshot])
+    logger.info("Learning %s events again, for segment %d", f"{sum(one.events for one in markers):,}", segment)
+    for segments in in_commits(markers, plan.config.commit_events):
+        if segments[0].rollback_to is None:
+            shared = _learn(backend, Commit(plan, log, into, segments, shared, records))
+
+    stored = {label: record for label, record in learnt.marker(segment).shared_state or () if label in labels}
+    if stored and updates_in(stored) != updates_in(shared):
+        raise _start_is_gone(run, segment)
+    return Version(into, segment, shared)
+
+
+def _from_snapshot(
+    backend: Backend, run: Tables, snapshot: int, labels: Sequence[str], into: Tables, learnt: RunHistory
+) -> dict[str, bytes]:
+    for name, copy in SNAPSHOTS_OF.items():
+        if not run.exists(copy):
+            raise restored_error(run.root, copy, "snapshots")
+        task = partial(_rows_of, name, snapshot, labels)
+        scan = StateScan(run, copy, snapshot, TASK_SCHEMAS[name].names, task, first_segment=snapshot)
+        with backend.scan_state(scan, into) as outcome:
+            into.append(name, outcome.rows(name))
+    return {label: record for label, record in learnt.marker(snapshot).shared_state or () if label in labels}
+
+
+def _rows_of(table: str, segment: int, labels: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Output]:
+    return copied_rows(table, segment, (of_policies(batch, labels) for batch in batches))
+
+
+def _from_start(
+    backend: Backend,
+    run: Tables,
+    config: Config,
+    segment: int,
+    records: Mapping[str, Records],
+    into: Tables,
+    learnt: RunHistory,
+) -> dict[str, bytes]:
+    if not config.start_from:
+        for name in STATE_KEYS:
+            into.append(name, TASK_SCHEMAS[name].empty_table())
+        return {}
+    if learnt.marker(segment).shared_state is None:  # Nothing would show that `start_from` has moved on.
+        raise BanditError(
+            f"segment {segment} of {run.root} ends no commit, and the run has start_from; name one that does"
+        )
+    assert learnt.first.encoding is not None
+    return copy_model(backend, into, config, learnt.first.encoding, records).shared
+
+
+def _learn(backend: Backend, commit: Commit) -> dict[str, bytes]:
+    learning = commit.learning(backend.slots, few_users=True)
+    if count_events(commit.log, "events", learning.segments) != learning.events:
+        raise restored_error(commit.log.root, "events", "segments")
+    with backend.learn(learning, lambda events: None) as outcome:
+        for name in STATE_KEYS:
+            commit.state.append(name, outcome.rows(name))
+        (merged,) = outcome.results(Merged)
+    return dict(merged.shared_state)
+
+
+def _start_is_gone(run: Tables, segment: int) -> BanditError:
+    kept = kept_snapshots(run)
+    reach = f"; its snapshots reach back to segment {kept[0].segment}" if kept else ""
+    return BanditError(
+        f"segment {segment} of {run.root} cannot be made again, because the model that it started from is gone or "
+        f"has moved on{reach}"
+    )

@@ -1,0 +1,96 @@
+"""Reading many JSON messages in one call of Arrow. Whatever is at all unusual is left to be read one by one."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json as arrow_json
+
+from banditlib.readers.lines import MAX_LINE_BYTES
+from banditlib.readers.table.text import BlockLines
+from banditlib.readers.table.values import as_mask
+
+FRAME_BYTES = 5  # Confluent's serializers begin with a zero, and the schema's id in four bytes.
+_ENDS = ("}", "}\n", "}\r\n")
+# One bad message fails the call, so the messages are then read in so many parts, down to parts of this size.
+_PARTS = 8
+_LEAST_MESSAGES = 256
+
+
+class Alike(NamedTuple):
+    """Messages that have values for the same keys."""
+
+    places: np.ndarray  # In rising order.
+    columns: pa.Table
+
+
+class MessageLines(BlockLines):
+    """The text of messages, by their places."""
+
+    def __init__(self, payloads: pa.Array) -> None:
+        super().__init__(0, "")
+        self._payloads = payloads
+
+    @cached_property
+    def _lines(self) -> pa.Array:
+        return pa.array([text.decode(errors="replace").strip() for text in self._payloads.to_pylist()], pa.string())
+
+
+def unframed(payloads: pa.Array) -> pa.Array:
+    is_framed = pc.and_(pc.starts_with(payloads, "\0"), pc.greater(pc.binary_length(payloads), FRAME_BYTES))
+    if not is_framed.true_count:
+        return payloads
+    return pc.if_else(is_framed, pc.binary_slice(payloads, FRAME_BYTES, 2**31), payloads)
+
+
+def regular_messages(payloads: pa.Array) -> Iterator[Alike]:
+    """No object can run on from a payload that ends in } to one that starts with {. So each row is one payload's."""
+    is_whole = reduce(pc.or_, [pc.ends_with(payloads, end) for end in _ENDS])
+    is_short = pc.less_equal(pc.binary_length(payloads), MAX_LINE_BYTES)
+    places = np.flatnonzero(as_mask(reduce(pc.and_, [pc.starts_with(payloads, "{"), is_whole, is_short])))
+    if len(places):
+        yield from _read(payloads if len(places) == len(payloads) else payloads.take(places), places)
+
+
+def _read(payloads: pa.Array, places: np.ndarray) -> Iterator[Alike]:
+    table = _as_table(payloads)
+    if table is not None:
+        yield from _by_keys(table, places)
+    elif len(places) > _LEAST_MESSAGES:
+        step = -(-len(places) // _PARTS)
+        for first in range(0, len(places), step):
+            yield from _read(payloads[first : first + step], places[first : first + step])
+
+
+def _as_table(payloads: pa.Array) -> pa.Table | None:
+    data = pc.binary_join(pa.ListArray.from_arrays([0, len(payloads)], payloads), pa.scalar(b"\n"))[0].as_buffer()
+    try:
+        # Arrow would turn text that looks like a date into a time.
+        texts = [(key, pa.string()) for key, value in json.loads(payloads[0].as_py()).items() if isinstance(value, str)]
+        table = arrow_json.read_json(
+            pa.BufferReader(data),
+            arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            arrow_json.ParseOptions(explicit_schema=pa.schema(texts)),
+        )
+        table.validate(full=True)
+        return table if table.column_names and len(table) == len(payloads) else None
+    except (ValueError, RecursionError, pa.ArrowException):
+        return None
+
+
+def _by_keys(table: pa.Table, places: np.ndarray) -> Iterator[Alike]:
+    """A null is an absent key."""
+    kinds = np.zeros(len(table), np.int64)
+    for column in table.columns:
+        if 0 < column.null_count < len(table):
+            kinds = pa.array(2 * kinds + column.is_null().to_numpy()).dictionary_encode().indices.to_numpy()
+    groups = np.split(np.argsort(kinds, kind="stable"), np.bincount(kinds).cumsum()[:-1])
+    for rows in groups:
+        alike = table.take(rows) if len(groups) > 1 else table
+        present = [name for name in alike.column_names if not alike[name].null_count]
+        if present:
+            yield Alike(places[rows], alike.select(present))

@@ -1,0 +1,104 @@
+"""`learn` beside its first release, and beside bare Structured Streaming that only copies the messages into Delta.
+
+python benchmarks/live_speed.py [--only first|copy|now]... [--match TEXT]
+
+All three get the same backlog, and take it in micro-batches of one size. It needs a git clone, for the first release.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from common import hardware
+from live_traffic import as_lines, as_streams, drop, events, write_items
+
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT))
+from tests.live.broker import Broker  # noqa: E402
+
+FIRST_RELEASE = "cafbe4a739c4c8a66f9ab66da55d4b5ed22a4400"
+CONTENDERS = {"first": "learn", "copy": "copy", "now": "learn"}
+BATCHES = {100_000: 8, 1_000: 16}  # By their number of events.
+WARM_UP = 2  # Gaps between commits that are left out, besides the first batch.
+USERS, WAIT_SECONDS, BATCH_SECONDS = 10_000, 10, 10
+
+
+def backlog(root: Path, broker: Broker, size: int, streams: int, source: str) -> dict:
+    """The sources of a `[live]` section."""
+    rng = np.random.default_rng(0)
+    users = rng.integers(USERS, size=(BATCHES[size], size))
+    batches = [as_streams(events(n * size, own, size / BATCH_SECONDS), streams) for n, own in enumerate(users)]
+    sources = {}
+    for name in batches[0]:
+        files = [as_lines(batch[name]) for batch in batches]
+        if source == "folder":
+            folder = root / f"{name}-{size}-{streams}"
+            for number, content in enumerate(files):
+                drop(folder, number, content)
+            sources[name] = {"folder": str(folder), "max_per_batch": 1}
+        else:
+            topic, messages = broker.create_topic(), b"".join(files).splitlines()
+            broker.send(topic, messages)
+            limit = 2 * -(-len(messages) // len(files) // 2)  # Spark divides it between the two partitions.
+            sources[name] = {"kafka": broker.address, "topic": topic, "max_per_batch": limit}
+    return sources
+
+
+def run_contender(name: str, cases: dict, root: Path) -> dict[str, list[float]]:
+    code = ROOT
+    if name == "first":
+        code = root / "first-release"
+        code.mkdir()
+        archive = subprocess.run(["git", "-C", ROOT, "archive", FIRST_RELEASE], check=True, capture_output=True).stdout
+        subprocess.run(["tar", "-x", "-C", code], input=archive, check=True)
+    (root / name).mkdir()
+    (root / name / "cases.json").write_text(json.dumps(cases))
+    command = [sys.executable, ROOT / "benchmarks" / "live_contender.py", CONTENDERS[name], root / name]
+    environment = os.environ | {"PYTHONPATH": str(code)}
+    output = subprocess.run(command, env=environment, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=CONTENDERS, help="a contender to run; may be repeated")
+    parser.add_argument("--match", default="", help="a part of the names of the cases to run")
+    options = parser.parse_args()
+    print(hardware())
+
+    seconds = {}
+    with tempfile.TemporaryDirectory() as scratch, Broker(scratch) as broker:
+        root = Path(scratch)
+        table = {"items": write_items(root / "items.csv")}
+        cases = {}
+        for size, source, streams in itertools.product(BATCHES, ("folder", "Kafka"), (1, 2)):
+            name = f"{size:,} events, {source}, {streams} stream{'s' * (streams > 1)}"
+            if options.match in name:
+                sources = backlog(root, broker, size, streams, source)
+                cases[name] = {"table": table, "live": sources | {"wait_seconds": WAIT_SECONDS}}
+        for contender in options.only or CONTENDERS:
+            own = dict(cases)
+            for name, polling in (("default polling", {}), ("polling every 0.1 s", {"poll_seconds": 0.1})):
+                if contender != "copy" and options.match in f"reward to served model, {name}":
+                    live = {"impressions": {"kafka": broker.address, "topic": broker.create_topic()}}
+                    own[f"reward to served model, {name}"] = {"table": table, "live": live} | polling
+            found = run_contender(contender, own, root)
+            # The end of a backlog is a batch of another size.
+            seconds[contender] = {name: np.mean(gaps[WARM_UP:-1]) for name, gaps in found.items()}
+
+    figures = pd.DataFrame(seconds)
+    for other in [name for name in ("first", "copy") if name in figures and "now" in figures]:
+        figures[f"{other}/now"] = figures[other] / figures["now"]
+    print("Mean seconds for each micro-batch of synthetic events")
+    print(figures.to_string(float_format="{:.2f}".format, na_rep=""))
+
+
+if __name__ == "__main__":
+    main()
