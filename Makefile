@@ -66,8 +66,9 @@ bench: java install ## Replay a small log on both engines, and one of Yahoo's si
 	$(BIN)/python benchmarks/peer_ctr.py
 	$(BIN)/python benchmarks/loop.py --policy hlinucb --instructions
 
-bench-live: java install ## Measure the live job: Kafka, a million users, and a soak of 300 batches
-	set -e; for part in kafka users soak; do $(BIN)/python benchmarks/live.py $$part; done
+bench-live: java install ## Measure the live job beside its first release and a bare copy, and as it ages and grows
+	$(BIN)/python benchmarks/live_speed.py
+	set -e; for part in soak wait million executors; do $(BIN)/python benchmarks/live.py $$part; done
 
 clean: ## Remove generated logs and runs
 	rm -rf $(OUT)

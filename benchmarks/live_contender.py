@@ -21,7 +21,7 @@ from pyspark.sql import functions as sql
 
 import banditlib
 
-TURNS = 12
+TURNS = 10
 MESSAGE = (
     "event_id string, timestamp double, user_id string, item_id string, candidates array<string>, "
     "propensity double, reward double"

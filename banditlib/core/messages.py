@@ -13,9 +13,8 @@ PAYLOADS = pa.schema(
         "payload": pa.binary(),
         "local_path": pa.string(),
         "arrived": pa.int64(),
-        "span": pa.list_(
-            pa.int64()
-        ),  # Of a local file that is shared among tasks: the first and the stop of its bytes.
+        "first_byte": pa.int64(),  # These two are null unless a local file is shared among tasks.
+        "stop_byte": pa.int64(),
     }
 )
 

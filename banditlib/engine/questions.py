@@ -54,7 +54,8 @@ class Questions:
         if not isinstance(policy, FixedPolicy):
             return None
         if policy.model is not None:
-            return partial(by_model, variant.label, policy.loaded_model(), self.frames[variant.label])
+            layout = self.frames.get(variant.label)  # A live run has none until its first event.
+            return layout and partial(by_model, variant.label, policy.loaded_model(), layout)
         column = self.columns[variant.label]
         if policy.scores:
             return partial(columns.by_score_column, column, self.list_separator, self.has_candidates)

@@ -116,3 +116,12 @@ def test_only_the_reward_of_a_page_must_name_its_item(run_batches):
     due, rejects = run_batches([first, second, []], joined=True)
     assert sorted(due) == [("lone", 3), ("p", 0), ("p", 5), ("p", 7)]
     assert sorted(rejects) == [(3, DUPLICATE_MESSAGE), (7, UNPLACED)]
+
+
+@pytest.mark.parametrize(("rule", "earned"), [("first", 2), ("last", 1), ("sum", 8), ("max", 5)])
+def test_rewards_of_several_batches_are_combined_by_their_times(run_batches, rule, earned):
+    first = [("a", False, 19, 0.0, 0), ("a", True, 21, 5.0, 1), ("b", False, 19, 0.0, 2)]
+    second = [("a", True, 22, 1.0, 3), ("a", True, 20, 2.0, 4), ("a", True, 21, 5.0, 5), ("a", True, 30, 9.0, 6)]
+    due, rejects = run_batches([first, second], joined=True, rule=rule)
+    assert sorted(due) == [("a", earned), ("b", 0)]
+    assert sorted(rejects) == [(5, DUPLICATE_MESSAGE), (6, LATE_REWARD)]

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pyarrow as pa
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from banditlib.backends.live import LiveFile, Parser, from_hadoop
@@ -76,8 +76,13 @@ def _pieces(file: LiveFile, span_bytes: int) -> Iterator[tuple[int, dict[str, ob
     if count <= 1:
         yield size, payload
         return
-    for span in itertools.pairwise(size * number // count for number in range(count + 1)):
-        yield size // count, payload | {"span": span}
+    for first, stop in itertools.pairwise(size * number // count for number in range(count + 1)):
+        yield size // count, payload | {"first_byte": first, "stop_byte": stop}
+
+
+def unshared() -> list[Column]:
+    """The last columns of PAYLOADS, for a row that is no span of a file."""
+    return [sql.lit(None).cast("long").alias(name) for name in ("first_byte", "stop_byte")]
 
 
 def _whole_files(spark: SparkSession, files: Sequence[LiveFile]) -> DataFrame:
@@ -94,7 +99,7 @@ def _whole_files(spark: SparkSession, files: Sequence[LiveFile]) -> DataFrame:
                 sql.col("content").alias("payload"),
                 sql.lit(None).cast("string").alias("local_path"),
                 sql.unix_micros("modificationTime").alias("arrived"),
-                sql.lit(None).cast("array<long>").alias("span"),
+                *unshared(),
             )
         )
         frames.append(payloads)

@@ -30,6 +30,7 @@ from banditlib.store.paths import is_local
 from banditlib.store.tables import Tables
 
 _BROADCAST_IDS = 2_000_000
+_TASKS_PER_CORE = 2  # With one, the partitions of impressions could share a task while those of rewards have another.
 
 
 class SparkMicroBatch(MicroBatch):
@@ -46,6 +47,8 @@ class SparkMicroBatch(MicroBatch):
                 yield _InSpark(parsed, run)
             return
 
+        # Parsing has a fixed cost for each batch. Rows with lists must not get this: Spark's cost for those is square.
+        self._spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", "50000")
         with run.staging() as staging:
             spooled: list[_Spooled] = []
             local = [file for file in files if is_local(file.source.path)]
@@ -63,7 +66,7 @@ class SparkMicroBatch(MicroBatch):
     def _frames(self, parser: Parser, files: Sequence[LiveFile]) -> list[DataFrame]:
         frames = parse_files(self._spark, files, parser)
         if self._messages is not None:
-            spread = self._messages.coalesce(self._spark.sparkContext.defaultParallelism)
+            spread = self._messages.coalesce(_TASKS_PER_CORE * self._spark.sparkContext.defaultParallelism)
             frames.append(spread.mapInArrow(parser, spark_schema(PARSER_OUTPUT)))
         return frames
 

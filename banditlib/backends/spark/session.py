@@ -39,7 +39,6 @@ _TASK_SETTINGS = {
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.execution.arrow.localRelationThreshold": "0",  # Rows inside a query plan make planning slow.
     "spark.sql.execution.arrow.maxBytesPerBatch": "16m",
-    "spark.sql.execution.arrow.maxRecordsPerBatch": "50000",  # Parsing has a fixed cost for each batch.
     "spark.sql.parquet.columnarReaderBatchSize": "128",  # A row of `events` is a block of many kilobytes.
     "spark.sql.sources.parallelPartitionDiscovery.threshold": "10000",
     "spark.sql.sources.parallelPartitionDiscovery.parallelism": "2",

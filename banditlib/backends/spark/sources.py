@@ -5,6 +5,7 @@ from functools import reduce
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
+from banditlib.backends.spark.folders import unshared
 from banditlib.backends.spark.internals import in_session
 from banditlib.backends.spark.kafka import reader_options
 from banditlib.backends.spark.query import FILES_OF_ANY_AGE, whole_files
@@ -60,5 +61,5 @@ def _columns(rows: DataFrame, file: Column, line: Column, payload: Column, arriv
         payload.cast("binary").alias("payload"),
         sql.lit(None).cast("string").alias("local_path"),
         sql.unix_micros(arrived).alias("arrived"),
-        sql.lit(None).cast("array<long>").alias("span"),
+        *unshared(),
     )

@@ -103,7 +103,8 @@ def _events(entries: Entries, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray
     has_impression = np.bincount(same_id, shown)[same_id] > 0
     is_page = np.bincount(same_id, shown & (entries.item != one_item))[same_id] > 0
     slot = np.where(entries.is_reward & has_impression & ~is_page, one_item, entries.item)
-    return _numbered(same_id, slot), is_page
+    has_one_slot = _highest(same_id, slot, np.ones(len(slot), bool)) == slot
+    return same_id if has_one_slot.all() else _numbered(same_id, slot), is_page
 
 
 def _first_of(groups: np.ndarray, messages: Messages) -> np.ndarray:

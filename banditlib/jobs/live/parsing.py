@@ -36,7 +36,8 @@ class _File(NamedTuple):
     payload: bytes | None
     local_path: str | None
     arrived: int
-    span: list[int] | None
+    first_byte: int | None
+    stop_byte: int | None
 
 
 class _Stretch(NamedTuple):
@@ -88,7 +89,7 @@ def _by_lane(messages: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 def _small_content(one: _File) -> bytes | None:
     """None unless it is a small file of plain JSON Lines."""
-    if one.span or not holds_json(one.file):
+    if one.stop_byte or not holds_json(one.file):
         return None
     content = one.payload or b""
     if one.local_path:
@@ -112,7 +113,7 @@ def _parse_messages(parser: MessageParser, messages: pa.RecordBatch) -> Iterator
 
 def _parse_file(parser: MessageParser, one: _File) -> Iterator[pa.RecordBatch]:
     content = Path(one.local_path) if one.local_path else one.payload or b""
-    span = range(*one.span) if one.span else None
+    span = range(one.first_byte or 0, one.stop_byte) if one.stop_byte else None
     return _rows([_Stretch.of(one)], parser.parse_file(one.file, content, one.is_reward, span))
 
 

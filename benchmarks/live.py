@@ -1,0 +1,180 @@
+"""How the cost of a live micro-batch changes with a run's age, its wait, its size and its executors.
+
+python benchmarks/live.py soak|wait|million|executors
+
+The traffic is synthetic, from a folder, and the policy is the default. Each part needs a JVM of its own.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import psutil
+import pyspark
+from common import hardware
+from live_traffic import as_lines, as_streams, drop, events, write_items
+
+import banditlib
+from banditlib.backends.spark import learning, live, outputs
+from banditlib.backends.spark.session import start_spark
+
+
+class Feed:
+    """A run, and the folders that it takes one file from in each micro-batch."""
+
+    def __init__(self, root: Path, streams: int = 1, wait: int = 10, with_items: bool = True, **settings) -> None:
+        self.root, self.streams, self.files, self.sent = root, streams, 0, 0
+        names = ("impressions", "rewards")[:streams]
+        for name in names:
+            (root / name).mkdir(parents=True)
+        sources = {name: {"folder": str(root / name), "max_per_batch": 1} for name in names}
+        self.config = {"live": sources | {"wait_seconds": wait}} | settings
+        if with_items:
+            self.config["table"] = {"items": write_items(root / "items.csv")}
+        self._rng = np.random.default_rng(0)
+
+    def send(self, batches: int, size: int, users: int, per_second: int = 1_000, items: int = 100) -> None:
+        for _ in range(batches):
+            self.add(events(self.sent, self._rng.integers(users, size=size), per_second, items))
+
+    def add(self, rows: pd.DataFrame) -> None:
+        for name, own in as_streams(rows, self.streams).items():
+            drop(self.root / name, self.files, as_lines(own))
+        self.files += 1
+        self.sent += len(rows)
+
+    def learn(self) -> pd.Series:
+        """The seconds from each commit to the next, by segment."""
+        progress = banditlib.learn(self.config, self.root / "run", drain=True).progress
+        return progress["committed_at"].diff().dt.total_seconds()
+
+
+def compare(what: str, before: float, after: float, unit: str = "s") -> None:
+    print(f"{what}: {before:,.2f} {unit} and {after:,.2f} {unit}, a ratio of {after / before:.2f}", flush=True)
+
+
+def soak(root: Path) -> None:
+    """1,000 batches of 1,000 events among 2,000 users. Replaced files are kept for a minute, so they are vacuumed."""
+    start_spark(long_running=True)
+    feed = Feed(root, keep_seconds=60)
+    feed.send(20, 1_000, users=2_000)
+    feed.learn()
+    young_start = start_up_seconds(feed)
+
+    feed.send(1_000, 1_000, users=2_000)
+    memory = []
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(feed.learn)
+        while not job.done():
+            memory.append(megabytes())
+            time.sleep(10)
+        gaps = job.result().iloc[-999:]  # The first batch waits for the job's start, and for the look ahead.
+
+    compare("The median batch and the longest", gaps.median(), gaps.max())
+    print("Median seconds of each hundred:", *(f"{np.median(part):.2f}" for part in np.array_split(gaps.values, 10)))
+    compare("Means of the second hundred and of the last", gaps.iloc[99:199].mean(), gaps.iloc[-100:].mean())
+    tenth = len(memory) // 10
+    for name, sizes in pd.DataFrame(memory).items():
+        compare(
+            f"Memory of {name}, second tenth and last", sizes[tenth : 2 * tenth].mean(), sizes[-tenth:].mean(), "MB"
+        )
+    compare("A start in a running JVM, after 20 batches and after 1,020", young_start, start_up_seconds(feed))
+
+
+def start_up_seconds(feed: Feed) -> float:
+    """Until the job has checked its tables, found nothing new, and ended."""
+    seconds = []
+    for _ in range(5):
+        started = time.monotonic()
+        feed.learn()
+        seconds.append(time.monotonic() - started)
+    return statistics.median(seconds)
+
+
+def megabytes() -> dict[str, float]:
+    driver = psutil.Process()
+    sizes = defaultdict(float, {"the driver": driver.memory_info().rss / 1e6})
+    for child in driver.children(recursive=True):
+        with suppress(psutil.Error):
+            sizes["the JVM" if child.name() == "java" else "the workers"] += child.memory_info().rss / 1e6
+    return sizes
+
+
+def wait(root: Path) -> None:
+    """Batches of 10,000 events at 1,000 a second, once three waits of that traffic are stored."""
+    start_spark(long_running=True)
+    for streams in (1, 2):
+        feeds = {seconds: Feed(root / f"{streams}-{seconds}", streams, seconds) for seconds in (10, 600)}
+        for seconds, feed in feeds.items():
+            feed.send(-(-3 * seconds // 60), 60_000, users=2_000)
+            feed.learn()
+        gaps = defaultdict(list)
+        for _ in range(2):  # In turns, since the machine's speed drifts.
+            for seconds, feed in feeds.items():
+                feed.send(11, 10_000, users=2_000)
+                gaps[seconds] += feed.learn().iloc[-10:].tolist()
+        compare(f"{streams} stream(s), a wait of 10 s and of 600 s", np.mean(gaps[10]), np.mean(gaps[600]))
+
+
+def million(root: Path) -> None:
+    """Batches of random users, and of 1,280 random items, in a run with 50,000 of each and in one with a million."""
+    start_spark(long_running=True)
+    feeds = {count: Feed(root / str(count), with_items=False) for count in (50_000, 1_000_000)}
+    for count, feed in feeds.items():
+        for numbers in np.array_split(np.arange(count), count // 50_000):
+            rows = events(feed.sent, numbers, 1_000).drop(columns="candidates")
+            feed.add(rows.assign(item_id=np.char.add("item-", numbers.astype(str))))
+        feed.learn()
+    os.sync()
+    for size in (1_000, 10_000):
+        seconds = []
+        for count, feed in feeds.items():
+            feed.send(12, size, users=count, items=count)
+            seconds.append(feed.learn().iloc[-10:].mean())
+        compare(f"Batches of {size:,} events, among 50,000 of each and among a million", *seconds)
+
+
+def executors(root: Path) -> None:
+    """Batches of 100,000 events on executors of one core, each in a JVM of its own."""
+    os.environ |= {"SPARK_HOME": str(Path(pyspark.__file__).parent), "PYSPARK_PYTHON": sys.executable}
+    in_jobs = defaultdict(list)
+
+    @contextmanager
+    def timed_launch(spark, into, tasks, together=False):
+        started = time.monotonic()
+        with outputs.launch_plain(spark, into, tasks, together) as outcome:
+            in_jobs[tasks[0].func].append(time.monotonic() - started)
+            yield outcome
+
+    live.launch_plain = learning.launch_plain = timed_launch
+    for count in (1, 2):
+        spark = start_spark(f"local-cluster[{count},1,1024]", long_running=True)
+        feed = Feed(root / str(count))
+        feed.send(9, 100_000, users=10_000, per_second=10_000)
+        batch = feed.learn().iloc[-7:-1].mean()
+        parse, join, learn = (
+            np.mean(in_jobs.pop(job)[-7:-1]) for job in (live._spool, live._join_files, learning._run)
+        )
+        print(
+            f"{count} executor(s): {100_000 / batch:,.0f} events per second. A batch takes {batch:.2f} s: parsing "
+            f"{parse:.2f}, joining {join:.2f}, learning {learn:.2f}, and the driver {batch - parse - join - learn:.2f}"
+        )
+        spark.stop()
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (soak, wait, million, executors)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    print(hardware())
+    with tempfile.TemporaryDirectory() as scratch:
+        parts[parser.parse_args().part](Path(scratch))

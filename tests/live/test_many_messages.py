@@ -1,0 +1,109 @@
+"""Messages that are read together, or by several tasks, give what each gives alone."""
+
+import gzip
+import io
+import json
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from banditlib.core.markers import Notice
+from banditlib.jobs.live import id_index, tasks
+from banditlib.readers import message_files, regular_messages
+from banditlib.readers.message_files import Lines, line_chunks
+from banditlib.readers.messages import MessageParser
+from tests.live.test_messages import parser, sort_out
+from tests.live.traffic import START, as_learnt, as_sent, drop_file, impression, learn, part, split_rewards, visits
+
+ODD_VALUES = {
+    "event_id": [None, 7, 2**60 + 1, 7.0, "", "NULL", "2024-01-01", "1.2E+15"],
+    "timestamp": [None, START + 0.25, (START + 3) * 1000, "2023-11-14T22:13:20Z", "soon", str(START), 2023111422],
+    "user_id": [None, 5, 5.0, "5.0", "2024-01-01 10:00:00", True, "é"],
+    "userId": ["other"],
+    "item_id": [None, "b", "c", 1.5],
+    "candidates": [None, [], "a|b", ["a", None], ["a", "a"], ["a", 1], {"a": 1}, ["2024-01-01", "a"]],
+    "propensity": [None, 1, "0,5", 0, float("nan"), 1.0005],
+    "reward": [None, True, 1.125, "1.125", "x", 1e13],
+    "position": [2, "top"],
+}
+ODD_PAYLOADS = [b"{}", b"[]", b'{"a":1}{"a":2}', b'{"a":"}', b'{"}', b'{"a":{}', b'{"user_id":"\xff"}', b'{"\xff":1}']
+
+
+def traffic(seed, odd_share):
+    rng = np.random.default_rng(seed)
+    for number in range(120):
+        message = impression(f"e{number}", number, reward=number % 2)
+        for key, values in ODD_VALUES.items():
+            if rng.random() < odd_share:
+                message[key] = values[rng.integers(len(values))]
+        payload = json.dumps(message, indent=1 if rng.random() < odd_share else None).encode()
+        if rng.random() < odd_share:
+            payload = [b"\0\0\0\0\1" + payload, b" " + payload, *ODD_PAYLOADS][rng.integers(2 + len(ODD_PAYLOADS))]
+        yield payload
+
+
+def outcome(parts):
+    parts = list(parts)
+    noticed = {(one.message, one.subject): 0 for one in parts if isinstance(one, Notice)}
+    for one in parts:
+        if isinstance(one, Notice):
+            noticed[one.message, one.subject] += one.events
+    return sort_out(parts), noticed
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize(("joined", "is_reward"), [(False, False), (True, False), (True, True)])
+def test_messages_read_together_give_what_they_give_one_by_one(monkeypatch, seed, joined, is_reward):
+    monkeypatch.setattr(regular_messages, "_LEAST_MESSAGES", 2)
+    payloads = list(traffic(seed, odd_share=0.01 * (1 + seed % 4)))
+    together = parser(joined).parse_many("t/0", Lines(10 + np.arange(len(payloads)), pa.array(payloads)), is_reward)
+    assert outcome(together) == outcome(parser(joined).parse_messages("t/0", enumerate(payloads, 10), is_reward))
+
+
+def test_one_bad_message_sends_only_its_neighbours_the_slow_way(monkeypatch):
+    payloads = [json.dumps(impression(f"e{n}", 0, user=None if n % 3 else "u")).encode() for n in range(5_000)]
+    payloads[1_234] = b"{oops}"
+    alone = []
+    monkeypatch.setattr(MessageParser, "parse_messages", lambda self, file, messages, _: alone.extend(messages) or [])
+    rows, _ = sort_out(parser().parse_many("t/0", Lines(np.arange(5_000), pa.array(payloads)), False))
+    assert len(rows) + len(alone) == 5_000
+    assert 1 <= len(alone) <= 256
+
+
+@pytest.mark.parametrize("content", [b"{1}\n\n{22}\r\n  \n{333}\n{4}", b"\n\n{1}\n" + b"x" * 30 + b"\n{2}\n"])
+def test_any_two_spans_of_a_file_have_its_lines_once(content, monkeypatch):
+    def lines(span=None):
+        chunks = line_chunks(io.BytesIO(content), span)
+        return [line for chunk in chunks for line in zip(chunk.numbers, chunk.payloads.to_pylist(), strict=True)]
+
+    expected = [(number, line) for number, line in enumerate(content.splitlines(True), 1) if line.strip()]
+    monkeypatch.setattr(message_files, "CHUNK_BYTES", 4)
+    assert lines() == expected
+    for cut in range(1, len(content)):
+        assert lines(range(cut)) + lines(range(cut, len(content))) == expected
+
+
+def test_files_and_joins_that_tasks_share_give_every_event_in_order(spark, tmp_path, monkeypatch):
+    """Each batch adds a file to the index of ids, and the last repeats ids from files that have been merged."""
+    monkeypatch.setattr("banditlib.backends.spark.folders._LEAST_SPAN_BYTES", 500)
+    monkeypatch.setattr("banditlib.jobs.live.log.CHUNK_MESSAGES", 10)
+    monkeypatch.setattr(id_index, "_FILES_MERGED", 2)
+    sent = list(visits(250))
+    impressions, clicks = split_rewards(sent)
+    for number in range(5):
+        drop_file(tmp_path / "in", f"{number}.jsonl", part(impressions, number))
+    drop_file(tmp_path / "in", "5.jsonl", [*impressions[::10], impression("far later", 10**5)])
+    drop_file(tmp_path / "rewards", "all.jsonl", [])
+    (tmp_path / "rewards" / "all.jsonl").write_bytes(gzip.compress("\n".join(map(json.dumps, clicks * 9)).encode(), 0))
+    folders = {"impressions": {"folder": str(tmp_path / "in"), "max_per_batch": 1}}
+    run = learn(tmp_path, wait_seconds=100, rewards={"folder": str(tmp_path / "rewards")}, **folders)
+    assert as_learnt(run) == as_sent(sent)
+    assert run.rejects["reason"].tolist() == ["a duplicate of an earlier message"] * (25 + 8 * len(clicks))
+
+
+def test_chunks_are_even_and_keep_the_rows_of_one_time_together(monkeypatch):
+    monkeypatch.setattr(tasks, "CHUNK_MESSAGES", 4)
+    assert tasks._chunks(np.array([0, 1, 2, 2, 3, 4, 5, 6, 7]), 2) == [slice(0, 4), slice(4, 6), slice(6, 9)]
+    assert tasks._chunks(np.arange(0), 2) == []
+    assert len(tasks._chunks(np.zeros(4_000), 2)) > 1
