@@ -21,6 +21,7 @@ from banditlib.jobs.versions.rebuild import lineage
 from banditlib.jobs.versions.restore import earlier_version, restore
 from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.log import read_items
+from banditlib.store.schemas import STATE_KEYS
 from banditlib.store.tables import Tables
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def rollback(backend: Backend, root: str, to: int | datetime) -> None:
             )
         target = _target(root, learnt, to)
         if learnt.last.settings["learn_from"] == "all":
-            run.uncompressed.add("user_state")
+            run.uncompressed.update(STATE_KEYS)
         check_finished_batches_are_learnt(backend, run)
         check_run(backend, run, learnt, run, logged)
         log = LogWriter(backend, run, logged.first.settings or {}, Config())

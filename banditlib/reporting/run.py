@@ -17,12 +17,12 @@ from banditlib.core.traits import TRAITS
 from banditlib.reporting.frames import outcome_frame, slice_frame
 from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.paths import PathLike, is_local
-from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS, REJECTS, STATE_KEYS
+from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS, REJECTS, STARTS, STATE_KEYS
 from banditlib.store.snapshot import Snapshot, open_snapshot, open_table, reading
 
 MAX_FRAME_EVENTS = 20_000_000  # About 6 GB in pandas.
 _SYNTHETIC_PREFIX = "synthetic-clicks."
-_INTERNAL_SETTINGS = (LAYOUTS, TRAITS, RECIPES, MODELS, CAROUSEL, STATE_BASE)
+_INTERNAL_SETTINGS = (LAYOUTS, TRAITS, RECIPES, MODELS, CAROUSEL, STATE_BASE, STARTS)
 _BULKY = ("state", "shared_state", "encoding", "settings", "pairs")
 
 

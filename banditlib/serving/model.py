@@ -150,7 +150,7 @@ class Model:
         if self._is_pinned:
             return False
         with self._refresh_locks.setdefault(os.getpid(), threading.Lock()):
-            return self._advance(open_snapshot(self._path))
+            return self._advance(open_snapshot(self._path, self._mark.segment))
 
     def _compile(self) -> None:
         """Rank once, so that the first visitor does not wait for the compiler."""
@@ -174,7 +174,7 @@ class Model:
     def _load_changes(self, run: Snapshot, shared_record: bytes | None = None) -> bool:
         scorer = self._scorer
         known = self._mark
-        marks = marks_from(run, known.segment)
+        marks = marks_from(run, run.last_segment if known.segment == BEFORE_ALL else known.segment)
         if known.segment != BEFORE_ALL and marks[:1] != [known]:
             raise BanditError(f"{self._path} was replaced or restored since the model was loaded; load it again")
         if marks[-1] == known:

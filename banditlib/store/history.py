@@ -77,6 +77,16 @@ class History(Generic[_AnyMarker]):
         """By the segment of each, the one that it went back to."""
         return {row["segment"]: int(row["subject"]) for row in self.noticed(ROLLED_BACK).to_pylist()}
 
+    def undone(self) -> list[range]:
+        """The segments that the latest model does not come from."""
+        found = []
+        latest = len(self) - 1
+        for segment, target in sorted(self.rollbacks().items(), reverse=True):
+            if segment <= latest:
+                found.append(range(target + 1, segment))
+                latest = target
+        return found
+
 
 class LogHistory(History[SegmentMarker]):
     def __init__(self, log: Tables) -> None:

@@ -29,7 +29,8 @@ from banditlib.store.staging import StagedFiles, Staging, write_files
 from banditlib.store.tables import NewRows, Tables
 
 SMALL_FILE_BYTES = 2**22  # Only these are merged, so that the cost does not grow with the table.
-_SMALL_STATE_BYTES = 2**26  # A lookup searches every file, and one micro-batch can change megabytes of records.
+# Each lookup searches every file of state, and each refresh lists those of `progress`.
+_LARGER_FILE_BYTES = {"user_state": 2**26, "item_state": 2**26, "progress": 2**25}
 _LEAST_LOG_SECONDS = 60  # So that no reader loses the log while it opens a table.
 _STAGING = "_staging"
 _INDEXES = "indexes"
@@ -149,7 +150,7 @@ class LocalTables(Tables):
         self._delete(name, files, old & (pc.field("segment") < before_segment))
 
     def merge_small_files(self, name: str, last_segment: int | None = None) -> None:
-        limit = _SMALL_STATE_BYTES if name in STATE_KEYS else SMALL_FILE_BYTES
+        limit = _LARGER_FILE_BYTES.get(name, SMALL_FILE_BYTES)
         last = math.inf if last_segment is None else last_segment
         small = [file for file in self.data_files(name) if file.size < limit and file.last_segment <= last]
         if len(small) > 1:

@@ -66,7 +66,7 @@ ITEM_STATE = pa.schema(
 )
 
 SIGHTINGS = pa.schema({"segment": _COUNT, "time": _TIME, "item_id": _TEXT})
-SNAPSHOTS = pa.schema({"segment": _COUNT, "number": _COUNT, "time": _TIME})
+SNAPSHOTS = pa.schema({"segment": _COUNT, "number": _COUNT, "time": _TIME, "rows": _COUNT})
 
 RUN_TABLES = ("user_state", "item_state", "metrics")
 # The tables that tasks write to.
@@ -94,6 +94,8 @@ LAYOUTS = "layouts"
 # Likewise: of what each fixed policy's model chose on the first events, and of a carousel's column and its positions.
 MODELS = "models"
 CAROUSEL = "carousel"
+# In the first commit of a run with `start_from`: a digest of each shared record that was copied.
+STARTS = "starts"
 
 CHECKPOINT_INTERVAL = 50  # Commits.
 TABLE_PROPERTIES = {

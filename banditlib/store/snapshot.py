@@ -148,19 +148,19 @@ class Snapshot:
         return self._marker_fields[column]
 
 
-def open_snapshot(path: PathLike) -> Snapshot:
-    """The run in this folder, as of its latest commit."""
+def open_snapshot(path: PathLike, known_segment: int = 0) -> Snapshot:
+    """The run in this folder, as of its latest commit. The markers before a `known_segment` are not checked again."""
     root = normalise(path)
     if is_local(root) and not Path(root).exists():
         raise BanditError(f"{root} does not exist")
-    progress, last_segment = _read_progress(root)
+    progress, last_segment = _read_progress(root, known_segment)
     for _ in range(_ATTEMPTS):
         tables = {name: open_table(root, name) for name in RUN_TABLES}
         if (breakdowns := open_table(root, "breakdowns")) is not None:
             tables["breakdowns"] = breakdowns
         # A compaction follows a commit and drops rows that the commit replaced. If no commit came, none was dropped.
         before = last_segment
-        progress, last_segment = _read_progress(root)
+        progress, last_segment = _read_progress(root, before)
         if last_segment == before:
             missing = [name for name, table in tables.items() if table is None]
             if missing:
@@ -169,7 +169,7 @@ def open_snapshot(path: PathLike) -> Snapshot:
     raise BanditError(f"{root} changed during each of {_ATTEMPTS} attempts to read it; try again")
 
 
-def _read_progress(root: str) -> tuple[ds.Dataset, int]:
+def _read_progress(root: str, first: int) -> tuple[ds.Dataset, int]:
     progress = open_table(root, "progress")
     if progress is None and open_table(root, "segments") is not None:
         raise BanditError(f"{root} holds a log but no run yet; replay it, or wait for the job's first commit")
@@ -177,9 +177,12 @@ def _read_progress(root: str) -> tuple[ds.Dataset, int]:
     if progress is None or "format_version" not in progress.schema.names:
         raise not_a_run
     with reading(root):
-        check_version(progress.to_table(["format_version"]), root)
-        segments = progress.to_table(["segment"])["segment"].to_numpy()
+        wanted = pc.field("segment") >= first if first else None  # A newer format may have other columns.
+        check_version(progress.to_table(["format_version"], wanted), root)
+        segments = progress.to_table(["segment"], wanted)["segment"].to_numpy()
     if not len(segments):
+        if first:  # The run was restored or replaced.
+            return _read_progress(root, 0)
         raise not_a_run
-    check_unbroken(segments, 0, f"{root}/progress")
-    return progress, len(segments) - 1
+    check_unbroken(segments, first, f"{root}/progress")
+    return progress, first + len(segments) - 1

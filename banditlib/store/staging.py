@@ -15,8 +15,8 @@ from banditlib.store.schemas import BULKY_COLUMNS
 
 _FILE_ROWS = 500_000  # Readers of state hold the ids of one file at a time.
 _ROW_GROUP_BYTES = 2**24
-# Parquet is read by row group, and a task wants only its own buckets' blocks, or the messages that fall due.
-_SMALL_ROW_GROUP_BYTES = {"events": 2**15, "messages": 2**22}
+# Parquet is read by row group, and a reader wants only its own buckets' blocks, the messages that are due, or a marker.
+_SMALL_ROW_GROUP_BYTES = {"events": 2**15, "messages": 2**22, "progress": 2**21}
 
 
 class Staging(NamedTuple):

@@ -1,6 +1,7 @@
 import gzip
 import shutil
 
+import pandas as pd
 import pytest
 
 import banditlib
@@ -145,3 +146,10 @@ def test_copied_items_fade_from_the_start_whatever_the_commits(engine, tmp_path)
         banditlib.replay(tmp_path / file, tmp_path / "apart", config=config)
     banditlib.replay(tmp_path / "apart", tmp_path / "together", config=config)
     assert_same_tables(tmp_path / "apart", tmp_path / "together")
+
+
+def test_a_run_of_several_policies_resumes_after_anonymous_visits(tmp_path):
+    rows = pd.DataFrame({"timestamp": range(40), "user_id": ["u", None] * 20, "item_id": "a", "reward": 1})
+    config = {"policies": {"ucb1": {}, "random": {}}, "engine": "embedded"}
+    banditlib.replay(rows[:20], tmp_path, config=config)
+    assert len(banditlib.replay([rows[:20], rows[20:]], tmp_path, config=config).events) == 40

@@ -7,6 +7,7 @@ import pytest
 
 import banditlib
 from banditlib.cli import main
+from banditlib.jobs.live.joiner import UNDONE
 from banditlib.jobs.versions.rebuild import lineage
 from banditlib.jobs.versions.snapshots import Kept, kept_snapshots
 from banditlib.store.local import LocalTables
@@ -146,7 +147,7 @@ def fail_after(monkeypatch, run, table):
 
 @pytest.mark.parametrize("table", ["items", "segments", "user_state", "item_state", "progress"])
 def test_a_rollback_that_is_cut_short_shows_one_whole_model_and_can_be_finished(history, run, monkeypatch, table):
-    with monkeypatch.context() as patch, pytest.raises(banditlib.BanditError, match="killed"):  # noqa: PT012
+    with monkeypatch.context() as patch, pytest.raises(banditlib.BanditError, match="killed"):
         fail_after(patch, run, table)
         banditlib.rollback(run, GOOD)
     assert state(run) == state(history.after(GOOD if table == "progress" else LAST))
@@ -162,7 +163,7 @@ def test_a_rollback_that_is_cut_short_shows_one_whole_model_and_can_be_finished(
 @pytest.mark.parametrize("table", ["events", "segments"])
 def test_a_job_that_was_killed_can_be_rolled_back_at_once(history, tmp_path, monkeypatch, table):
     run = shutil.copytree(history.after(GOOD), tmp_path / "run")
-    with monkeypatch.context() as patch, pytest.raises(banditlib.BanditError, match="killed"):  # noqa: PT012
+    with monkeypatch.context() as patch, pytest.raises(banditlib.BanditError, match="killed"):
         fail_after(patch, run, table)
         learn(history.config, run)
     banditlib.rollback(run, 2)
@@ -183,6 +184,37 @@ def test_the_model_that_start_from_brought_outlasts_that_run(history, tmp_path):
     learn(config, tmp_path / "run")  # Its tables still agree.
 
 
+def test_a_replay_rolls_back_to_the_middle_of_a_commit_unless_its_start_has_moved_on(history, run, tmp_path):
+    banditlib.rollback(run, 2)
+    source = shutil.copytree(history.after(3), tmp_path / "source")
+    config = {"start_from": source, "policies": LEARNERS, "learn_from": "all", "doubly_robust": False}
+    whole = banditlib.replay(run, config=config, engine="embedded")
+    assert state(whole.path) == state(banditlib.replay(history.after(2), config=config, engine="embedded").path)
+    banditlib.rollback(source, 1)
+    with pytest.raises(banditlib.BanditError, match="is gone or has moved on"):
+        banditlib.load_model(whole, "ucb1", segment=1)
+
+
+def test_a_snapshot_that_has_lost_rows_is_refused(run):
+    LocalTables(str(run)).discard("user_snapshots", 2, 2)
+    with pytest.raises(banditlib.BanditError, match=r"snapshot of segment 2 .* is not whole"):
+        banditlib.rollback(run, GOOD)
+
+
+def test_impressions_of_the_undone_segments_that_still_wait_are_not_learnt(spark, tmp_path):
+    (tmp_path / "rewards").mkdir()
+    sources = {name: {"folder": str(tmp_path / name)} for name in ("impressions", "rewards")}
+    config = {"policies": {"ucb1": {}}, "live": sources | {"wait_seconds": 100}}
+    for time, user in enumerate(["before", "bot"]):
+        drop_file(tmp_path / "impressions", f"{user}.jsonl", [impression(user, time, user)])
+        learn(config, tmp_path / "run")
+    banditlib.rollback(tmp_path / "run", 1)
+    drop_file(tmp_path / "impressions", "after.jsonl", [impression("after", 2, "after"), impression("later", 999)])
+    run = learn(config, tmp_path / "run")
+    assert run.events["user_id"].tolist() == ["before", "after"]
+    assert run.rejects[["detail", "reason"]].to_numpy().tolist() == [["bot", UNDONE]]
+
+
 def test_a_lineage_leaves_out_what_was_undone():
     assert lineage(9, {4: 1, 7: 5, 8: 7}) == [0, 1, 4, 5, 7, 8, 9]
     assert lineage(6, {4: 1, 5: 3}) == [0, 1, 2, 3, 5, 6]
@@ -190,6 +222,6 @@ def test_a_lineage_leaves_out_what_was_undone():
 
 def test_few_snapshots_are_kept_and_they_reach_far_back():
     for newest in range(32, 200):
-        kept = [number for number in range(1, newest + 1) if Kept(0, number, None).is_kept_beside(newest)]
+        kept = [number for number in range(1, newest + 1) if Kept(0, number, None, 0).is_kept_beside(newest)]
         assert len(kept) <= 6
         assert 16 <= newest - kept[0] < 32

@@ -285,9 +285,33 @@ class LiveRun:
         banditlib.learn(self.config, folder / "out", drain=True)
 
 
+class UndoneRun(LiveRun):
+    """Format version 4: items have retired, there are snapshots, and the last segment is a rollback."""
+
+    name = "undone-run"
+    config = LiveRun.config | {"live": LiveRun.config["live"] | {"retire_hours": 0.01, "snapshot_hours": 0.01}}
+
+    def make_input(self, folder):
+        impressions, clicks = split_rewards(visits(240, items=200))
+        (folder / "input").mkdir()
+        drop_file(folder / "input" / "rewards", "1.jsonl", clicks)
+        (folder / "input" / "impressions").mkdir()
+        (folder / "input" / "sent.json").write_text(json.dumps(impressions))
+        later = {"impressions": [impressions[-1], impression("much later", 1_000)]}
+        (folder / "input" / "later.json").write_text(json.dumps(later))
+
+    def begin(self, folder):
+        impressions = json.loads((folder / "input" / "sent.json").read_text())
+        for first in (0, 80, 160):
+            drop_file(folder / "input" / "impressions", f"from-{first}.jsonl", impressions[first : first + 80])
+            self._learn(folder)
+        banditlib.rollback(folder / "out", 2)
+
+
 CASES = [IngestedLog(), YahooReplay(), TableReplay(), EveryPolicy(), LiveRun()]
 FORMAT_2_CASES = [ChangedItems(), Exports()]
 FORMAT_3_CASES = [Questions(), Costs()]
+UNDONE_RUN = UndoneRun()
 FLOAT_IDS = FloatIds()
 
 

@@ -52,6 +52,8 @@ def test_a_live_run_resumes_from_its_checkpoint_and_learns_its_waiting_impressio
     assert_holds(answers(case, run), recorded(release, case)["resumed"])
     notices = [notice for row in stored(run, "segments").to_pylist() for notice in row["notices"]]
     assert notices == [{"message": DUPLICATES, "subject": "", "events": 1}]  # One impression is sent again.
+    rolled_back = banditlib.rollback(run, 1)
+    assert_holds(answers(case, rolled_back.path)["rankings"], recorded(release, case)["stored"]["rankings"])
 
 
 def test_a_log_keeps_its_float_ids_and_its_duplicates_and_can_be_added_to(tmp_path_factory):

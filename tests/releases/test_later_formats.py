@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
+import banditlib
 from tests.releases.archives import assert_holds, assert_resumed_as_the_release_did, recorded, unpacked
-from tests.releases.cases import FORMAT_2_CASES, FORMAT_3_CASES, answers
+from tests.releases.cases import FORMAT_2_CASES, FORMAT_3_CASES, UNDONE_RUN, answers
 
 ARCHIVES = {"format-2": FORMAT_2_CASES, "format-3": FORMAT_3_CASES}
 CASES = [pytest.param(archive, case, id=case.name) for archive, cases in ARCHIVES.items() for case in cases]
@@ -21,3 +22,15 @@ def test_a_run_opens_serves_and_resumes(archive, case, tmp_path_factory, tmp_pat
 
     assert_resumed_as_the_release_did(release, case, run)
     assert_holds(answers(case, run), recorded(release, case)["resumed"])
+
+
+def test_a_live_run_that_was_rolled_back_opens_serves_resumes_and_keeps_its_versions(spark, tmp_path_factory, tmp_path):
+    release = unpacked("format-4", tmp_path_factory)
+    folder, then = shutil.copytree(release / UNDONE_RUN.name, tmp_path / "case"), recorded(release, UNDONE_RUN)
+    assert_holds(answers(UNDONE_RUN, folder / "out"), then["stored"])
+
+    run = UNDONE_RUN.resume(folder)
+
+    assert_resumed_as_the_release_did(release, UNDONE_RUN, run)
+    assert_holds(answers(UNDONE_RUN, run), then["resumed"])
+    assert_holds(answers(UNDONE_RUN, banditlib.rollback(run, 2).path)["rankings"], then["stored"]["rankings"])

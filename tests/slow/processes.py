@@ -36,6 +36,7 @@ def is_executor(process):
 
 
 def killed_after(table):
+    """`table` is a name or a path. With "overwrite:" before it, that commit counts in place of an append."""
     return [sys.executable, __file__, table]
 
 
@@ -76,12 +77,13 @@ if __name__ == "__main__":
     from banditlib.cli import main
     from banditlib.store.local import LocalTables
 
-    append = LocalTables.append
+    method, _, table = sys.argv[1].rpartition(":")
+    write = getattr(LocalTables, method or "append")
 
-    def append_then_die(tables, name, rows):
-        append(tables, name, rows)
-        if name == sys.argv[1]:
+    def write_then_die(tables, name, *arguments):
+        write(tables, name, *arguments)
+        if table in (name, f"{tables.root}/{name}"):
             os.killpg(0, signal.SIGKILL)
 
-    LocalTables.append = append_then_die
+    setattr(LocalTables, method or "append", write_then_die)
     main(sys.argv[2:])

@@ -13,17 +13,16 @@ def stirs(clock: Clock, two_streams: bool) -> Column:
     return (_passes(clock, 1) & ~sql.col("is_reward")) | (_passes(clock, 2) & sql.col("is_reward"))
 
 
-def remembered(stored: DataFrame, clock: Clock, two_streams: bool, new: DataFrame | None) -> DataFrame:
-    """The stored messages that can still matter. Given the `new` ones, only those of events that stir in this batch."""
+def remembered(stored: DataFrame, clock: Clock, two_streams: bool, new: DataFrame, few_ids: bool) -> DataFrame:
+    """The stored messages that stir, and those that share an id with one of them or with a `new` one."""
     recent = stored.where(sql.col("time") > sql.timestamp_micros(sql.lit(clock.forgotten)))
     stirring = recent.where(stirs(clock, two_streams))
     # Only an impression that falls due needs its bulk. A reward's features are its outcomes.
     others = recent.where(~stirs(clock, two_streams)).drop("candidates")
     others = others.withColumn("features", sql.when(sql.col("is_reward"), sql.col("features")))
-    if new is not None:
-        ids = new.select("event_id").union(stirring.select("event_id"))
-        hashes = sql.broadcast(ids.select(sql.xxhash64("event_id").alias("stirring")))
-        others = others.join(hashes, sql.xxhash64("event_id") == sql.col("stirring"), "left_semi")
+    ids = new.select("event_id").union(stirring.select("event_id"))
+    hashes = ids.select(sql.xxhash64("event_id").alias("stirring")).hint("broadcast" if few_ids else "merge")
+    others = others.join(hashes, sql.xxhash64("event_id") == sql.col("stirring"), "left_semi")
     return stirring.unionByName(others, allowMissingColumns=True)
 
 

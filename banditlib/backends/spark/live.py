@@ -158,7 +158,7 @@ class _InSpark(ParsedBatch):
         stored = read_frame(self._spark, self._run, "messages")
         # The ids that stir are broadcast. After a pause in traffic they can be all that were waiting.
         stirring = join.new_messages + stored.where(stirs(join.clock, join.two_streams)).count()
-        return remembered(stored, join.clock, join.two_streams, new if stirring <= _BROADCAST_IDS else None)
+        return remembered(stored, join.clock, join.two_streams, new, few_ids=stirring <= _BROADCAST_IDS)
 
 
 def _join_rows(task: JoinTask, rows: Iterator[pa.RecordBatch]) -> Iterator[Output]:

@@ -33,13 +33,13 @@ from banditlib.engine.questions import Questions
 from banditlib.jobs.learning.asking import Asking
 from banditlib.jobs.learning.commit import Commit
 from banditlib.jobs.learning.flaws import flawed_events, refuse_many_faults
-from banditlib.jobs.learning.identity import check_settings, inheriting, recipes, run_settings
+from banditlib.jobs.learning.identity import check_settings, digests, inheriting, recipes, run_settings
 from banditlib.jobs.learning.integrity import check_breakdowns, check_run, clear_unfinished
 from banditlib.jobs.learning.task import Measured, Merged, Noticed
 from banditlib.policies.traits import traits_of
 from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.layouts import fingerprint
-from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS
+from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS, STARTS, STATE_KEYS
 from banditlib.store.tables import NewRows, Tables
 
 
@@ -47,7 +47,7 @@ class RunWriter:
     def __init__(self, backend: Backend, run: Tables, log: Tables, config: Config) -> None:
         """Check the run against the settings and the log, and clear away any unfinished commit."""
         if config.learn_from == "all":
-            run.uncompressed.add("user_state")  # Such records hardly shrink, and plain ones can be read one by one.
+            run.uncompressed.update(STATE_KEYS)  # Such records hardly shrink, and plain ones can be read one by one.
         self._run = run
         self._log_root = None if log.root == run.root else log.root
 
@@ -89,6 +89,8 @@ class RunWriter:
             settings[MODELS] = self.asking.model_digests
         if (base := self._base_after(commit)) != StateBase():
             settings[STATE_BASE] = base._asdict()
+        if self.last is None and commit.shared:
+            settings[STARTS] = digests(commit.shared)
         labels = list(records)
         by_segment = defaultdict(list)
         for one in outcome.results(Measured):

@@ -15,6 +15,7 @@ from banditlib.core.events import Items
 from banditlib.core.markers import ProgressMarker, StateBase
 from banditlib.core.settings import first_difference
 from banditlib.core.tasks import Output, Rows
+from banditlib.core.traits import FIXED
 from banditlib.engine.records import USER_TALLIES, Records
 from banditlib.jobs.learning.identity import run_settings, with_later_defaults
 from banditlib.jobs.learning.integrity import updates_in
@@ -38,7 +39,9 @@ class StartingRun(NamedTuple):
         last = self.markers.last
         schema = ITEMS.append(ITEM_STATE.field("policy"))
         rows = self.tables.collect("item_state", schema, StateBase.of(last.settings).first_segment, last.segment)
-        any_policy = next(iter(last.settings["policies"]))  # They all have the same features.
+        policies = last.settings["policies"]
+        # They all have the same features, but a rollback leaves a fixed policy without items.
+        any_policy = min(policies, key=lambda label: policies[label]["type"] == FIXED)
         current = without_retired(latest_rows(rows.filter(pc.field("policy") == any_policy), "item_id"))
         if not len(current):
             return None

@@ -1,6 +1,7 @@
 """A folder: its unread files hold the clock back, and files that Spark passes over are reported."""
 
 import logging
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -18,13 +19,13 @@ from banditlib.jobs.live.watcher import Review, Watcher
 from banditlib.readers.table.duplicates import COPIED_FILE
 from banditlib.store.history import LogHistory
 from banditlib.store.listing import Source
+from banditlib.store.paths import is_local, normalise
 
 REWRITTEN = "a file was changed after it had been read, and was not read again (new messages need a new name)"
 TOO_OLD = "a file was older than maxFileAge allows, and was not read"
 VANISHED = "a file was removed before it could be read"
 
 _LISTING_SECONDS = 60.0  # How often a busy job looks for files that were passed over.
-_LISTING_SHARE = 0.05  # Of its time, what a job with a known backlog spends on looking for more.
 _NAMED_FILES = 20
 _MILLISECONDS = {"us": 0.001, "ms": 1, "": 1, "s": 1e3, "m": 60e3, "min": 60e3, "h": 3_600e3, "d": 86_400e3}
 
@@ -53,7 +54,7 @@ class FolderWatcher(Watcher):
         self._in_batch: list[TakenFile] = []
         self._oldest: dict[Source, int | None] = {}  # The earliest time in each unread file.
         self._listed_at = time.monotonic()
-        self._listing_seconds = 0.0
+        self._names_when_surveyed: set[str] | None = None
 
     def files_of(self, batch: int, review: Review) -> list[Source]:
         self._in_batch = self._checkpoint.files_taken(self._number, batch - 1, batch)
@@ -73,13 +74,22 @@ class FolderWatcher(Watcher):
                 self._list(review)
             return
         self._oldest = {file: oldest for file, oldest in self._oldest.items() if file.path not in self._taken}
-        if not self._oldest or since_listing >= min(self._listing_seconds / _LISTING_SHARE, _LISTING_SECONDS):
+        names = self._local_names()  # Spark's listing can take as long as a micro-batch.
+        if names is None or names != self._names_when_surveyed or since_listing >= _LISTING_SECONDS:
+            self._names_when_surveyed = names
             # Modification times say nothing sure about what a file holds, so each is read ahead once.
             self._survey(self._list(review), surveyor)
         review.limits += [oldest - 1 for oldest in self._oldest.values() if oldest is not None]
 
     def between_batches(self, review: Review) -> None:
         self._list(review)
+
+    def _local_names(self) -> set[str] | None:
+        """Of the files in the folder. None unless it is local."""
+        folder = normalise(self._source.folder or "")
+        if not is_local(folder):
+            return None
+        return {f"{parent}/{name}" for parent, _, names in os.walk(folder, followlinks=True) for name in names}
 
     def _find_copies(self, lanes: Sequence[Lane], review: Review) -> None:
         """Of two files in one batch, the one with the shorter name is the original."""
@@ -97,10 +107,8 @@ class FolderWatcher(Watcher):
 
     def _list(self, review: Review) -> list[Source]:
         """Report the files that Spark passes over, and return those that it has yet to give."""
-        started = time.monotonic()
         listed = self._backend.list_folder(self._source)
         self._listed_at = time.monotonic()
-        self._listing_seconds = self._listed_at - started
         rewritten = [file for file in listed if file.path in self._taken and not self._is_known(file)]
         untaken = [file for file in listed if file.path not in self._taken]
         oldest_allowed = max(self._taken.values(), default=0) - self._max_age()

@@ -17,6 +17,8 @@ from banditlib.jobs.live.message_rows import MessageRows, Part, stored_parts
 from banditlib.readers.table.values import as_mask
 from banditlib.store.schemas import MESSAGES
 
+UNDONE = "the impression was still waiting when its segment was rolled back"
+
 
 class StoredMessages(NamedTuple):
     """Where tasks find those of a local run."""
@@ -42,6 +44,7 @@ class Joiner:
     outcome_places: tuple[int, ...]  # In the list `features` of a reward.
     copies: Sequence[str]  # The files whose messages without an id are duplicates.
     stored: StoredMessages | None = None  # Without it, the engine gives the stored messages with the new ones.
+    undone: Sequence[range] = ()  # The segments that rollbacks have undone.
 
     def stirring_times(self) -> list[range]:
         """The times of the stored messages that may fall due, or become orphans."""
@@ -67,12 +70,20 @@ class Joiner:
         file_ranks = pc.rank(files.dictionary).to_numpy()[files.indices.to_numpy()]
         messages = Messages(entries, entries.segment == self.segment, np.pad(file_ranks, padding))
         if self.two_streams:
-            return Joined(rows, entries, decide_two_streams(messages, self.clock, self.rule), unparsed)
+            decided = decide_two_streams(messages, self.clock, self.rule)
+        else:
+            released = ~messages.is_new & self.clock.passes(entries.time, 0) & self.in_order
+            if self.in_order:  # One that is learnt already was stored without features.
+                released &= np.pad(rows.brief["features"].is_valid().to_numpy(), padding)
+            decided = decide_one_stream(messages, self.clock, self.in_order, released)
+        return Joined(rows, entries, self._without_undone(decided, entries), unparsed)
 
-        released = ~messages.is_new & self.clock.passes(entries.time, 0) & self.in_order
-        if self.in_order:  # One that is learnt already was stored without features.
-            released &= np.pad(rows.brief["features"].is_valid().to_numpy(), padding)
-        return Joined(rows, entries, decide_one_stream(messages, self.clock, self.in_order, released), unparsed)
+    def _without_undone(self, decided: Decided, entries: Entries) -> Decided:
+        """They are the end of the bad stretch, and would teach the restored model the same again."""
+        undone = np.zeros(len(decided.due), bool)
+        for segments in self.undone:
+            undone |= decided.due & (entries.segment >= segments.start) & (entries.segment < segments.stop)
+        return decided._replace(due=decided.due & ~undone, rejected=decided.rejected | {UNDONE: undone})
 
     def _with_copies_rejected(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if not self.copies:

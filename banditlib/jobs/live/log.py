@@ -79,6 +79,7 @@ class LiveLog:
         if history and history.last.stream is None:
             raise BanditError(f"{run.root} holds a replay; give `learn` a new --out, with start_from to begin there")
         self._position = Position.of(history)
+        self._undone = history.undone()
         checkpoint = Checkpoint(backend.files, run.root)
         self._position.check_checkpoint(checkpoint, run.root)
         self._check_messages()
@@ -130,7 +131,7 @@ class LiveLog:
         two_streams = self._live.rewards is not None
         in_order = not self._live.impressions.kafka  # A partition has an order of its own, and files have none.
         rule, places = self._table.combine_rewards, self._outcome_places()
-        joiner = Joiner(self._log.count, clock, two_streams, in_order, rule, places, review.copies)
+        joiner = Joiner(self._log.count, clock, two_streams, in_order, rule, places, review.copies, undone=self._undone)
         if self._index and isinstance(self._run, LocalTables):
             times = joiner.stirring_times()
             files = [file for file in self._run.data_files("messages") if any(map(file.may_hold, times))]

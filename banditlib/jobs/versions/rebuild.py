@@ -14,15 +14,15 @@ from banditlib.core.tasks import Output
 from banditlib.engine.plan import Plan
 from banditlib.engine.records import Records
 from banditlib.jobs.learning.commit import Commit, for_engine, in_commits, records_of
-from banditlib.jobs.learning.identity import stored_config
+from banditlib.jobs.learning.identity import digests, stored_config
 from banditlib.jobs.learning.integrity import updates_in
 from banditlib.jobs.learning.start import copy_model
 from banditlib.jobs.learning.task import Merged
-from banditlib.jobs.versions.snapshots import copied_rows, kept_snapshots
+from banditlib.jobs.versions.snapshots import copied_rows, count_rows, kept_snapshots
 from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.layouts import check_layout
 from banditlib.store.log import check_learnt_from, count_events, log_is_gone
-from banditlib.store.schemas import SNAPSHOTS_OF, STATE_KEYS, TASK_SCHEMAS
+from banditlib.store.schemas import SNAPSHOTS_OF, STARTS, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.state_rows import of_policies
 from banditlib.store.tables import Tables, restored_error
 
@@ -60,10 +60,16 @@ def rebuild(backend: Backend, run: Tables, log: Tables, segment: int, labels: Se
 
     rollbacks = learnt.rollbacks()
     ancestors = lineage(segment, rollbacks)
-    snapshot = max({one.segment for one in kept_snapshots(run)}.intersection(ancestors), default=-1)
+    kept = {one.segment: one for one in kept_snapshots(run)}
+    snapshot = max(kept.keys() & ancestors, default=-1)
     into.uncompressed = run.uncompressed
     if snapshot >= 0:
         shared = _from_snapshot(backend, run, snapshot, labels, into, learnt)
+        if count_rows(run, snapshot) != kept[snapshot].rows:  # Afterwards, since a job may have dropped it meanwhile.
+            raise BanditError(
+                f"the snapshot of segment {snapshot} of {run.root} is not whole; try again, or if its tables were "
+                "restored or edited, delete snapshots, user_snapshots and item_snapshots"
+            )
     else:
         shared = _from_start(backend, run, plan.config, segment, records, into, learnt)
 
@@ -109,12 +115,14 @@ def _from_start(
         for name in STATE_KEYS:
             into.append(name, TASK_SCHEMAS[name].empty_table())
         return {}
-    if learnt.marker(segment).shared_state is None:  # Nothing would show that `start_from` has moved on.
-        raise BanditError(
-            f"segment {segment} of {run.root} ends no commit, and the run has start_from; name one that does"
-        )
+    starts = learnt.first.settings.get(STARTS)
+    if starts is None and learnt.marker(segment).shared_state is None:  # Nothing would show that it has moved on.
+        raise _start_is_gone(run, segment)
     assert learnt.first.encoding is not None
-    return copy_model(backend, into, config, learnt.first.encoding, records).shared
+    shared = copy_model(backend, into, config, learnt.first.encoding, records).shared
+    if starts and not digests(shared).items() <= starts.items():
+        raise _start_is_gone(run, segment)
+    return shared
 
 
 def _learn(backend: Backend, commit: Commit) -> dict[str, bytes]:

@@ -25,6 +25,7 @@ class Kept(NamedTuple):
     segment: int
     number: int  # Counted from 1. The model that `start_from` brought has 0, and is kept for good.
     time: datetime | None  # Of the segment's last event.
+    rows: int  # Of users and items together.
 
     def is_kept_beside(self, newest: int) -> bool:
         """Of older snapshots ever fewer are kept: every second, then every fourth, and so on."""
@@ -34,6 +35,10 @@ class Kept(NamedTuple):
 
 def kept_snapshots(run: Tables) -> list[Kept]:
     return sorted(Kept(**row) for row in run.collect("snapshots", SNAPSHOTS).to_pylist())
+
+
+def count_rows(run: Tables, segment: int) -> int:
+    return sum(run.count(name, segment, segment) for name in SNAPSHOTS_OF.values())
 
 
 class Snapshots:
@@ -58,6 +63,8 @@ class Snapshots:
     def take(self, marker: Marker, is_start: bool = False) -> None:
         """Of the state as this marker, which is the last, has left it."""
         run, segment = self._run, marker.segment
+        if self.kept and self.kept[-1].segment == segment:
+            return
         for name, copy in SNAPSHOTS_OF.items():
             task = partial(copied_rows, copy, segment)
             scan = StateScan(run, name, segment, TASK_SCHEMAS[name].names, task, beside_batches=True)
@@ -66,7 +73,8 @@ class Snapshots:
 
         number = 0 if is_start else 1 + (self.kept[-1].number if self.kept else 0)
         self._since = marker.last_time or self._since
-        kept = [*(one for one in self.kept if one.is_kept_beside(number)), Kept(segment, number, self._since)]
+        kept = [one for one in self.kept if one.is_kept_beside(number)]
+        kept.append(Kept(segment, number, self._since, count_rows(run, segment)))
         run.overwrite("snapshots", pa.Table.from_pylist([one._asdict() for one in kept], SNAPSHOTS))
         self.kept = kept
         self._drop_unlisted()

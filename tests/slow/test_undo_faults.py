@@ -1,0 +1,112 @@
+"""Kills in a rollback and in the upkeep that runs beside micro-batches; and both on another file system."""
+
+import shutil
+import signal
+
+import pytest
+
+import banditlib
+from banditlib.jobs.versions.snapshots import kept_snapshots
+from banditlib.store.local import LocalTables
+from tests.live.traffic import drop_file, impression, part, split_rewards, visits
+from tests.live.versions import served, state
+from tests.logs import stored
+from tests.slow.processes import COMMAND, commits, killed_after, output_of, run, started, wait_for
+
+pytestmark = pytest.mark.slow
+
+BATCHES = 7
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    """Each batch has new items, retires old ones, takes a snapshot, and gives every table its upkeep."""
+    root = tmp_path_factory.mktemp("traffic")
+    impressions, clicks = split_rewards(visits(50 * BATCHES, items=3_000))
+    for number in range(BATCHES):
+        drop_file(root / "in", f"{number}.jsonl", [*part(impressions, number), impressions[max(50 * number - 5, 0)]])
+    drop_file(root / "rewards", "all.jsonl", clicks)
+    (root / "live.toml").write_text(
+        f"""upkeep_commits = 1
+        keep_seconds = 0
+        policies.ucb1 = {{}}
+        [live]
+        wait_seconds = 10
+        retire_hours = 0.02
+        snapshot_hours = 0.01
+        impressions = {{ folder = "{root / "in"}", max_per_batch = 1 }}
+        rewards = {{ folder = "{root / "rewards"}" }}
+        """
+    )
+    return root / "live.toml"
+
+
+@pytest.fixture(scope="module")
+def unbroken(spark, config, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    assert "retired_items" in [
+        one["code"] for one in banditlib.report(banditlib.learn(config, folder, drain=True))["findings"]
+    ]
+    assert len(kept_snapshots(LocalTables(str(folder)))) > 1
+    return folder
+
+
+def assert_same_versions(folder, unbroken):
+    assert state(folder) == state(unbroken)
+    assert stored(folder, "metrics").equals(stored(unbroken, "metrics"))
+    assert banditlib.open_run(folder).rejects.equals(banditlib.open_run(unbroken).rejects)
+    for segment in range(BATCHES):
+        assert served(folder, "ucb1", segment=segment) == served(unbroken, "ucb1", segment=segment)
+
+
+def test_sigkill_after_each_commit_of_retirement_snapshots_and_upkeep(config, unbroken, tmp_path):
+    command = ["learn", "--config", config, "--out", tmp_path, "--drain"]
+    for table in ("sightings", "user_snapshots", "item_snapshots", "overwrite:snapshots", "overwrite:user_state"):
+        assert run(*killed_after(table), *command) == -signal.SIGKILL, table
+    banditlib.learn(config, tmp_path, drain=True)
+    assert_same_versions(tmp_path, unbroken)
+
+
+@pytest.mark.parametrize("table", ["items", "segments", "user_state", "item_state", "progress"])
+def test_sigkill_after_each_commit_of_a_rollback(unbroken, tmp_path, table):
+    expected, folder = (shutil.copytree(unbroken, tmp_path / name) for name in ("expected", "run"))
+    banditlib.rollback(expected, 3)
+    assert run(*killed_after(f"{folder}/{table}"), "rollback", folder, "--to", 3) == -signal.SIGKILL
+    assert state(folder) == state(expected if table == "progress" else unbroken)
+    banditlib.rollback(folder, 3)
+    assert_same_versions(folder, expected)
+    assert len(stored(folder, "progress")) == len(stored(expected, "progress"))
+
+
+def test_a_rollback_is_refused_while_the_job_runs(config, tmp_path):
+    with started(*COMMAND, "learn", "--config", config, "--out", tmp_path) as process:
+        wait_for(lambda: commits(tmp_path, "progress") > 2, process)
+        refused = output_of(*COMMAND, "rollback", tmp_path, "--to", 1)
+    assert (refused.returncode, "another job is writing" in refused.stderr) == (1, True)
+
+
+def test_a_run_on_another_file_system_learns_retires_and_rolls_back_as_a_local_one(remote, tmp_path):
+    impressions, clicks = split_rewards(visits(150, items=300))
+    sources = {name: {"folder": str(tmp_path / name)} for name in ("impressions", "rewards")}
+    live = sources | {"wait_seconds": 10, "retire_hours": 0.01, "snapshot_hours": 0.02}
+    config = {"policies": {"ucb1": {}}, "live": live}
+    runs = tmp_path / "local", f"{remote}/remote"
+    for number in range(3):
+        repeated = impressions[max(50 * number - 5, 0)]
+        drop_file(tmp_path / "impressions", f"{number}.jsonl", [*part(impressions, number), repeated, "bad"])
+        drop_file(tmp_path / "rewards", f"{number}.jsonl", part(clicks, number))
+        for out in runs:
+            banditlib.learn(config, out, drain=True)
+    assert state(tmp_path / "remote") == state(tmp_path / "local")
+
+    drop_file(tmp_path / "impressions", "last.jsonl", [impression("far later", 1_000)])
+    for out in runs:
+        banditlib.rollback(out, 2)
+        banditlib.learn(config, out, drain=True)
+    local, other = (banditlib.open_run(tmp_path / name) for name in ("local", "remote"))
+    assert state(other.path) == state(local.path)
+    assert other.events.drop(columns=["candidates", "context"]).equals(
+        local.events.drop(columns=["candidates", "context"])
+    )
+    assert other.rejects.equals(local.rejects)
+    assert len(local.events) == 150
