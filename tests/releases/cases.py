@@ -292,12 +292,12 @@ class UndoneRun(LiveRun):
     config = LiveRun.config | {"live": LiveRun.config["live"] | {"retire_hours": 0.01, "snapshot_hours": 0.01}}
 
     def make_input(self, folder):
-        impressions, clicks = split_rewards(visits(240, items=200))
+        impressions, clicks = split_rewards(visits(300, items=200))
         (folder / "input").mkdir()
         drop_file(folder / "input" / "rewards", "1.jsonl", clicks)
         (folder / "input" / "impressions").mkdir()
         (folder / "input" / "sent.json").write_text(json.dumps(impressions))
-        later = {"impressions": [impressions[-1], impression("much later", 1_000)]}
+        later = {"impressions": impressions[239:]}
         (folder / "input" / "later.json").write_text(json.dumps(later))
 
     def begin(self, folder):
