@@ -75,7 +75,11 @@ def reading(root: str) -> Iterator[None]:
 class Snapshot:
     """The rows of a run's tables up to `last_segment`."""
 
-    def __init__(self, root: str, tables: dict[str, ds.Dataset], last_segment: int) -> None:
+    def __init__(
+        self, root: str, tables: dict[str, ds.Dataset], last_segment: int, base: StateBase | None = None
+    ) -> None:
+        """Without a `base`, it is that of the last marker."""
+        self._base = base
         self.root = root
         self.last_segment = last_segment
         self._tables = tables
@@ -100,16 +104,13 @@ class Snapshot:
 
     @property
     def base(self) -> StateBase:
-        if "base" not in self._marker_fields:
-            self._marker_fields["base"] = StateBase.of(self.settings)
-        base: StateBase = self._marker_fields["base"]
-        return base
+        if self._base is None:
+            self._base = StateBase.of(self.settings)
+        return self._base
 
     def as_of(self, segment: int, state: dict[str, ds.Dataset]) -> "Snapshot":
         """An earlier version, whose state tables were made again elsewhere."""
-        earlier = Snapshot(self.root, self._tables | state, segment)
-        earlier._marker_fields["base"] = StateBase()
-        return earlier
+        return Snapshot(self.root, self._tables | state, segment, StateBase())
 
     def has(self, name: str) -> bool:
         return name in self._tables

@@ -12,7 +12,7 @@ from banditlib.backends import outcome
 from banditlib.backends.reading import ByteReading
 from banditlib.core.errors import PassingError
 from banditlib.core.tasks import TaskResult
-from banditlib.jobs.learning import trainer
+from banditlib.jobs.learning import commit
 from banditlib.jobs.learning.task import LearningTask
 from banditlib.store.listing import Source
 from tests.jobs.conftest import CONFIG, days, unbroken  # noqa: F401
@@ -81,7 +81,7 @@ def break_second_task(monkeypatch, fail):
 
             return LearningTask.__call__(self, share._replace(exchange=exchange))
 
-    monkeypatch.setattr(trainer, "LearningTask", Breaking)
+    monkeypatch.setattr(commit, "LearningTask", Breaking)
 
 
 def test_learning_gets_over_a_passing_error_in_one_of_two_tasks(engine, unbroken, tmp_path, monkeypatch):  # noqa: F811

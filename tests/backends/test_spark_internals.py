@@ -23,6 +23,7 @@ def test_no_other_module_uses_another_librarys_private_names():
     trees = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
     nodes = [node for tree in trees.values() for node in ast.walk(tree)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {ast.unparse(node.target) for node in nodes if isinstance(node, ast.AnnAssign)}
     used = set()
     for name in trees.keys() - ISOLATED:
         for node in ast.walk(trees[name]):

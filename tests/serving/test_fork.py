@@ -66,11 +66,11 @@ def test_a_fork_in_the_middle_of_a_refresh_leaves_no_lock_held(tmp_path, monkeyp
     run.commit()
     answers = []
 
-    def fork_first(path):
+    def fork_first(path, known_segment):
         monkeypatch.undo()
         with Worker(model.refresh) as worker:
             answers.append(worker.ask())
-        return model_module.open_snapshot(path)
+        return model_module.open_snapshot(path, known_segment)
 
     monkeypatch.setattr(model_module, "open_snapshot", fork_first)
     assert (model.refresh(), answers) == (True, [True])

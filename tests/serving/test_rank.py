@@ -93,6 +93,8 @@ def test_the_record_does_not_change_with_the_callers_lists(stored):
     decision = load_model(stored.path).rank("1", candidates, features=features)
     candidates.clear(), features.clear()
     assert decision.record | {"event_id": "", "timestamp": ""} == {
+        "policy": "policy",
+        "model_version": 1,
         "event_id": "",
         "timestamp": "",
         "user_id": "1",

@@ -57,9 +57,9 @@ def test_a_vacuum_in_the_middle_of_a_refresh(tmp_path, monkeypatch):
     model, open_run = load_model(tmp_path), serving.open_snapshot
     run.commit()
 
-    def open_and_fall_behind(path):
+    def open_and_fall_behind(path, known_segment):
         monkeypatch.undo()
-        opened = open_run(path)
+        opened = open_run(path, known_segment)
         run.commit(users=2).compact_and_vacuum()
         return opened
 
@@ -89,7 +89,7 @@ def test_a_run_that_was_made_again_is_refused_and_the_model_keeps_working(tmp_pa
     second = StoredRun(tmp_path)
     for _ in range(3):
         second.commit(count=50)
-        with pytest.raises(BanditError, match="replaced or rolled back"):
+        with pytest.raises(BanditError, match="replaced or restored"):
             model.refresh()
     assert_serves(model, first)
 

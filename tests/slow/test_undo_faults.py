@@ -6,6 +6,7 @@ import signal
 import pytest
 
 import banditlib
+from banditlib.jobs.live.joiner import UNDONE
 from banditlib.jobs.versions.snapshots import kept_snapshots
 from banditlib.store.local import LocalTables
 from tests.live.traffic import drop_file, impression, part, split_rewards, visits
@@ -15,17 +16,14 @@ from tests.slow.processes import COMMAND, commits, killed_after, output_of, run,
 
 pytestmark = pytest.mark.slow
 
-BATCHES = 7
+# Where the job is killed in each batch.
+KILLS = (None, "sightings", "user_snapshots", "item_snapshots", "overwrite:snapshots", "overwrite:user_state")
+IMPRESSIONS, CLICKS = split_rewards(visits(50 * len(KILLS), items=3_000))
 
 
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
+def configure(root):
     """Each batch has new items, retires old ones, takes a snapshot, and gives every table its upkeep."""
-    root = tmp_path_factory.mktemp("traffic")
-    impressions, clicks = split_rewards(visits(50 * BATCHES, items=3_000))
-    for number in range(BATCHES):
-        drop_file(root / "in", f"{number}.jsonl", [*part(impressions, number), impressions[max(50 * number - 5, 0)]])
-    drop_file(root / "rewards", "all.jsonl", clicks)
+    drop_file(root / "rewards", "all.jsonl", CLICKS)
     (root / "live.toml").write_text(
         f"""upkeep_commits = 1
         keep_seconds = 0
@@ -34,37 +32,48 @@ def config(tmp_path_factory):
         wait_seconds = 10
         retire_hours = 0.02
         snapshot_hours = 0.01
-        impressions = {{ folder = "{root / "in"}", max_per_batch = 1 }}
+        impressions = {{ folder = "{root / "in"}" }}
         rewards = {{ folder = "{root / "rewards"}" }}
         """
     )
     return root / "live.toml"
 
 
+def send(root, number):
+    drop_file(root / "in", f"{number}.jsonl", [*part(IMPRESSIONS, number), IMPRESSIONS[max(50 * number - 5, 0)]])
+
+
 @pytest.fixture(scope="module")
-def unbroken(spark, config, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("unbroken")
-    assert "retired_items" in [
-        one["code"] for one in banditlib.report(banditlib.learn(config, folder, drain=True))["findings"]
-    ]
-    assert len(kept_snapshots(LocalTables(str(folder)))) > 1
-    return folder
+def unbroken(spark, tmp_path_factory):
+    root = tmp_path_factory.mktemp("unbroken")
+    config = configure(root)
+    for number in range(len(KILLS)):
+        send(root, number)
+        learnt = banditlib.learn(config, root / "run", drain=True)
+    assert "retired_items" in [one["code"] for one in banditlib.report(learnt)["findings"]]
+    assert len(kept_snapshots(LocalTables(learnt.path))) > 1
+    return root / "run"
 
 
 def assert_same_versions(folder, unbroken):
     assert state(folder) == state(unbroken)
     assert stored(folder, "metrics").equals(stored(unbroken, "metrics"))
-    assert banditlib.open_run(folder).rejects.equals(banditlib.open_run(unbroken).rejects)
-    for segment in range(BATCHES):
+    rejects = [banditlib.open_run(one).rejects[["segment", "line", "reason"]] for one in (folder, unbroken)]
+    assert rejects[0].equals(rejects[1])
+    for segment in range(len(KILLS)):
         assert served(folder, "ucb1", segment=segment) == served(unbroken, "ucb1", segment=segment)
 
 
-def test_sigkill_after_each_commit_of_retirement_snapshots_and_upkeep(config, unbroken, tmp_path):
-    command = ["learn", "--config", config, "--out", tmp_path, "--drain"]
-    for table in ("sightings", "user_snapshots", "item_snapshots", "overwrite:snapshots", "overwrite:user_state"):
-        assert run(*killed_after(table), *command) == -signal.SIGKILL, table
-    banditlib.learn(config, tmp_path, drain=True)
-    assert_same_versions(tmp_path, unbroken)
+def test_sigkill_after_each_commit_of_retirement_snapshots_and_upkeep(unbroken, tmp_path):
+    config, out = configure(tmp_path), tmp_path / "run"
+    for number, table in enumerate(KILLS):
+        send(tmp_path, number)
+        if table:
+            assert run(*killed_after(table), "learn", "--config", config, "--out", out, "--drain") == -signal.SIGKILL, (
+                table
+            )
+        banditlib.learn(config, out, drain=True)
+    assert_same_versions(out, unbroken)
 
 
 @pytest.mark.parametrize("table", ["items", "segments", "user_state", "item_state", "progress"])
@@ -78,9 +87,11 @@ def test_sigkill_after_each_commit_of_a_rollback(unbroken, tmp_path, table):
     assert len(stored(folder, "progress")) == len(stored(expected, "progress"))
 
 
-def test_a_rollback_is_refused_while_the_job_runs(config, tmp_path):
+def test_a_rollback_is_refused_while_the_job_runs(tmp_path):
+    config = configure(tmp_path)
+    send(tmp_path, 0)
     with started(*COMMAND, "learn", "--config", config, "--out", tmp_path) as process:
-        wait_for(lambda: commits(tmp_path, "progress") > 2, process)
+        wait_for(lambda: commits(tmp_path, "progress") > 1, process)
         refused = output_of(*COMMAND, "rollback", tmp_path, "--to", 1)
     assert (refused.returncode, "another job is writing" in refused.stderr) == (1, True)
 
@@ -109,4 +120,4 @@ def test_a_run_on_another_file_system_learns_retires_and_rolls_back_as_a_local_o
         local.events.drop(columns=["candidates", "context"])
     )
     assert other.rejects.equals(local.rejects)
-    assert len(local.events) == 150
+    assert (len(local.events), (local.rejects["reason"] == UNDONE).sum()) == (140, 10)

@@ -1,6 +1,5 @@
 """A log's events as a DataFrame of the user's own session."""
 
-import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
@@ -23,5 +22,5 @@ def tables_in_session(spark: SparkSession, root: str) -> Tables:
 
 def events_frame(spark: SparkSession, log: Tables, segments: int) -> DataFrame:
     """The events of the log's first `segments`."""
-    blocks = read_frame(spark, log, "events", pc.field("segment") < segments).where(sql.col("segment") < segments)
+    blocks = read_frame(spark, log, "events").where(sql.col("segment") < segments)
     return blocks.mapInArrow(event_batches, spark_schema(EVENT_ROWS))
