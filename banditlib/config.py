@@ -12,7 +12,7 @@ from banditlib.core.errors import BanditError
 from banditlib.core.events import BUCKETS
 from banditlib.core.live_settings import LiveSettings
 from banditlib.core.profile import MAX_TRACKED_VALUES
-from banditlib.core.settings import Settings, grid, label
+from banditlib.core.settings import REMOVED_SETTINGS, Settings, grid, label
 from banditlib.core.traits import FIXED
 from banditlib.policies.base import Policy, Shape
 from banditlib.policies.registry import DEFAULT_POLICY, find_policy
@@ -36,6 +36,11 @@ class Variant(NamedTuple):
     swept: dict[str, Any]
     half_life_hours: float = 0.0  # 0 forgets nothing.
     models_context: bool = False  # Whether its records also hold the reward model that reads the context.
+
+    def as_stored(self) -> dict[str, Any]:
+        """Its entry among a run's stored settings."""
+        others = {key: getattr(self, key) for key in ("type", "seed", "group", "swept", "half_life_hours")}
+        return self.policy.model_dump(mode="json") | others
 
 
 class Config(Settings):
@@ -146,12 +151,26 @@ class Config(Settings):
                 forgetting = {"half_life_hours": chosen.pop("half_life_hours", self.half_life_hours)}
                 half_life = Config.parse(forgetting, f"policies.{group}").half_life_hours
                 chosen = self._settled.get(label(group, swept), {}) | chosen
-                policy = find_policy(type_name).for_settings(chosen).parse(chosen, f"policies.{group}")
+                chosen = {key: chosen[key] for key in chosen if key not in REMOVED_SETTINGS.get(type_name, ())}
+                policy = find_policy(type_name).parse(chosen, f"policies.{group}")
                 if half_life and not policy.can_forget:
                     raise BanditError(f"{type_name} cannot forget; set policies.{group}.half_life_hours = 0")
                 variant = Variant(label(group, swept), group, type_name, policy, seed, swept, half_life, models_context)
                 variants.append(variant._replace(**self._sweeps.get(group, {})))
         return variants
+
+    def removed_settings(self) -> list[str]:
+        """The names of those that it gives and that no longer exist. A run that was stored with them still resumes."""
+        return [
+            f"policies.{group}.{key}"
+            for group, section in self.policies.items()
+            for key in REMOVED_SETTINGS.get(str(section.get("type", group)), ())
+            if key in section
+        ]
+
+    def refuse_removed_settings(self) -> None:
+        if removed := self.removed_settings():
+            raise BanditError(f"{removed[0]}: this setting no longer exists, and a new run cannot have it; remove it")
 
     def sized(self, shape: Shape, item_count: int) -> Self:
         """For a new run, with the settings that each policy derives from the first segment."""

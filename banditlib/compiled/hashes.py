@@ -9,6 +9,8 @@ from banditlib.compiled.bytes import word_at
 from banditlib.compiled.draws import mix
 from banditlib.compiled.jit import kernel, routine
 
+SPARE_BITS = 12
+
 
 def mixed_with_numbers(keys: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """`numbers` are of 64 bits."""
@@ -27,6 +29,11 @@ def wide_keys(*columns: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         content = _as_bytes(texts)
         keys, checks = _mix_texts(keys, *content), _mix_texts(checks, *content)
     return keys, checks
+
+
+def short_keys(ids: pa.Array) -> np.ndarray:
+    """Keys that a float64 holds exactly, so that a record can name an id. They leave SPARE_BITS of the 64."""
+    return _mix_texts(np.zeros(len(ids), np.int64), *_as_bytes(ids)) >> SPARE_BITS
 
 
 def counter_order(texts: pa.Array) -> np.ndarray:

@@ -19,12 +19,22 @@ def tiled_size(side: int) -> int:
     return _TILE * count * (count + 1) // 2
 
 
-def as_square(matrix: np.ndarray, side: int) -> np.ndarray:
-    count = side // LANES
-    blocks = np.zeros((count, count, LANES, LANES))
-    blocks[np.triu_indices(count)] = matrix.reshape(-1, LANES, LANES)
-    upper = np.triu(blocks.transpose(0, 2, 1, 3).reshape(side, side))
-    return upper + np.triu(upper, 1).T
+def _entries(side: int) -> tuple[np.ndarray, np.ndarray]:
+    """The row and the column of each stored number."""
+    downs, acrosses = np.triu_indices(side // LANES)
+    rows, columns = np.divmod(np.arange(_TILE), LANES)
+    return np.add.outer(LANES * downs, rows).ravel(), np.add.outer(LANES * acrosses, columns).ravel()
+
+
+def as_square(tiled: np.ndarray, side: int) -> np.ndarray:
+    """Of one matrix, or of each row."""
+    square = np.zeros((*tiled.shape[:-1], side, side))
+    square[..., *_entries(side)] = tiled
+    return np.triu(square) + np.triu(square, 1).mT
+
+
+def as_tiles(square: np.ndarray) -> np.ndarray:
+    return square[..., *_entries(square.shape[-1])]
 
 
 @kernel
@@ -33,6 +43,12 @@ def _place(side: int, row: int, column: int) -> int:
     down, across = row // LANES, column // LANES
     tile = down * (side // LANES) - down * (down + 1) // 2 + across
     return _TILE * tile + LANES * (row % LANES) + column % LANES
+
+
+@kernel
+def take_diagonal(matrix: Any, diagonal: Any) -> None:
+    for i in range(len(diagonal)):
+        diagonal[i] = matrix[_place(len(diagonal), i, i)]
 
 
 @rare_kernel
@@ -110,3 +126,10 @@ def invert(matrix: Any, diagonal: Any, inverse: Any, column: Any) -> None:
             if i // LANES >= k // LANES:
                 inverse[_place(side, k, i)] = column[i] / pivot
     scale(inverse, -1.0)
+
+
+@kernel
+def solve(matrix: Any, diagonal: Any, vector: Any, inverse: Any, out: Any) -> None:
+    """out = (matrix + diagonal)⁻¹ · vector"""
+    invert(matrix, diagonal, inverse, out)
+    multiply(inverse, vector, out)

@@ -13,11 +13,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 from banditlib.core.encoding import Encoding
 from banditlib.core.profile import PROFILE, Profile
 
-FORMAT_VERSION = 4  # The newest that this release reads.
-# A marker has the lowest version that describes it, so that older releases refuse only what they would misread.
+FORMAT_VERSION = 5  # The newest that this release reads, and that of every marker of a run.
+# A log's marker has the lowest version that describes it, so that older releases refuse only what they would misread.
 PLAIN_VERSION = 1
 TABLE_VERSION = 2  # Segments of tables and messages, which may have anonymous visits and change items' features.
-QUESTIONS_VERSION = 3  # Kept columns, positions, outcomes and rules for rewards; runs that minimise or judge a model.
+QUESTIONS_VERSION = 3  # Kept columns, positions, outcomes and rules for rewards.
 UNDO_VERSION = 4  # Segments that roll back, or retire items.
 
 # The messages of the notices that other steps act on.

@@ -11,6 +11,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from banditlib.core.errors import BanditError
 from banditlib.core.secrets import is_secret
 
+# By type of policy, the settings that only a stored run may still name. They have no effect.
+REMOVED_SETTINGS = {"hlinucb-pooled": ("edition", "user_optimism")}
+
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of an error message about an unknown `word`."""

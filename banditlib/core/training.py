@@ -7,6 +7,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from banditlib.core.settings import REMOVED_SETTINGS
+
 RECIPES = "recipes"  # The key, among the `settings` of `progress`, of what each policy's configuration gave.
 SHAPING_SETTINGS = ("window", "shards", "item_updates", "minimise")  # Of a run: those that its model depends on.
 
@@ -24,6 +26,7 @@ def training_options(settings: Mapping[str, Any], label: str) -> list[str]:
     name = stored["group"] if _PLAIN_NAME.fullmatch(stored["group"]) else "chosen"
     own = ({"type": stored["type"]} if stored["type"] != name else {}) | recipe["policy"]
     own |= {key: stored[key] for key in ("seed", "half_life_hours") if stored.get(key)}
+    own = {key: value for key, value in own.items() if key not in REMOVED_SETTINGS.get(stored["type"], ())}
 
     values = {"learn_from": "all"} | recipe["run"] | {f"policies.{name}.{key}": value for key, value in own.items()}
     options = ["--policy", name]
@@ -44,8 +47,6 @@ def _spelt_out(settings: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[s
     """A run without recipes does not say which of its settings are defaults."""
     others = ("type", "group", "swept", "seed", "half_life_hours")
     own = {key: value for key, value in stored.items() if key not in others and value is not None}
-    if stored["type"] == "hlinucb-pooled":
-        own.setdefault("edition", 1)
     return {"run": {key: settings[key] for key in SHAPING_SETTINGS if key in settings}, "policy": own}
 
 

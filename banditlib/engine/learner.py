@@ -1,5 +1,6 @@
 """One policy's state, and the compiled loop over it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,8 +22,10 @@ from banditlib.engine.sampling import join_parts
 from banditlib.policies.base import Shape
 from banditlib.policies.calibration import Calibrated
 from banditlib.policies.folding import FoldsFeatures
+from banditlib.policies.recall import known_items, recalls
 
-_YOUNG_UPDATES = 256
+# A young model merges whenever it may have grown by this share, but not after fewer events than this.
+_EARLY_GROWTH, _LEAST_GAP = 0.25, 16
 
 
 class Saved(NamedTuple):
@@ -31,6 +34,7 @@ class Saved(NamedTuple):
     item_rows: np.ndarray  # Indexes into the run's items.
     items: bytes
     shared: bytes
+    some_retire: bool = False  # Whether other items have retired since that commit.
 
 
 class Learner:
@@ -47,6 +51,9 @@ class Learner:
         shared = origin.shared() if saved is None else np.frombuffer(saved.shared, self.records.shared).copy()
         item_records = origin.items(items)
         origin.describe(item_records, shared)
+        if recalls(self.records.user):
+            shared["generation"] += saved is not None and saved.some_retire
+            item_records["generation"] = shared["generation"]
         if saved is not None:
             item_records[saved.item_rows] = np.frombuffer(saved.items, self.records.item)
         self.items = Mergeable(item_records, self.records.item_sums, frozen)
@@ -61,6 +68,7 @@ class Learner:
         self._item_keys = origin.item_keys(items.ids)
         self._favourites = np.zeros((0, 2), np.int32)
         self._new_visitor = as_matrix(origin.users(ANONYMOUS))[0]
+        self._known = known_items(self.items.records, self.records.user)
         self._loops: dict[Any, Any] = {}  # By template, once it is needed.
         self._refresh_merged = origin.compile(loop.refresh_merged)
 
@@ -119,11 +127,19 @@ class Learner:
         self.items.settle(changed_rows)
         self.item_changed_in[changed_rows] = segment
 
-    @property
-    def merges_early(self) -> bool:
-        """In the first window of the coming segment."""
-        is_young = self.shared.records["updates"][0] < _YOUNG_UPDATES
-        return self._shape.merged and self.policy.merges_early() and is_young
+    def early_merges(self, window: int) -> list[int]:
+        """The positions in the coming segment at which it also merges, if the policy asks for that.
+
+        Shards that learn apart for long beside what they share find hidden features that do not add up.
+        """
+        if not (self._shape.merged and self.policy.merges_early()):
+            return []
+        learnt = self.shared.records["updates"][0]
+        positions, position = [], 0
+        while (gap := max(math.ceil(_EARLY_GROWTH * (learnt + position)), _LEAST_GAP)) < window:
+            position += gap
+            positions.append(position)
+        return positions
 
     def notices(self) -> dict[str, int]:
         return self.policy.notices(self.shared.records[0])
@@ -153,6 +169,7 @@ class Learner:
             item_journal=self.items.journal,
             user_numbers=as_matrix(self.users),
             new_visitor=self._new_visitor,
+            known=self._known,
         )
         if given is not None:
             self._compiled(run_given)(state, rules, events, (first, stop), given, sums, outcomes)
@@ -182,7 +199,7 @@ class Learner:
     def take_changes(self) -> tuple[Changes, Changes]:
         return self.items.take_changes(), self.shared.take_changes()
 
-    def merge(self, shards: Sequence[tuple[Changes, Changes]], segment: int, time: float | None) -> None:
+    def merge(self, shards: Sequence[tuple[Changes, Changes]], segment: int, time: float) -> None:
         """Fade what earlier windows taught to `time`, if the policy forgets, and then add these changes in full."""
         faded_rows = self._fade_items(time)
         changed_rows = self.items.merge([item_changes for item_changes, _ in shards])
@@ -200,9 +217,9 @@ class Learner:
         self.shared.settle(np.arange(1))
         self.item_changed_in[changed_rows] = segment
 
-    def _fade_items(self, time: float | None) -> np.ndarray:
+    def _fade_items(self, time: float) -> np.ndarray:
         """Return the rows of the items that changed."""
-        if self.forgetting is None or time is None:
+        if self.forgetting is None:
             return np.zeros(0, np.int64)
         clock = self.forgetting.clock_at(time)
         return self.forgetting.fade_items(self.shared.records, self.items.records, clock)

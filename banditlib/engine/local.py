@@ -36,6 +36,7 @@ class LocalRun:
     worker: Worker
 
     def __init__(self, config: Config, items: Items, score_all: bool = False) -> None:
+        config.refuse_removed_settings()
         self._config = config
         self._items = items
         self._score_all = score_all

@@ -15,11 +15,14 @@ from banditlib.engine import reward_model
 from banditlib.engine.choice import Draws, Ranking, chance_of, choose, rank
 from banditlib.engine.sums import add_event, add_importance, add_kept, add_match, add_robust
 from banditlib.policies.base import BEATEN, NOT_PROBED, Event, Policy
+from banditlib.policies.recall import Known
 
 # In `run_events` and `refresh_merged` alone, `specialise` binds these names to a policy's and a reward model's kernels.
 score = Policy.score
 probe = Policy.probe
+recall_user = Policy.recall_user
 update = Policy.update
+revise = Policy.revise
 refresh_item = Policy.refresh_item
 fold_item = Policy.fold_item
 refresh_shared = Policy.refresh_shared
@@ -104,6 +107,7 @@ class State(NamedTuple):
     item_journal: Journal
     user_numbers: Any  # `users` as rows of numbers.
     new_visitor: Any  # The numbers that an anonymous visit starts from.
+    known: Known
 
 
 class Workspace(NamedTuple):
@@ -164,6 +168,7 @@ def run_events(
         visit = read_visit(events, row, rules)
         begin_visit(state, events, visit)
         model = Model(state.settings[0], state.shared[0], state.users[visit.user_row], state.items)
+        recall_user(model.settings, model.shared, model.user, state.known)
 
         if visit.event.time < rules.teach_until:
             choice = visit.shown
@@ -177,6 +182,8 @@ def run_events(
 
         if verdict.learn or rules.doubly_robust:
             item_row = learn(update, fit_reward, model, _play(visit, choice), rules, verdict.learn)
+            if verdict.learn:
+                revise_items(revise, state, model, rules)
             note_changes(state, item_row, rules)
 
 
@@ -386,6 +393,13 @@ def learn(update: Any, fit: Any, model: Model, visit: Visit, rules: Rules, teach
 def _count_update(record: Record) -> None:
     record.updates += 1.0
     record.evidence += 1.0
+
+
+@kernel
+def revise_items(revise: Any, state: State, model: Model, rules: Rules) -> None:
+    """Let the policy change the other items that the user recalls."""
+    for place in range(revise(model.settings, model.shared, model.user, state.known)):
+        _note_change(state.item_journal, state.known.found[place], rules.frozen)
 
 
 @kernel

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.compiled.draws import text_key, text_keys
+from banditlib.compiled.hashes import short_keys
 from banditlib.compiled.jit import specialise
 from banditlib.config import Variant
 from banditlib.core.events import Items
@@ -13,11 +14,14 @@ from banditlib.engine import reward_model
 from banditlib.engine.records import Records
 from banditlib.policies.base import Shape
 from banditlib.policies.calibration import Calibrated
+from banditlib.policies.recall import recalls
 
 _KERNELS = (
     "score",
     "probe",
+    "recall_user",
     "update",
+    "revise",
     "refresh_item",
     "fold_item",
     "refresh_shared",
@@ -66,6 +70,8 @@ class Origin:
     def items(self, items: Items) -> np.ndarray:
         records = np.zeros(len(items.ids), self.records.item)
         records["features"] = items.features
+        if recalls(self.records.user):
+            records["key"] = short_keys(items.ids)
         self.policy.start_items(records, self.item_keys(items.ids))
         return records
 

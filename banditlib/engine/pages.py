@@ -25,13 +25,16 @@ from banditlib.engine.loop import (
     note_changes,
     read_visit,
     record_verdict,
+    revise_items,
     sums_for,
 )
 from banditlib.policies.base import Policy
 
 # `specialise` binds these names to one policy's kernels, and to the run's reward model.
 score = Policy.score
+recall_user = Policy.recall_user
 update = Policy.update
+revise = Policy.revise
 predict_reward = reward_model.predict
 fit_reward = reward_model.fit
 
@@ -68,6 +71,7 @@ def run_pages(
         if row == page_start:
             begin_visit(state, events, visit)
         model = Model(state.settings[0], state.shared[0], state.users[visit.user_row], state.items)
+        recall_user(model.settings, model.shared, model.user, state.known)
         choice = visit.shown
         verdict = Verdict(0.0, True, 0.0, 0.0, False)
         if visit.event.time >= rules.teach_until:
@@ -85,5 +89,8 @@ def run_pages(
                 teaches = space.teaches[shown_row - first]
                 if teaches or rules.doubly_robust:
                     shown = read_visit(events, shown_row, rules)
-                    note_changes(state, learn(update, fit_reward, model, shown, rules, teaches), rules)
+                    item_row = learn(update, fit_reward, model, shown, rules, teaches)
+                    if teaches:
+                        revise_items(revise, state, model, rules)
+                    note_changes(state, item_row, rules)
             page_start = row + 1

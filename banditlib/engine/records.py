@@ -17,6 +17,7 @@ USER_TALLIES = ("events", "logged_reward", "matched", "clicks", "match_weight", 
 _COMMON = ("updates", "evidence", "model_count", "model_sum")
 TALLY_PLACES = len(_COMMON) + 1 + np.arange(len(USER_TALLIES))  # Among the numbers of any user's record.
 _CONTEXT_MODEL = ("model_gram", "model_moment")
+ENGINE_FIELDS = {*_COMMON, "clock", *USER_TALLIES, *_CONTEXT_MODEL}
 
 
 @dataclass(frozen=True)

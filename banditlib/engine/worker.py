@@ -15,13 +15,10 @@ from banditlib.engine.exchange import Exchange, ShardChanges, alone
 from banditlib.engine.forgetting import middle_time
 from banditlib.engine.learner import Learner, Saved
 from banditlib.engine.loop import NO_ROW, Columns
-from banditlib.engine.mergeable import Paused
+from banditlib.engine.mergeable import Mergeable, Paused
 from banditlib.engine.plan import Plan, Segment
 from banditlib.engine.sampling import Sampling
 from banditlib.engine.segment_run import Observer, SegmentRun, ShardSums, Span
-
-# Early merges come after this many events, and then whenever the events have grown by this factor.
-_FIRST_MERGE, _MERGE_GROWTH = 32, 1.25
 
 
 class Piece(NamedTuple):
@@ -76,11 +73,11 @@ class Worker:
         held = _Held(self.shards, pieces, lambda piece: self._bind(piece, segment, run.sums[piece.shard].flaws))
         if segment.events:
             self._calibrate(segment, held)
-        early = [learner for learner in self.learners if learner.merges_early]
+        early = {learner: cuts for learner in self.learners if (cuts := learner.early_merges(self.plan.config.window))}
         for start in range(0, segment.events, self.plan.config.window):
             stop = min(start + self.plan.config.window, segment.events)
             held.read_until(stop)
-            self._run_window(run, held, range(start, stop), early if start == 0 else [])
+            self._run_window(run, held, range(start, stop), early)
             held.drop_before(stop)
         return run.sums
 
@@ -96,27 +93,25 @@ class Worker:
         for learner, shared_row in zip(learners, self._exchange(fitted, 0)[0], strict=True):
             learner.adopt_calibration(shared_row, segment.number)
 
-    def _run_window(self, run: SegmentRun, held: "_Held", window: range, early: list[Learner]) -> None:
-        """The `early` learners also merge within the window. That changes no bit of the others' results."""
+    def _run_window(self, run: SegmentRun, held: "_Held", window: range, early: Mapping[Learner, list[int]]) -> None:
+        """Learners also merge at their `early` positions. That changes no bit of the others' results."""
         times = dict.fromkeys(self.shards, math.nan)
         if self._forgets:
             times = {shard: self._fade_users(held.spans(shard, window)) for shard in self.shards}
-        waiting = [learner for learner in self._merging if learner not in early]
-        waiting_records = [records for learner in waiting for records in (learner.items, learner.shared)]
-        paused: dict[int, list[Paused]] = {shard: [] for shard in self.shards}
+        paused: dict[int, list[tuple[Mergeable, Paused]]] = {shard: [] for shard in self.shards}
 
-        cuts = _early_cuts(window) if early else []
+        cuts = sorted({cut for own in early.values() for cut in own if window.start < cut < window.stop})
         for start, stop in itertools.pairwise([window.start, *cuts, window.stop]):
-            is_last = stop == window.stop
-            merging = self._merging if is_last else early
+            merging = [learner for learner in self._merging if stop == window.stop or stop in early.get(learner, ())]
+            waiting = [records for one in self._merging if one not in merging for records in (one.items, one.shared)]
             changes = {}
             for shard in self.shards:
-                for records, earlier in zip(waiting_records, paused[shard], strict=False):
+                for records, earlier in paused[shard]:
                     records.resume(earlier)
                 run.learn(shard, held.spans(shard, range(start, stop)))
                 changes[shard] = ShardChanges(times[shard], [learner.take_changes() for learner in merging])
-                paused[shard] = [] if is_last else [records.pause() for records in waiting_records]
-            self._merge(merging, changes, run.segment, stop - start, fade=is_last)
+                paused[shard] = [(records, records.pause()) for records in waiting]
+            self._merge(merging, changes, run.segment, stop - start)
 
         for learner in self.learners:
             if not learner.merges:
@@ -135,15 +130,13 @@ class Worker:
                     learner.fade_users(events.columns.user[first:stop], time)
         return time
 
-    def _merge(
-        self, learners: list[Learner], own: dict[int, ShardChanges], segment: Segment, events: int, fade: bool
-    ) -> None:
+    def _merge(self, learners: list[Learner], own: dict[int, ShardChanges], segment: Segment, events: int) -> None:
         post = {shard: changes.as_matrices() for shard, changes in own.items()}
         everyone = self._exchange(post, events)
         shards = [ShardChanges.from_matrices(everyone[shard]) for shard in sorted(everyone)]
         time = middle_time([shard.time for shard in shards if not math.isnan(shard.time)])
         for index, learner in enumerate(learners):
-            learner.merge([shard.policies[index] for shard in shards], segment.number, time if fade else None)
+            learner.merge([shard.policies[index] for shard in shards], segment.number, time)
 
     def _bind(self, piece: Piece, segment: Segment, flaws: Flaws) -> Bound:
         events = piece.events
@@ -185,10 +178,3 @@ class _Held:
     def drop_before(self, stop: int) -> None:
         for shard, parts in self.events.items():
             self.events[shard] = [events for events in parts if events.columns.position[-1] >= stop]
-
-
-def _early_cuts(window: range) -> list[int]:
-    cuts = [_FIRST_MERGE]
-    while cuts[-1] < window.stop:
-        cuts.append(math.ceil(cuts[-1] * _MERGE_GROWTH))
-    return cuts[:-1]

@@ -83,7 +83,7 @@ class _Attempt:
             self._log.begin()
             self._trainer.catch_up()
             if config.start_from and not self._snapshots.kept:  # That run may move on, or be deleted.
-                self._take_snapshot(is_start=True)
+                self._take_snapshot(for_good=True)
         logger.info("Ready: %s has a model to serve", run.root)
 
     def learn(self, batch: MicroBatch) -> None:
@@ -119,7 +119,7 @@ class _Attempt:
         counts = f"{added.marker.events:,} events, {added.marker.rejected:,} rejected"
         logger.info("Segment %d: %s, %.1f s", added.marker.segment, counts, time.monotonic() - started)
 
-    def _take_snapshot(self, is_start: bool = False) -> None:
+    def _take_snapshot(self, for_good: bool = False) -> None:
         last = self._trainer.writer.last
         assert last is not None
-        self._snapshots.take(last, is_start)
+        self._snapshots.take(last, for_good)

@@ -8,6 +8,7 @@ import numpy as np
 
 from banditlib.compiled.jit import Record, kernel
 from banditlib.core.settings import Settings
+from banditlib.policies.recall import Known
 
 Fields = Mapping[str, tuple[int, ...]]
 
@@ -57,11 +58,6 @@ class Policy(Settings):
     can_forget: ClassVar[bool] = False  # Whether the `forget` kernels cover all that it learns.
 
     @classmethod
-    def for_settings(cls, values: Mapping[str, Any]) -> "type[Policy]":
-        """The class that takes these settings, if one name stands for several."""
-        return cls
-
-    @classmethod
     def inherited(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
         """The settings to take from a stored run that is resumed or started from, unless they are given."""
         return {}
@@ -74,7 +70,7 @@ class Policy(Settings):
         return Layout()
 
     def merges_early(self) -> bool:
-        """Whether a young model's shards also merge at growing intervals within a segment's first window."""
+        """Whether a young model's shards also merge within windows, at growing intervals."""
         return False
 
     def reward_limit(self, deploys: bool) -> int | None:
@@ -106,6 +102,12 @@ class Policy(Settings):
         if "hidden" in (items.dtype.names or ()):
             items["hidden"] = 0.0
 
+    def taste_vectors(self, shared: np.void, items: np.ndarray) -> np.ndarray:
+        """A row for each item. Those that point the same way appeal to the same users."""
+        if "hidden" not in (items.dtype.names or ()) or items["hidden"].ndim != 2:
+            return np.zeros((len(items), 0))
+        return items["hidden"] * (items["updates"] > 0)[:, np.newaxis]  # Any other has only its start.
+
     @staticmethod
     @kernel
     def score(
@@ -133,6 +135,17 @@ class Policy(Settings):
     @kernel
     def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
         """Learn from one reward. The `updates` of all three records already count it."""
+
+    @staticmethod
+    @kernel
+    def recall_user(settings: Record, shared: Record, user: Record, known: Known) -> None:
+        """Bring a visitor up to date with the items that they recall, before they are scored. Change only the user."""
+
+    @staticmethod
+    @kernel
+    def revise(settings: Record, shared: Record, user: Record, known: Known) -> int:
+        """After `update`, change the sums of items that the user recalls. Return how many rows of `known.found` did."""
+        return 0
 
     @staticmethod
     @kernel

@@ -5,7 +5,7 @@ docs/reference/pooled.md gives the method.
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -15,8 +15,9 @@ from banditlib.compiled.draws import normals
 from banditlib.compiled.tiles import as_square
 from banditlib.policies.base import Layout, Policy, Shape
 from banditlib.policies.calibration import Sample
-from banditlib.policies.pooled import bases, common, first_edition, learning, rewards, scoring
+from banditlib.policies.pooled import bases, common, learning, rewards, scoring
 from banditlib.policies.pooled import penalties as kinds
+from banditlib.policies.pooled import users as user_side
 from banditlib.policies.pooled.sizes import Sizes, layout_of
 
 CLIPPED_REWARD = "a reward far beyond all others was clipped for a policy's learning; the estimates use its true value"
@@ -28,22 +29,19 @@ _MAX_HALVINGS = 3  # up to this many times.
 _MAX_REST_WEIGHTS = 10_000_000  # Of all items together.
 _MAX_BASIS_VALUES = 65_536  # Every commit stores the shared record, so very wide features get fewer components.
 _MAX_LISTED_FEATURES = 256  # For wider items the column `theta` has the weights on their components.
-_TASTE_DECAY = 0.8  # Each hidden feature starts weaker than the last, so that a pattern settles in one and not in all.
 
 
 class PooledHLinUCB(Policy):
-    """Models r = xᵀθˣ + vᵀθᵛ + βᵀφ + m, for an item (x, v, β), a user (θ, m) and the features φ of a visit."""
+    """Models r = βᵀφ + (x, v)ᵀδ + m, for an item (x, v, β), a user (δ, m) and the features φ of a visit."""
 
     name: ClassVar[str] = "hlinucb-pooled"
     uses_context: ClassVar[bool] = True
     can_forget: ClassVar[bool] = True
 
-    edition: Literal[2] = 2
     hidden: int = Field(11, ge=1, le=64)
     alpha: NonNegativeFloat = 0.8
-    user_optimism: NonNegativeFloat = 0.04  # The share of the doubt about a user that counts in the score.
     item_components: int = Field(24, ge=1, le=200)
-    memory: int = Field(32, ge=0, le=1_024)
+    memory: int = Field(64, ge=0, le=1_024)
     early_merges: bool = True
     # These are sized to the first segment's items, unless they are given.
     context_components: int | None = Field(None, ge=1, le=128)
@@ -53,17 +51,19 @@ class PooledHLinUCB(Policy):
     # First guesses at the standard deviation of each kind of weight, as shares of the mean absolute reward.
     user_spread: PositiveFloat = 0.2
     bias_spread: PositiveFloat = 0.5
-    taste_spread: PositiveFloat = 0.2
     shared_spread: PositiveFloat = 0.35
     context_spread: PositiveFloat = 0.6
     memory_spread: PositiveFloat = 0.1
     stiffness: PositiveFloat = 0.25  # The precision of the prior that holds each ln λ to its first guess.
-    trait_spread: PositiveFloat = 0.3  # The standard deviation of a user's hidden weights about their start.
+    trait_spread: PositiveFloat = 0.3  # The standard deviation of each of a user's hidden weights,
+    taste_spread: PositiveFloat = 0.2  # and of what one hidden feature adds to a reward, as a share of the noise's.
     start_scale: NonNegativeFloat = 0.1
 
     score: ClassVar[Any] = staticmethod(scoring.score)
     probe: ClassVar[Any] = staticmethod(scoring.probe)
     update: ClassVar[Any] = staticmethod(learning.update)
+    recall_user: ClassVar[Any] = staticmethod(user_side.recall_user)
+    revise: ClassVar[Any] = staticmethod(learning.revise)
     fold_item: ClassVar[Any] = staticmethod(learning.fold_item)
     refresh_shared: ClassVar[Any] = staticmethod(learning.refresh_shared)
     forget_user: ClassVar[Any] = staticmethod(learning.forget_user)
@@ -71,14 +71,10 @@ class PooledHLinUCB(Policy):
     forget_shared: ClassVar[Any] = staticmethod(learning.forget_shared)
 
     @classmethod
-    def for_settings(cls, values: Mapping[str, Any]) -> type[Policy]:
-        return first_edition.FirstPooledHLinUCB if values.get("edition") == 1 else cls
-
-    @classmethod
     def inherited(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
-        if stored.get("edition", 1) == 1:
-            return {"edition": 1}
-        return {name: stored[name] for name in _SIZED_SETTINGS}
+        """All of them, so that a run goes on as it began though a default has changed."""
+        implied = {} if "memory" in stored else _edition_1_sizes(stored["hidden"])
+        return implied | {name: stored[name] for name in cls.model_fields if name in stored}
 
     def sized(self, shape: Shape, item_count: int) -> dict[str, Any]:
         """Each item's record grows with the square of the context's parts, and among many items each has few events."""
@@ -95,12 +91,13 @@ class PooledHLinUCB(Policy):
         chosen = self.sized(shape, item_count=_FEW_ITEMS) | self.model_dump(
             include=set(_SIZED_SETTINGS), exclude_none=True
         )
-        context = shape.user_features if shape.user_features > 1 else 0  # One feature is the constant.
+        # One feature is the constant.
+        context, described = (width if width > 1 else 0 for width in (shape.user_features, shape.item_features))
         components = _components(chosen["context_components"], context)
         return Sizes(
             hidden=self.hidden,
             item_features=shape.item_features,
-            item_components=_components(self.item_components, shape.item_features),
+            item_components=_components(self.item_components, described),
             context=context,
             context_components=components,
             landmarks=chosen["landmarks"] if components else 0,
@@ -113,7 +110,7 @@ class PooledHLinUCB(Policy):
         return layout_of(self.sizes(shape))
 
     def constants(self, shape: Shape) -> dict[str, float]:
-        return {"alpha": self.alpha, "user_optimism": self.user_optimism, "stiffness": self.stiffness}
+        return self.model_dump(include={"alpha", "stiffness", "trait_spread", "taste_spread"})
 
     def merges_early(self) -> bool:
         return self.early_merges
@@ -122,12 +119,11 @@ class PooledHLinUCB(Policy):
         return {CLIPPED_REWARD: int(shared["clipped"])}
 
     def start_users(self, users: np.ndarray, keys: np.ndarray) -> None:
-        # Users who all had the same hidden weights could teach an item only its bias.
-        users["start"][:, 0] = 1.0
-        users["start"][:, 1:] = self.start_scale * normals(keys, self.hidden - 1)
+        users["fold_salt"] = keys % 2**52  # Exact as a float.
+        users["taught_penalty"] = 1.0
 
     def start_items(self, items: np.ndarray, keys: np.ndarray) -> None:
-        items["key"] = 1 + keys % 2**52  # Exact as a float, and unlike an empty slot of a user's memory.
+        items["start"][:, : self.hidden - 1] = self.start_scale * normals(keys, self.hidden - 1)
         items["summary"][:, 0] = 1.0
 
     def start_shared(self, shared: np.ndarray, keys: np.ndarray) -> None:
@@ -137,7 +133,12 @@ class PooledHLinUCB(Policy):
         kinds.assign_kinds(shared[0], self.hidden)
 
     def clear_hidden(self, items: np.ndarray) -> None:
-        items["weights"][:, 1 : self.hidden] = 0.0  # The first is the item's bias, which is the same for all users.
+        items["hidden"][:, 1:] = 0.0  # The first is the item's bias, which is the same for all users.
+
+    def taste_vectors(self, shared: np.void, items: np.ndarray) -> np.ndarray:
+        """Each part is scaled by how much users' weights on it differ."""
+        on_features = items["summary"][:, 1:] / math.sqrt(shared["penalty"][kinds.USER_OBSERVED])
+        return np.hstack([on_features, items["hidden"][:, 1:] / math.sqrt(shared["penalty"][kinds.USER_HIDDEN])])
 
     def wants_sample(self, shared: np.void) -> bool:
         return rewards.lacks_scale(shared)
@@ -157,7 +158,9 @@ class PooledHLinUCB(Policy):
 
     def user_weights(self, shared: np.void, users: np.ndarray) -> np.ndarray:
         """In the unit of the rewards, on an item's own features and then its hidden ones."""
-        observed, hidden = np.hsplit(shared["unit"] * users["theta"], [-self.hidden])
+        summary = users["shared_weights"].shape[1]
+        observed = shared["unit"] * (users["shared_weights"] + users["deviation"][:, :summary])
+        hidden = shared["unit"] * (np.eye(1, self.hidden) + users["deviation"][:, summary : summary + self.hidden])
         axes = shared["item_axes"]
         if axes.shape[1] > _MAX_LISTED_FEATURES:
             return np.hstack([observed[:, 1:], hidden])
@@ -177,8 +180,6 @@ class PooledHLinUCB(Policy):
     def _spreads(self) -> list[float]:
         """By kind of weight."""
         spreads = {
-            kinds.PLAIN: 1.0,
-            kinds.USER_HIDDEN: self.trait_spread,
             kinds.USER_BIAS: self.user_spread / 2,
             kinds.USER_OBSERVED: self.user_spread,
             kinds.MEMORY: self.memory_spread,
@@ -192,8 +193,13 @@ class PooledHLinUCB(Policy):
             kinds.CURVE: self.context_spread / 3,
             kinds.BIAS: self.bias_spread,
         }
-        tastes = [self.taste_spread * _TASTE_DECAY**number for number in range(self.hidden - 1)]
-        return [spreads[kind] for kind in range(kinds.TASTE)] + tastes
+        return [spreads.get(kind, 1.0) for kind in range(kinds.KINDS)]
+
+
+def _edition_1_sizes(hidden: int) -> dict[str, Any]:
+    """They hold what a stored model of that edition knows: each item feature, and a projection of the context."""
+    sizes = {"item_components": 200, "context_components": max(hidden - 1, 1)}
+    return sizes | {"landmarks": 0, "curves": 0, "full_width": False}
 
 
 def _landmarks(width: int, item_count: int) -> int:

@@ -11,8 +11,10 @@ from banditlib.core.settings import suggestion
 from banditlib.core.traits import FIXED
 from banditlib.engine.records import Records
 from banditlib.policies.base import Shape
+from banditlib.store.editions import Conversion
 from banditlib.store.latest import without_retired
-from banditlib.store.layouts import check_layout
+from banditlib.store.layouts import check_layout, outdated
+from banditlib.store.migrate import conversion_of, converted_users
 from banditlib.store.schemas import COPIED
 from banditlib.store.snapshot import Snapshot
 
@@ -59,6 +61,23 @@ def read_records(run: Snapshot, kind: str, label: str, after: int) -> dict[str, 
     columns = ["item_id", "state", "features"] if kind == "item" else ["user_id", "state"]
     for batch in map(without_retired, run.current(f"{kind}_state", columns, where)):  # Threads can rank between two.
         records.update(zip(batch[f"{kind}_id"].to_pylist(), batch["state"].to_pylist(), strict=True))
+    return records
+
+
+def read_conversion(run: Snapshot, description: Description) -> Conversion | None:
+    """What restates the policy's records, if the commit has them in an earlier format."""
+    label = description.variant.label
+    if label not in outdated(run.settings):
+        return None
+    items = read_records(run, "item", label, BEFORE_ALL)
+    return conversion_of(run.settings, label, description.shape, read_shared(run, label) or b"", items)
+
+
+def read_converted_users(run: Snapshot, conversion: Conversion) -> dict[str, bytes]:
+    records: dict[str, bytes] = {}
+    for batch in run.current("user_state", ["user_id", "state"], pc.field("policy") == conversion.variant.label):
+        ids = batch["user_id"].to_pylist()
+        records.update(zip(ids, converted_users(conversion, ids, batch["state"].to_pylist()), strict=True))
     return records
 
 

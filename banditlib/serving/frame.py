@@ -11,13 +11,16 @@ from banditlib.backends.opening import open_stored_run
 from banditlib.backends.spark.scoring import FrameToScore, Scoring
 from banditlib.compiled.draws import text_keys
 from banditlib.core.events import MICROSECONDS
+from banditlib.engine.recalling import Profiles
 from banditlib.readers.clusters import nearest_centres
 from banditlib.readers.table.ids import whole_ids
 from banditlib.readers.table.values import as_id_lists, as_text
-from banditlib.serving.commits import BEFORE_ALL, Description, describe, read_records, read_shared
+from banditlib.serving.commits import BEFORE_ALL, Description, describe, read_conversion, read_records, read_shared
 from banditlib.serving.features import Features
 from banditlib.serving.scorer import Scorer
 from banditlib.serving.undertrained import warn_if_undertrained
+from banditlib.store.editions import Conversion
+from banditlib.store.migrate import converted_users
 from banditlib.store.paths import PathLike
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ class _Commit(NamedTuple):
     shared: bytes | None
     items: dict[str, bytes]
     time: int
+    conversion: Conversion | None
 
 
 def score_frame(run: PathLike, frame: "DataFrame", policy: str | None = None) -> "DataFrame":
@@ -52,9 +56,11 @@ def score_frame(run: PathLike, frame: "DataFrame", policy: str | None = None) ->
         raise rows.lacks("the column 'user_id'")
     needs_features = not rows.has_user_ids or description.variant.policy.uses_context
 
-    items = read_records(snapshot, "item", scorer.label, BEFORE_ALL)
+    conversion = read_conversion(snapshot, description)
+    items = conversion.items if conversion else read_records(snapshot, "item", scorer.label, BEFORE_ALL)
+    shared = conversion.shared if conversion else read_shared(snapshot, scorer.label)
     scorer.check("item", next(iter(items.values()), None))
-    commit = _Commit(description, read_shared(snapshot, scorer.label), items, int(time.time() * MICROSECONDS))
+    commit = _Commit(description, shared, items, int(time.time() * MICROSECONDS), conversion)
     warn_if_undertrained(snapshot, description, scorer.shared(commit.shared), depth=2)
     scoring = Scoring(snapshot, scorer.label, commit, _name_users, _score)
     return rows.scored(scoring, scorer.features.names if needs_features else [])
@@ -68,8 +74,18 @@ def _name_users(commit: _Commit, batches: Iterator[tuple[pa.Array, ...]]) -> Ite
 
 def _score(commit: _Commit, batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
     scorer = Scorer(commit.description)
+    profiles = scorer.profiles(commit.items.values())
     for users, states, lists, *given in batches:
-        yield _score_batch(scorer, commit, users, states, lists, given)
+        yield _score_batch(scorer, commit, profiles, users, _stored_users(commit, users, states), lists, given)
+
+
+def _stored_users(commit: _Commit, users: pa.Array, states: pa.Array) -> list[bytes | None]:
+    stored: list[bytes | None] = states.to_pylist()
+    if commit.conversion is None:
+        return stored
+    ids = users.filter(states.is_valid()).to_pylist()
+    converted = iter(converted_users(commit.conversion, ids, filter(None, stored)))
+    return [record and next(converted) for record in stored]
 
 
 def _as_logged(commit: _Commit, ids: pa.Array) -> pa.Array:
@@ -84,7 +100,13 @@ def _user_ids(features: Features, ids: pa.Array, given: Sequence[pa.Array]) -> p
 
 
 def _score_batch(
-    scorer: Scorer, commit: _Commit, users: pa.Array, states: pa.Array, lists: pa.Array, given: Sequence[Any]
+    scorer: Scorer,
+    commit: _Commit,
+    profiles: Profiles,
+    users: pa.Array,
+    stored_users: list[bytes | None],
+    lists: pa.Array,
+    given: Sequence[Any],
 ) -> pa.Array:
     """A score is null where the user or the item is."""
     count = len(users)
@@ -101,12 +123,11 @@ def _score_batch(
     item_ids = numbered.dictionary.to_pylist()
 
     user_ids = users.fill_null("?")
-    stored_users = states.to_pylist()
     scorer.check("user", next(filter(None, stored_users), None))
     shared = scorer.shared(commit.shared)
     scores = scorer.score(
         shared,
-        scorer.users(user_ids, stored_users, shared),
+        scorer.users(user_ids, stored_users, shared, profiles),
         scorer.items(item_ids, list(map(commit.items.get, item_ids)), shared),
         contexts,
         commit.time,

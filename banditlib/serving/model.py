@@ -17,12 +17,23 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, first_line
 from banditlib.core.events import ANONYMOUS, MICROSECONDS
 from banditlib.core.served import AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED
+from banditlib.engine.recalling import Profiles
 from banditlib.serving import explanation
 from banditlib.serving.arguments import id_text, is_whole
 from banditlib.serving.candidates import Catalogue, Pool, catalogue_pool, listed_pool
-from banditlib.serving.commits import BEFORE_ALL, Mark, describe, marks_from, read_records, read_shared
+from banditlib.serving.commits import (
+    BEFORE_ALL,
+    Mark,
+    describe,
+    marks_from,
+    read_conversion,
+    read_converted_users,
+    read_records,
+    read_shared,
+)
 from banditlib.serving.decisions import Decision, ExplainedDecision, Request, Slate
 from banditlib.serving.earlier import earlier_commit
+from banditlib.serving.neighbours import Directions, Neighbour
 from banditlib.serving.scorer import Ranked, Scorer, Visit
 from banditlib.serving.slates import fill_slots
 from banditlib.serving.undertrained import warn_if_undertrained
@@ -63,7 +74,9 @@ class Model:
         self._seeded = None if seed is None else random.Random(seed)
         self._users: dict[str, bytes] = {}
         self._items: dict[str, bytes] = {}
-        self._catalogue: Catalogue | None = None  # Made when it is first asked for.
+        self._profiles: Profiles = {}
+        self._catalogue: Catalogue | None = None  # These two are made when they are first asked for.
+        self._directions: Directions | None = None
         self._mark = Mark(BEFORE_ALL, None)
         self._refresh_locks: dict[int, threading.Lock] = {}  # By process: a fork may copy one while it is held.
         if segment is None or segment == run.last_segment:
@@ -148,6 +161,33 @@ class Model:
             records.append(record | {"event_id": event_id, "position": position})
         return Slate([request.pool.given[place] for place in places], scores[places].tolist(), probabilities, records)
 
+    def similar(self, item: Id, k: int = 10) -> list[Neighbour]:
+        """Up to k other items that appeal to the same users, nearest first. Each has an `item` and a `similarity`."""
+        if not is_whole(k) or k < 1:
+            raise BanditError(f"k must be a whole number from 1 up, not {k!r}")
+        item_id = id_text(item, "item", self._whole_ids)
+        directions = self._current_directions()
+        if item_id not in directions:
+            label = self._scorer.label
+            if item_id not in self._items:
+                raise BanditError(f"{label} does not know the item '{item_id}'")
+            raise BanditError(
+                f"{label} has learnt no hidden features for the item '{item_id}', so it has no neighbours"
+            )
+        return directions.nearest(item_id, int(k))
+
+    def _current_directions(self) -> Directions:
+        with _state_lock:
+            if self._directions is not None:
+                return self._directions
+            items, shared = dict(self._items), self._shared
+        ids = sorted(items)
+        directions = Directions(ids, self._scorer.taste_vectors([items[id_] for id_ in ids], shared))
+        with _state_lock:
+            if self._shared is shared:  # No refresh came meanwhile.
+                self._directions = directions
+        return directions
+
     def _request(self, user: Any, candidates: Any, k: Any, features: Any, exclude: Any) -> Request:
         scorer = self._scorer
         if candidates is None:
@@ -181,7 +221,8 @@ class Model:
         with _state_lock:
             version, shared, stored_user = self._mark.segment, self._shared, self._users.get(request.user_id)
             stored_items = list(map(self._items.get, request.pool.ids))
-        user = scorer.user(request.user_id, stored_user, shared)
+            recalled = scorer.recalled(stored_user, self._profiles)
+        user = scorer.user(request.user_id, stored_user, shared, recalled)
         visit = Visit(shared, user, request.context, int(request.time * MICROSECONDS), request.key)
         ranked = scorer.rank(visit, request.pool.ids, stored_items, self._exploration, k)
         return _Ranking(ranked, version, visit, stored_items)
@@ -200,7 +241,7 @@ class Model:
         """Rank once, so that the first visitor does not wait for the compiler."""
         scorer = self._scorer
         context, _ = scorer.features.encode(None)
-        user = scorer.user("0", None, self._shared)
+        user = scorer.user("0", scorer.user("0", None, self._shared).tobytes(), self._shared)
         scorer.rank(Visit(self._shared, user, context, time=0, key=0), ["0"], [None], exploration=0.0, k=1)
         if scorer.features.centres is not None:
             scorer.features.cluster(context)
@@ -224,19 +265,26 @@ class Model:
         if marks[-1] == known:
             return False
         self._description.check_layout(run)
+        conversion = None if shared_record else read_conversion(run, self._description)
         # No row says that a user or an item is gone, so after a rollback or a retirement all are read again.
-        all_users = run.base.first_segment > known.segment
+        all_users = conversion is not None or run.base.first_segment > known.segment
         all_items = all_users or run.base.retired_in > known.segment
-        users = read_records(run, "user", scorer.label, BEFORE_ALL if all_users else known.segment)
-        items = read_records(run, "item", scorer.label, BEFORE_ALL if all_items else known.segment)
+        if conversion:
+            users, items, shared_record = read_converted_users(run, conversion), conversion.items, conversion.shared
+        else:
+            users = read_records(run, "user", scorer.label, BEFORE_ALL if all_users else known.segment)
+            items = read_records(run, "item", scorer.label, BEFORE_ALL if all_items else known.segment)
         scorer.check("user", next(iter(users.values()), None))
         scorer.check("item", next(iter(items.values()), None))
         shared = scorer.shared(shared_record or read_shared(run, scorer.label))
+        profiles = scorer.profiles(items.values())
         has_other_items = all_items or not items.keys() <= self._items.keys()
         with _state_lock:
             self._catalogue = None if has_other_items else self._catalogue
+            self._directions = None
             self._users = users if all_users else _updated(self._users, users)
             self._items = items if all_items else _updated(self._items, items)
+            self._profiles = profiles if all_items else _updated(self._profiles, profiles)
             self._shared, self._mark = shared, marks[-1]
         return True
 
@@ -271,7 +319,7 @@ def committed_at(model: Model) -> datetime:
     return model._mark.committed_at or model._loaded_at
 
 
-def _updated(records: dict[str, bytes], changes: dict[str, bytes]) -> dict[str, bytes]:
+def _updated(records: dict[Any, bytes], changes: dict[Any, bytes]) -> dict[Any, bytes]:
     records.update(changes)
     return records
 

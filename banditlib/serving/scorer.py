@@ -1,6 +1,6 @@
 """One policy's compiled scoring over stored records, which starts the users and items that have none."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,9 @@ from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
 from banditlib.engine.forgetting import Forgetting
 from banditlib.engine.origin import Origin
+from banditlib.engine.recalling import Profiles, Recall
 from banditlib.engine.records import as_matrix
+from banditlib.policies.recall import recalled_keys, recalls
 from banditlib.serving import kernels
 from banditlib.serving.commits import Description
 from banditlib.serving.features import Features
@@ -49,6 +51,7 @@ class Scorer:
         self._score = origin.compile(kernels.score_pools)
         half_life = description.variant.half_life_hours
         self._forgetting = Forgetting(origin, half_life) if half_life else None
+        self._recall = Recall(origin) if recalls(origin.records.user) else None
         self._part_size = max(_PART_BYTES // origin.records.item.itemsize, 1)
         self._average_item = np.eye(1, description.shape.item_features)  # The constant alone, as when a log is read.
 
@@ -61,16 +64,37 @@ class Scorer:
         self.check("shared", stored)
         return np.frombuffer(stored or self._origin.shared().tobytes(), self._origin.records.shared)
 
-    def user(self, id_: str, stored: bytes | None, shared: np.ndarray) -> np.ndarray:
-        return self._faded(self._origin.users(id_) if stored is None else self._copy(stored), shared)
+    def profiles(self, stored_items: Iterable[bytes]) -> Profiles:
+        return self._recall.profiles(stored_items) if self._recall else {}
 
-    def users(self, ids: pa.Array, stored: list[bytes | None], shared: np.ndarray) -> np.ndarray:
+    def recalled(self, stored_user: bytes | None, profiles: Profiles) -> list[bytes | None]:
+        """The profiles of the items that a user recalls."""
+        if self._recall is None or stored_user is None:
+            return []
+        keys = recalled_keys(np.frombuffer(stored_user, self._origin.records.user))
+        return list(map(profiles.get, keys.tolist()))
+
+    def user(
+        self, id_: str, stored: bytes | None, shared: np.ndarray, recalled: Iterable[bytes | None] = ()
+    ) -> np.ndarray:
+        if stored is None:
+            return self._origin.users(id_)
+        return self._up_to_date(self._copy(stored), shared, recalled)
+
+    def users(self, ids: pa.Array, stored: list[bytes | None], shared: np.ndarray, profiles: Profiles) -> np.ndarray:
         unseen = np.array([record is None for record in stored])
         users = np.empty(len(ids), self._origin.records.user)
         users[~unseen] = self._copy(b"".join(filter(None, stored)))
         if unseen.any():
             users[unseen] = self._origin.users(ids.filter(unseen))
-        return self._faded(users, shared)
+        keys = np.unique(recalled_keys(users)).tolist() if self._recall else []
+        return self._up_to_date(users, shared, map(profiles.get, keys))
+
+    def taste_vectors(self, stored_items: Sequence[bytes], shared: np.ndarray) -> np.ndarray:
+        starts = range(0, max(len(stored_items), 1), self._part_size)
+        parts = (b"".join(stored_items[first : first + self._part_size]) for first in starts)
+        records = (np.frombuffer(part, self._origin.records.item) for part in parts)
+        return np.concatenate([self._origin.policy.taste_vectors(shared[0], items).copy() for items in records])
 
     def items(self, ids: Sequence[str], stored: list[bytes | None], shared: np.ndarray) -> np.ndarray:
         try:
@@ -126,10 +150,12 @@ class Scorer:
     def _copy(self, users: bytes) -> np.ndarray:
         return np.frombuffer(bytearray(users), self._origin.records.user)
 
-    def _faded(self, users: np.ndarray, shared: np.ndarray) -> np.ndarray:
-        """A stored user has faded only up to their last visit. The learner would bring them to its own time."""
+    def _up_to_date(self, users: np.ndarray, shared: np.ndarray, recalled: Iterable[bytes | None]) -> np.ndarray:
+        """A stored user is as their last visit left them. These are the steps that the learner would take first."""
         if self._forgetting:
             self._forgetting.fade_users(users, np.arange(len(users), dtype=np.uint32), shared["clock"][0])
+        if self._recall:
+            self._recall.bring_up_to_date(users, shared, recalled)
         return users
 
     def _with_unseen(self, ids: Sequence[str], stored: list[bytes | None], shared: np.ndarray) -> np.ndarray:

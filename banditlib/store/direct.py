@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
@@ -102,6 +103,11 @@ class DirectTables(Tables):
 
     def finder(self, name: str, ids: pa.Array, record_bytes: Mapping[str, int]) -> Callable[[], pa.Table]:
         return partial(self.state_files(name, record_bytes).found, ids)
+
+    def item_finder(
+        self, record_bytes: Mapping[str, int], foresee: Callable[[], np.ndarray]
+    ) -> Callable[[np.ndarray], pa.Table]:
+        return self.state_files("item_state", record_bytes).found_by_keys
 
     def collect(
         self, name: str, schema: pa.Schema, first_segment: int = COPIED, last_segment: int | None = None

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.lib.stride_tricks import sliding_window_view
 
-from banditlib.compiled.hashes import wide_keys
+from banditlib.compiled.hashes import SPARE_BITS, short_keys, wide_keys
 from banditlib.store.arrays import mapped_numbers
 from banditlib.store.copies import INDEX_SUFFIX
 from banditlib.store.schemas import found_schema
@@ -46,7 +46,7 @@ class StateFiles(NamedTuple):
         local = self._replace(paths=self.storage.local_files(self.paths, self.key))
         indexes = [self._index(path) for path in local.paths]
         for label, size in self.record_bytes.items():
-            wanted, files, entries = _newest_entries(indexes, *wide_keys(pa.repeat(label, len(ids)), ids))
+            wanted, files, entries = _newest_entries(indexes, *_index_keys(pa.repeat(label, len(ids)), ids))
             in_order = np.lexsort((entries[_ROW], entries[_GROUP], files))
             step = max(_BATCH_BYTES // size, 1)
             for first in range(0, len(in_order), step):
@@ -54,6 +54,19 @@ class StateFiles(NamedTuple):
                 columns = {"segment": entries[_SEGMENT, part], "policy": pa.repeat(label, len(part))}
                 states = local._states(files[part], entries[:, part], size)
                 yield pa.record_batch(columns | {self.key: ids.take(wanted[part]), "state": states})
+
+    def found_by_keys(self, keys: np.ndarray) -> pa.Table:
+        """As `found`, for the ids that have these `short_keys`."""
+        left = np.unique(keys)
+        ids = [pa.array([], pa.string())]
+        for path in self.storage.local_files(self.paths, self.key) if len(left) else ():
+            index = self._index(path)
+            if index.shape[1] and len(left):
+                places = np.searchsorted(index[_KEY], left << SPARE_BITS).clip(max=index.shape[1] - 1)
+                is_here = index[_KEY, places] >> SPARE_BITS == left
+                ids += [chunk.cast(pa.string()) for chunk in _values_at(path, self.key, index[:, places[is_here]])]
+                left = left[~is_here]
+        return self.found(pa.concat_arrays(ids))
 
     def _index(self, path: str) -> np.ndarray:
         stored = index_path(self.indexes or str(Path(path).parent), path)
@@ -76,18 +89,30 @@ class StateFiles(NamedTuple):
         return pa.Array.from_buffers(pa.binary(), len(files), [None, pa.py_buffer(offsets), pa.py_buffer(records)])
 
     def _states_by_row_group(self, files: np.ndarray, entries: np.ndarray) -> pa.Array:
-        parts = []
-        for number in np.unique(files):
-            own = entries[:, files == number]
-            with pq.ParquetFile(self.paths[number]) as file:
-                for group in np.unique(own[_GROUP]).tolist():
-                    states = file.read_row_group(group, ["state"], use_threads=False)["state"]
-                    parts += states.take(own[_ROW, own[_GROUP] == group]).cast(pa.binary()).chunks
-        return pa.concat_arrays(parts)
+        parts = [_values_at(self.paths[number], "state", entries[:, files == number]) for number in np.unique(files)]
+        return pa.concat_arrays([chunk.cast(pa.binary()) for chunks in parts for chunk in chunks])
+
+
+def _values_at(path: str, column: str, entries: np.ndarray) -> list[pa.Array]:
+    """One column's values in these rows of a file, by row group."""
+    if not entries.size:
+        return []
+    chunks = []
+    with pq.ParquetFile(path) as file:
+        for group in np.unique(entries[_GROUP]).tolist():
+            values = file.read_row_group(group, [column], use_threads=False)[column]
+            chunks += values.take(entries[_ROW, entries[_GROUP] == group]).chunks
+    return chunks
 
 
 def index_path(indexes: str, file: str) -> Path:
     return Path(indexes, f"{Path(file).name}{INDEX_SUFFIX}")
+
+
+def _index_keys(policies: pa.Array, ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """A key starts with the id's short key, so that it can be found by that too."""
+    _, checks = wide_keys(policies, ids)
+    return (short_keys(ids) << SPARE_BITS) + short_keys(policies) % 2**SPARE_BITS, checks
 
 
 def _newest_entries(
@@ -121,7 +146,7 @@ def _make_index(path: str, key: str, record_bytes: Mapping[str, int]) -> np.ndar
         policies = rows["policy"].combine_chunks()
         sizes = np.array([record_bytes[label] for label in policies.dictionary.to_pylist()], np.int64)
         places = _places(file, sizes[policies.indices.to_numpy()])
-    keys, checks = wide_keys(policies.cast(pa.string()), rows[key].combine_chunks())
+    keys, checks = _index_keys(policies.cast(pa.string()), rows[key].combine_chunks())
     segments = rows["segment"].to_numpy()
     return np.vstack([keys, checks, segments, places]).take(np.lexsort((-segments, keys)), axis=1)
 

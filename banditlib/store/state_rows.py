@@ -120,6 +120,12 @@ def saved_state(
     return saved
 
 
+def records_in(rows: pa.Table, label: str, record_type: np.dtype) -> np.ndarray:
+    """One policy's records, from rows of a state table."""
+    own = rows.filter(pc.equal(rows["policy"], label))
+    return np.frombuffer(_joined_states(own, label, record_type), record_type)
+
+
 def _joined_states(rows: pa.Table, label: str, record_type: np.dtype) -> bytes:
     states = b"".join(map(_all_bytes, rows["state"].chunks))
     check_size(label, record_type, states, len(rows))

@@ -64,6 +64,15 @@ class Tables(ABC):
         """What a task can call for the current segment, policy, id and state of some users or items."""
 
     @abstractmethod
+    def item_finder(
+        self, record_bytes: Mapping[str, int], foresee: Callable[[], np.ndarray]
+    ) -> Callable[[np.ndarray], pa.Table]:
+        """As `finder`, for at least the items whose `short_keys` the task gives.
+
+        Where tasks cannot read the tables, `foresee` is asked for those keys beforehand.
+        """
+
+    @abstractmethod
     def any_block(self, segment: int) -> bytes:
         """One value of the column `block` of `events`, from a segment that has some."""
 

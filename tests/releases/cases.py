@@ -308,19 +308,67 @@ class UndoneRun(LiveRun):
         banditlib.rollback(folder / "out", 2)
 
 
+class Editions(TableReplay):
+    """Both editions of the default policy by name, with a setting that only one had. They forget, and learn it all."""
+
+    name = "editions"
+    config = TableReplay.config | {
+        "learn_from": "all",
+        "half_life_hours": 20,
+        "policies": {"hlinucb-pooled": {"edition": [1, 2]}, "bold": {"type": "hlinucb-pooled", "user_optimism": 0.5}},
+    }
+
+
+class Started(TableReplay):
+    """It began with another run's model, and that run is gone. Some users have not come since."""
+
+    name = "started"
+    config = TableReplay.config | {"reward_model": "context", "policies": {"hlinucb-pooled": {}}}
+
+    def begin(self, folder):
+        self._replay(folder, ["1.csv"], learn_from="all")
+        (folder / "out").rename(folder / "source")
+        rows = pd.read_json(folder / "input" / "3.jsonl", lines=True, convert_dates=False)
+        rows[:100].query("user_id != 'u3'").to_json(folder / "input" / "2.jsonl", orient="records", lines=True)
+        rows[100:].to_json(folder / "input" / "3.jsonl", orient="records", lines=True)
+        self._replay(folder, ["2.jsonl"], frame=False, start_from=str(folder / "source"))
+        shutil.rmtree(folder / "source")
+
+    def resume(self, folder, **settings):
+        self._replay(folder, ["2.jsonl", "3.jsonl"], frame=False, **settings)
+        return folder / "out"
+
+
+class UndoneDefault(UndoneRun):
+    """The default policy, live and without features."""
+
+    name = "undone-default"
+    config = UndoneRun.config | {"policies": {"hlinucb-pooled": {}}}
+
+
 CASES = [IngestedLog(), YahooReplay(), TableReplay(), EveryPolicy(), LiveRun()]
 FORMAT_2_CASES = [ChangedItems(), Exports()]
 FORMAT_3_CASES = [Questions(), Costs()]
 UNDONE_RUN = UndoneRun()
 FLOAT_IDS = FloatIds()
+EDITION_CASES = [Editions(), Started()]
+UNDONE_DEFAULT = UndoneDefault()
+EVERY_CASE = [*CASES, FLOAT_IDS, *FORMAT_2_CASES, *FORMAT_3_CASES, UNDONE_RUN, *EDITION_CASES, UNDONE_DEFAULT]
 
 
 def answers(case, run):
-    """The run's report, and each policy's ranking for each of the case's visitors."""
-    candidates = [*sorted(set(banditlib.open_run(run).item_state["item_id"]))[:6], "a new item"]
-    rankings = {}
-    for label in [label for label, own in case.config["policies"].items() if own.get("type") != "fixed"]:
+    """The run's report, and for each of the case's visitors each policy's ranking and its best guess at each reward."""
+    opened = banditlib.open_run(run)
+    candidates = [*sorted(set(opened.item_state["item_id"]))[:6], "a new item"]
+    rankings, guesses = {}, {}
+    for label in [label for label, own in opened.settings["policies"].items() if own["type"] != "fixed"]:
         model = banditlib.load_model(run, label, seed=0)
         decisions = [model.rank(user, candidates, 4, features=features) for user, features in case.visitors]
         rankings[label] = [[one.items, one.scores, one.probability] for one in decisions]
-    return {"report": banditlib.report(run), "rankings": rankings}
+        guesses[label] = [[guess(model, *visitor, item) for item in candidates] for visitor in case.visitors]
+    return {"report": banditlib.report(run), "rankings": rankings, "guesses": guesses}
+
+
+def guess(model, user, features, item):
+    (parts,) = model.rank(user, [item], features=features, explain=True).parts
+    return sum(value for name, value in parts.items() if name != "bonus")

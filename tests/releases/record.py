@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 import banditlib
-from tests.releases.cases import CASES, FLOAT_IDS, FORMAT_2_CASES, FORMAT_3_CASES, UNDONE_RUN, answers
+from tests.releases.cases import CASES, EVERY_CASE, answers
 from tests.releases.surface import public_surface
 
 
@@ -41,8 +41,7 @@ if __name__ == "__main__":
     print("Recording", inspect.getfile(banditlib))
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(sys.argv[1], "w:xz") as archive:
         Path(scratch, "surface.json").write_text(json.dumps(public_surface(), indent=1))
-        every_case = [*CASES, FLOAT_IDS, *FORMAT_2_CASES, *FORMAT_3_CASES, UNDONE_RUN]
-        for case in [case for case in every_case if case.name in sys.argv[2:]] or CASES:
+        for case in [case for case in EVERY_CASE if case.name in sys.argv[2:]] or CASES:
             record(case, Path(scratch, case.name))
         for path in sorted(Path(scratch).iterdir()):
             archive.add(path, path.name, filter=anonymous)

@@ -30,10 +30,10 @@ class StateCopies:
         self._spark = spark
         self._copies = Copies()
 
-    def find(self, uris: Sequence[str], key: str, record_bytes: Mapping[str, int], ids: pa.Array) -> pa.Table:
+    def files(self, uris: Sequence[str], key: str, record_bytes: Mapping[str, int]) -> StateFiles:
         group_rows = max(_GROUP_BYTES // max(record_bytes.values(), default=1), 1)
         copies = self._copies.of(list(map(unquote, uris)), key, partial(self._copy, found_schema(key), group_rows))
-        return StateFiles(Disk(), copies, key, record_bytes, indexes=None).found(ids)
+        return StateFiles(Disk(), copies, key, record_bytes, indexes=None)
 
     def drop(self) -> None:
         self._copies.drop_all()

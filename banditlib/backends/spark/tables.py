@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from delta.tables import DeltaTable
 from pyspark import inheritable_thread_target
@@ -18,6 +19,7 @@ from banditlib.backends.spark.internals import create_frame, hadoop_path
 from banditlib.backends.spark.lease import Lease
 from banditlib.backends.spark.session import file_system, no_rows, require_delta, spark_schema
 from banditlib.backends.spark.state_copies import StateCopies
+from banditlib.compiled.hashes import short_keys
 from banditlib.core.errors import BanditError
 from banditlib.store.direct import DirectTables
 from banditlib.store.latest import latest_rows
@@ -79,10 +81,21 @@ class SparkTables(Tables):
         """Tasks cannot read these tables, so the rows go with them."""
         key, rows = STATE_KEYS[name], read_frame(self._spark, self, name)
         if self._is_plain(name):
-            return partial(pa.table, self._copies.find(rows.inputFiles(), key, record_bytes, ids))
+            return partial(pa.table, self._copies.files(rows.inputFiles(), key, record_bytes).found(ids))
         wanted = sql.broadcast(small_frame(self._spark, pa.table({key: ids})))
         rows = rows.join(wanted, key, "left_semi").select(*found_schema(key).names)
         return partial(latest_rows, rows.toArrow().cast(found_schema(key)), key)
+
+    def item_finder(
+        self, record_bytes: Mapping[str, int], foresee: Callable[[], np.ndarray]
+    ) -> Callable[[np.ndarray], pa.Table]:
+        rows = read_frame(self._spark, self, "item_state")
+        if self._is_plain("item_state"):
+            found = self._copies.files(rows.inputFiles(), "item_id", record_bytes).found_by_keys(foresee())
+        else:
+            ids = rows.select("item_id").distinct().toArrow()["item_id"].cast(pa.string()).combine_chunks()
+            found = self.finder("item_state", ids.filter(np.isin(short_keys(ids), foresee())), record_bytes)()
+        return lambda keys: found
 
     def _is_plain(self, name: str) -> bool:
         """Whether its files say all. With deletion vectors or column mapping, only Delta can read them."""

@@ -17,11 +17,14 @@ from banditlib.engine.learner import Saved
 from banditlib.engine.plan import Plan, Segment
 from banditlib.engine.records import Records
 from banditlib.jobs.learning.items import CommitItems, commit_items
+from banditlib.jobs.learning.recalled import Recalled, keys_recalled_by
 from banditlib.jobs.learning.task import LearningTask
 from banditlib.policies.calibration import Calibrated
+from banditlib.policies.recall import recalls
+from banditlib.store.blocks import user_ids_in
 from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.log import SegmentItems, read_items, read_retired
-from banditlib.store.schemas import ITEM_STATE
+from banditlib.store.schemas import EVENTS, ITEM_STATE
 from banditlib.store.state_rows import saved_state, without_blank_records
 from banditlib.store.tables import Tables
 
@@ -77,9 +80,22 @@ class Commit(NamedTuple):
         retired = self.retired()
         if self.touched and not self._changes_every_item():
             items, saved = self._touched_items(self.touched)
+            recalled = self._recalled(retired)
         else:
             items, saved = self._all_items(retired)
-        return LearningTask(self.plan, list(map(for_engine, self.segments)), items, saved, retired)
+            recalled = None
+        return LearningTask(self.plan, list(map(for_engine, self.segments)), items, saved, retired, recalled)
+
+    def _recalled(self, retired: pa.Array) -> Recalled | None:
+        if not any(recalls(own.user) for own in self.records.values()):
+            return None
+        return Recalled(self.state.item_finder(self._record_bytes("item"), self._recalled_keys), self.records, retired)
+
+    def _recalled_keys(self) -> np.ndarray:
+        segment = self.segments[0].segment
+        blocks = self.log.collect("events", pa.schema([EVENTS.field("block")]), segment, segment)["block"]
+        user_ids = user_ids_in(block.as_buffer() for block in blocks)
+        return keys_recalled_by([self.state.finder("user_state", user_ids, self._record_bytes("user"))()], self.records)
 
     def _changes_every_item(self) -> bool:
         """A policy does as it is calibrated, and whenever its forgetting takes a step."""

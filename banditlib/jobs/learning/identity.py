@@ -21,15 +21,7 @@ _LATER_SETTINGS = {"reward_model", "minimise", "slices", "max_slice_values"}
 
 def run_settings(config: Config) -> dict[str, Any]:
     """Every setting that can change a run's results, with defaults spelt out."""
-    policies = {}
-    for variant in config.variants():
-        policies[variant.label] = variant.policy.model_dump(mode="json") | {
-            "type": variant.type,
-            "seed": variant.seed,
-            "group": variant.group,
-            "swept": variant.swept,
-            "half_life_hours": variant.half_life_hours,
-        }
+    policies = {variant.label: variant.as_stored() for variant in config.variants()}
     return config.model_dump(mode="json", exclude=_NOT_COMPARED) | {"policies": policies}
 
 
@@ -56,16 +48,6 @@ def recipes(config: Config) -> dict[str, Any]:
 
 def with_later_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     return Config().model_dump(mode="json", include=_LATER_SETTINGS) | dict(stored)
-
-
-def inheriting(run: str, stored: Mapping[str, Any], config: Config) -> Config:
-    """The configuration with what its policies take over from a stored run."""
-    settled = config.inheriting(stored["policies"])
-    try:
-        settled.variants()
-    except BanditError as error:
-        raise BanditError(f"{run} holds an earlier edition of a policy, and for that edition: {error}") from None
-    return settled
 
 
 def check_settings(run: str, stored: Mapping[str, Any], config: Config) -> None:

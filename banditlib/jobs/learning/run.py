@@ -1,8 +1,9 @@
 """Adding to a run: checking what is stored when a job starts, and committing what its tasks have learnt."""
 
+import logging
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,7 +14,7 @@ from banditlib.backends.base import Backend
 from banditlib.backends.outcome import Outcome
 from banditlib.config import Config
 from banditlib.core.markers import (
-    QUESTIONS_VERSION,
+    FORMAT_VERSION,
     STATE_BASE,
     Marker,
     Notice,
@@ -24,7 +25,7 @@ from banditlib.core.markers import (
     StateBase,
 )
 from banditlib.core.profile import Attention
-from banditlib.core.training import RECIPES, digests
+from banditlib.core.training import RECIPES
 from banditlib.core.traits import TRAITS
 from banditlib.engine.breakdown_rows import breakdown_rows
 from banditlib.engine.breakdowns import GroupSums
@@ -33,7 +34,7 @@ from banditlib.engine.questions import Questions
 from banditlib.jobs.learning.asking import Asking
 from banditlib.jobs.learning.commit import Commit
 from banditlib.jobs.learning.flaws import flawed_events, refuse_many_faults
-from banditlib.jobs.learning.identity import check_settings, inheriting, recipes, run_settings
+from banditlib.jobs.learning.identity import check_settings, recipes, run_settings
 from banditlib.jobs.learning.integrity import check_breakdowns, check_run, clear_unfinished
 from banditlib.jobs.learning.task import Measured, Merged, Noticed
 from banditlib.policies.traits import traits_of
@@ -41,6 +42,8 @@ from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.layouts import fingerprint
 from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS, STARTS, STATE_KEYS
 from banditlib.store.tables import NewRows, Tables
+
+logger = logging.getLogger(__name__)
 
 
 class RunWriter:
@@ -54,9 +57,13 @@ class RunWriter:
         learnt, logged = RunHistory(run), LogHistory(log)
         self._recipes = recipes(config)
         if learnt:
-            config = inheriting(run.root, learnt.last.settings, config)
+            config = config.inheriting(learnt.last.settings["policies"])
             check_settings(run.root, learnt.last.settings, config)
             self._recipes = learnt.last.settings.get(RECIPES, self._recipes)
+            for name in config.removed_settings():
+                logger.warning("%s no longer exists, and has no effect; remove it", name)
+        else:
+            config.refuse_removed_settings()
         check_run(backend, run, learnt, log, logged)
 
         self.asking = Asking(log, config)
@@ -72,6 +79,7 @@ class RunWriter:
         self.last = learnt.last if learnt else None
         self.first_with_events = learnt.first_with_events
         self.base = StateBase.of(learnt.last.settings) if learnt else StateBase()
+        self.starts: dict[str, str] = {}  # The digests of the model that `start_from` brings.
         self.commits = learnt.commits
         self.totals = learnt.totals
 
@@ -79,8 +87,13 @@ class RunWriter:
     def next_segment(self) -> int:
         return self.last.segment + 1 if self.last else 0
 
-    def commit(self, commit: Commit, outcome: Outcome, started: float) -> None:
-        """`started` is when work on its segments began, by the monotonic clock."""
+    def commit(
+        self, commit: Commit, outcome: Outcome, started: float, write_state: Callable[[], None] | None = None
+    ) -> None:
+        """`started` is when work on its segments began, by the monotonic clock.
+
+        `write_state` stands in for appending the outcome's rows of state.
+        """
         segments, records, questions = commit.segments, commit.records, commit.plan.questions
         settings = run_settings(self.config) | {LAYOUTS: {label: fingerprint(own) for label, own in records.items()}}
         settings[TRAITS] = self._traits(self.first or segments[0])
@@ -89,8 +102,8 @@ class RunWriter:
             settings[MODELS] = self.asking.model_digests
         if (base := self._base_after(commit)) != StateBase():
             settings[STATE_BASE] = base._asdict()
-        if self.last is None and commit.shared:
-            settings[STARTS] = digests(commit.shared)
+        if self.last is None and self.starts:
+            settings[STARTS] = self.starts
         labels = list(records)
         by_segment = defaultdict(list)
         for one in outcome.results(Measured):
@@ -119,12 +132,14 @@ class RunWriter:
         is_first = self.last is None  # Every table exists from the first commit on.
         rows: dict[str, NewRows] = {}
         if events or is_first:
-            rows["user_state"] = outcome.rows("user_state")
             rows["metrics"] = pa.concat_tables(metrics)
             if breakdowns:
                 rows["breakdowns"] = pa.concat_tables(breakdowns)
-        if merged.changed_items or is_first:
-            rows["item_state"] = outcome.rows("item_state")
+        if write_state:
+            write_state()
+        else:
+            has_rows = {"user_state": events, "item_state": merged.changed_items}
+            rows = {name: outcome.rows(name) for name in STATE_KEYS if has_rows[name] or is_first} | rows
 
         def finished_markers() -> list[ProgressMarker]:
             markers[-1] = ending_commit(markers[-1], merged.shared_state, events, started)
@@ -165,8 +180,7 @@ class RunWriter:
     ) -> ProgressMarker:
         copied = {field: getattr(segment, field) for field in Marker.model_fields}
         copied["notices"] = [*segment.notices, *notices]
-        if self.config.minimise or self.config.reward_model == "context" or self.asking.has_fixed_policies:
-            copied["format_version"] = max(segment.format_version, QUESTIONS_VERSION)
+        copied["format_version"] = FORMAT_VERSION
         return ProgressMarker(**copied, log=self._log_root, settings=settings, pairs=pairs)
 
     def remember(self, markers: Sequence[ProgressMarker]) -> None:

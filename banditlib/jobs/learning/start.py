@@ -15,6 +15,7 @@ from banditlib.core.events import Items
 from banditlib.core.markers import ProgressMarker, StateBase
 from banditlib.core.settings import first_difference
 from banditlib.core.tasks import Output, Rows
+from banditlib.core.training import digests
 from banditlib.core.traits import FIXED
 from banditlib.engine.records import USER_TALLIES, Records
 from banditlib.jobs.learning.identity import run_settings, with_later_defaults
@@ -24,6 +25,7 @@ from banditlib.store.arrays import to_matrix
 from banditlib.store.history import RunHistory
 from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.layouts import check_layout
+from banditlib.store.migrate import Upgrade
 from banditlib.store.paths import normalise
 from banditlib.store.schemas import COPIED, ITEM_STATE, ITEMS, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.state_rows import of_policies
@@ -51,6 +53,7 @@ class StartingRun(NamedTuple):
 class CopiedModel(NamedTuple):
     shared: dict[str, bytes]  # By policy.
     retired_updates: int  # Those that the shared records count, and that no item does any more.
+    digests: dict[str, str]  # Of the shared records as they are stored there.
 
 
 def starting_run(backend: Backend, start_from: str) -> StartingRun:
@@ -74,18 +77,20 @@ def copy_model(
         check_layout(source.root, last.settings, label, own)
 
     base = StateBase.of(last.settings)
+    upgrade = Upgrade.of(source, "item_state", base.first_segment, last, encoding)
     for name in STATE_KEYS:
-        task = partial(_copied, name, list(records))
+        task = partial(_copied, upgrade, name, list(records))
         scan = StateScan(source, name, last.segment, TASK_SCHEMAS[name].names, task, base.first_segment)
         with backend.scan_state(scan, run) as outcome:
             run.overwrite(name, outcome.rows(name))
     if source.count("progress", len(markers)):
         raise BanditError(f"start_from: {source.root} changed while it was copied; stop its job and run this again")
-    shared = {label: state for label, state in last.shared_state or () if label in records}
+    shared = {label: state for label, state in upgrade.shared.items() if label in records}
+    starts = digests({label: state for label, state in last.shared_state or () if label in records})
     if not base.retired_updates:
-        return CopiedModel(shared, 0)
+        return CopiedModel(shared, 0, starts)
     of_items = state_total(backend, run, "item_state", range(COPIED, 0)).column_sum
-    return CopiedModel(shared, updates_in(shared) - of_items)
+    return CopiedModel(shared, updates_in(shared) - of_items, starts)
 
 
 def _check_policies(source: str, last: ProgressMarker, config: Config) -> None:
@@ -104,11 +109,11 @@ def _check_policies(source: str, last: ProgressMarker, config: Config) -> None:
             raise BanditError(f"start_from: {label} in {source} has {difference}")
 
 
-def _copied(table: str, labels: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Output]:
+def _copied(upgrade: Upgrade, table: str, labels: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Output]:
     """The rows of these policies, without the counts of what happened in the other run."""
     fresh = {"segment": COPIED} | dict.fromkeys(USER_TALLIES, 0)
     for batch in batches:
-        rows = without_retired(of_policies(batch, labels))
+        rows = upgrade.rows(of_policies(batch, labels))
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         for name in columns.keys() & fresh.keys():
             columns[name] = pa.repeat(fresh[name], len(rows))

@@ -23,6 +23,7 @@ from banditlib.engine.segment_run import ShardSums
 from banditlib.engine.sums import SUMS, TRAFFIC
 from banditlib.engine.worker import Piece, Worker
 from banditlib.jobs.learning.items import CommitItems
+from banditlib.jobs.learning.recalled import Recalled
 from banditlib.store.arrays import pack, unpack
 from banditlib.store.blocks import Block
 from banditlib.store.state_rows import item_rows, restore_users, retired_rows, user_rows
@@ -78,10 +79,16 @@ class LearningTask:
     items: CommitItems
     saved: Callable[[], dict[str, Saved]]  # By policy.
     retired: pa.Array  # The ids of the items that retire in the first segment.
+    recalled: Recalled | None = None  # If `items` has only those that the segment touches.
 
     def __call__(self, share: Share) -> Iterator[Output]:
-        worker = Worker(self.plan, self.items.items, share.shards, share.exchange, self.saved())
-        for stored in share.users:
+        items, users = self.items, share.users
+        saved = {label: own._replace(some_retire=len(self.retired) > 0) for label, own in self.saved().items()}
+        if self.recalled:
+            users = list(users)
+            items, saved = self.recalled.added_to(items, saved, users, share)
+        worker = Worker(self.plan, items.items, share.shards, share.exchange, saved)
+        for stored in users:
             restore_users(worker, stored)
 
         for segment, blocks in self._by_segment(share.blocks):
@@ -94,10 +101,10 @@ class LearningTask:
             if share.number == 0 and (added := _notice_counts(worker) - before):
                 yield Noticed(segment.number, [Notice(*about, count) for about, count in added.items()])
 
-        for users in user_rows(worker):
-            yield Rows("user_state", self.segments[-1].number, users)
+        for rows in user_rows(worker):
+            yield Rows("user_state", self.segments[-1].number, rows)
         if share.number == 0:  # Every task ends with the same item state.
-            yield from self._merged_state(worker)
+            yield from self._merged_state(worker, items.segments)
 
     def _by_segment(self, blocks: Iterable[Block]) -> Iterator[tuple[Segment, Iterable[Block]]]:
         """Every segment, even one with no block for this task, since the other tasks wait at each window."""
@@ -120,11 +127,11 @@ class LearningTask:
                 events = Events.concatenate([block.decode(wanted.__contains__) for block in own])
                 yield Piece(start, shard, events.in_order(), partial(_name_rows, own))
 
-    def _merged_state(self, worker: Worker) -> Iterator[Output]:
+    def _merged_state(self, worker: Worker, feature_segments: np.ndarray) -> Iterator[Output]:
         first = self.segments[0].number
         retired = retired_rows(self.retired, first, {learner.label: learner.records for learner in worker.learners})
         changed_items = 0
-        for items in itertools.chain(retired, item_rows(worker, self.items.segments, since=first)):
+        for items in itertools.chain(retired, item_rows(worker, feature_segments, since=first)):
             changed_items += len(items)
             yield Rows("item_state", self.segments[-1].number, items)
         shared = [SharedState(learner.label, learner.shared.records.tobytes()) for learner in worker.learners]

@@ -1,30 +1,37 @@
 """Learning a log's new segments, one commit after another."""
 
+import logging
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from banditlib.backends.base import Backend
 from banditlib.config import Config
 from banditlib.core.encoding import Encoding
-from banditlib.core.markers import SegmentMarker, Totals
+from banditlib.core.markers import FORMAT_VERSION, SegmentMarker, Totals
 from banditlib.core.progress import Progress
 from banditlib.engine.plan import Plan
 from banditlib.engine.records import Records
 from banditlib.jobs.chores import Chores
 from banditlib.jobs.learning.commit import Commit, for_engine, in_commits, records_of
-from banditlib.jobs.learning.identity import inheriting
+from banditlib.jobs.learning.integrity import drop_undone_state
 from banditlib.jobs.learning.run import RunWriter
 from banditlib.jobs.learning.start import copy_model, starting_run
+from banditlib.jobs.learning.state_totals import state_total
 from banditlib.jobs.learning.upkeep import Upkeep
 from banditlib.jobs.versions.restore import earlier_version, restore
+from banditlib.jobs.versions.snapshots import keep_for_good
+from banditlib.jobs.versions.upgrade import upgraded_copy, write_with_changes
 from banditlib.jobs.widths import check_reward_model
-from banditlib.store.layouts import check_layout
+from banditlib.store.layouts import check_layout, outdated
 from banditlib.store.log import LOG_TABLES, SegmentItems
-from banditlib.store.schemas import RUN_TABLES, STATE_KEYS
+from banditlib.store.schemas import COPIED, RUN_TABLES, STATE_KEYS
 from banditlib.store.tables import Tables
 
 _OWN_LOG = [*LOG_TABLES, "segments", "messages", "event_keys", "position_sums", "sightings", "arm_sums"]
+
+logger = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -102,7 +109,7 @@ class Trainer:
         config = self._config
         if config.start_from:
             source = starting_run(self._backend, config.start_from)
-            return inheriting(source.tables.root, source.markers.last.settings, config)
+            return config.inheriting(source.markers.last.settings["policies"])
         return config.sized(config.shape(encoding.item_features, encoding.user_features), first.items)
 
     def _encoding(self, pending: Sequence[SegmentMarker]) -> Encoding:
@@ -119,7 +126,30 @@ class Trainer:
         started: float,
     ) -> None:
         records = records_of(plan)
-        commit = Commit(plan, self._log, self._run, segments, self._shared_records(segments, records), records, touched)
+        if self.writer.last and outdated(self.writer.last.settings):
+            self._upgrade(plan, segments[0], bar, started)
+            segments = segments[1:]
+        if segments:
+            shared = self._shared_records(segments, records)
+            self._commit(Commit(plan, self._log, self._run, segments, shared, records, touched), bar, started)
+            self._upkeep.after(self.writer.commits)
+
+    def _upgrade(self, plan: Plan, marker: SegmentMarker, bar: Progress | None, started: float) -> None:
+        """Learn one segment from a converted copy of the state."""
+        backend, run, last = self._backend, self._run, self.writer.last
+        assert last is not None
+        logger.info("Converting the model of %s to format version %d", run.root, FORMAT_VERSION)
+        keep_for_good(backend, run, last)  # No later version could be made again without it.
+        with run.scratch() as scratch:
+            copy = upgraded_copy(backend, run, last, self._encoding([marker]), scratch)
+            user_events = state_total(backend, scratch, "user_state", range(COPIED, marker.segment), "events")
+            base = self.writer.base._replace(first_segment=marker.segment, user_events=user_events.column_sum)
+            self.writer.base = base
+            self._commit(Commit(plan, self._log, scratch, [marker], copy.shared, records_of(plan)), bar, started)
+        drop_undone_state(run, base)
+
+    def _commit(self, commit: Commit, bar: Progress | None, started: float) -> None:
+        segments = commit.segments
         few_users = self._config.start_from is not None or _events(segments) < self.totals.events / 10
         with (
             self._backend.described(f"Learning through {segments[-1].name}: {self.totals.plus(segments)}"),
@@ -127,8 +157,8 @@ class Trainer:
                 commit.learning(self._backend.slots, few_users), bar.advance if bar else _ignore
             ) as outcome,
         ):
-            self.writer.commit(commit, outcome, started)
-        self._upkeep.after(self.writer.commits)
+            rewrite = partial(write_with_changes, self._backend, self._run, commit.state, segments[0].segment, outcome)
+            self.writer.commit(commit, outcome, started, None if commit.state is self._run else rewrite)
 
     def _roll_back(self, marker: SegmentMarker, target: int) -> None:
         last = self.writer.last
@@ -147,6 +177,7 @@ class Trainer:
             return {}
         copied = copy_model(self._backend, self._run, self._config, self._encoding(segments), records)
         self.writer.base = self.writer.base._replace(retired_updates=copied.retired_updates)
+        self.writer.starts = copied.digests
         return copied.shared
 
 

@@ -11,7 +11,7 @@ from banditlib.backends.base import Backend, StateScan
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
 from banditlib.core.tasks import Output
-from banditlib.core.training import digests
+from banditlib.core.training import learns_from_everything
 from banditlib.engine.plan import Plan
 from banditlib.engine.records import Records
 from banditlib.jobs.learning.commit import Commit, for_engine, in_commits, records_of
@@ -21,8 +21,9 @@ from banditlib.jobs.learning.start import copy_model
 from banditlib.jobs.learning.task import Merged
 from banditlib.jobs.versions.snapshots import copied_rows, count_rows, kept_snapshots
 from banditlib.store.history import LogHistory, RunHistory
-from banditlib.store.layouts import check_layout
+from banditlib.store.layouts import check_layout, outdated
 from banditlib.store.log import check_learnt_from, count_events, log_is_gone
+from banditlib.store.migrate import Upgrade
 from banditlib.store.schemas import SNAPSHOTS_OF, STARTS, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.state_rows import of_policies
 from banditlib.store.tables import Tables, restored_error
@@ -34,6 +35,7 @@ class Version(NamedTuple):
     state: Tables  # It has `user_state` and `item_state`.
     segment: int
     shared: dict[str, bytes]  # By policy.
+    is_converted: bool = False  # Whether it stands for a model of an earlier format version.
 
 
 def lineage(segment: int, rollbacks: Mapping[int, int]) -> list[int]:
@@ -81,27 +83,36 @@ def rebuild(backend: Backend, run: Tables, log: Tables, segment: int, labels: Se
         if segments[0].rollback_to is None:
             shared = _learn(backend, Commit(plan, log, into, segments, shared, records))
 
-    stored = {label: record for label, record in learnt.marker(segment).shared_state or () if label in labels}
-    if stored and updates_in(stored) != updates_in(shared):
+    marker = learnt.marker(segment)
+    converted = outdated(marker.settings)
+    # A converted policy that learns only its matches has other ones than it had then.
+    unlike = () if learns_from_everything(settings) else converted
+    stored = {label: record for label, record in marker.shared_state or () if label in labels and label not in unlike}
+    if updates_in(stored) != updates_in({label: shared[label] for label in stored}):
         raise _start_is_gone(run, segment)
-    return Version(into, segment, shared)
+    return Version(into, segment, shared, bool(converted))
 
 
 def _from_snapshot(
     backend: Backend, run: Tables, snapshot: int, labels: Sequence[str], into: Tables, learnt: RunHistory
 ) -> dict[str, bytes]:
-    for name, copy in SNAPSHOTS_OF.items():
+    for copy in SNAPSHOTS_OF.values():
         if not run.exists(copy):
             raise restored_error(run.root, copy, "snapshots")
-        task = partial(_rows_of, name, snapshot, labels)
+    assert learnt.first.encoding is not None
+    upgrade = Upgrade.of(run, SNAPSHOTS_OF["item_state"], snapshot, learnt.marker(snapshot), learnt.first.encoding)
+    for name, copy in SNAPSHOTS_OF.items():
+        task = partial(_rows_of, upgrade, name, snapshot, labels)
         scan = StateScan(run, copy, snapshot, TASK_SCHEMAS[name].names, task, first_segment=snapshot)
         with backend.scan_state(scan, into) as outcome:
             into.append(name, outcome.rows(name))
-    return {label: record for label, record in learnt.marker(snapshot).shared_state or () if label in labels}
+    return {label: record for label, record in upgrade.shared.items() if label in labels}
 
 
-def _rows_of(table: str, segment: int, labels: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Output]:
-    return copied_rows(table, segment, (of_policies(batch, labels) for batch in batches))
+def _rows_of(
+    upgrade: Upgrade, table: str, segment: int, labels: Sequence[str], batches: Iterable[pa.RecordBatch]
+) -> Iterator[Output]:
+    return copied_rows(table, segment, (upgrade.rows(of_policies(batch, labels)) for batch in batches))
 
 
 def _from_start(
@@ -121,10 +132,10 @@ def _from_start(
     if starts is None and learnt.marker(segment).shared_state is None:  # Nothing would show that it has moved on.
         raise _start_is_gone(run, segment)
     assert learnt.first.encoding is not None
-    shared = copy_model(backend, into, config, learnt.first.encoding, records).shared
-    if starts and not digests(shared).items() <= starts.items():
+    copied = copy_model(backend, into, config, learnt.first.encoding, records)
+    if starts and not copied.digests.items() <= starts.items():
         raise _start_is_gone(run, segment)
-    return shared
+    return copied.shared
 
 
 def _learn(backend: Backend, commit: Commit) -> dict[str, bytes]:

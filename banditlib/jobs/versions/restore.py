@@ -6,13 +6,24 @@ from contextlib import contextmanager
 from functools import partial
 
 from banditlib.backends.base import Backend, StateScan
-from banditlib.core.markers import STATE_BASE, Marker, ProgressMarker, SegmentMarker, SharedState, StateBase
+from banditlib.core.markers import (
+    FORMAT_VERSION,
+    STATE_BASE,
+    Marker,
+    ProgressMarker,
+    SegmentMarker,
+    SharedState,
+    StateBase,
+)
 from banditlib.core.traits import FIXED
 from banditlib.jobs.learning.integrity import drop_undone_state, updates_in
 from banditlib.jobs.learning.run import ending_commit
 from banditlib.jobs.learning.state_totals import state_total
 from banditlib.jobs.versions.rebuild import Version, rebuild
-from banditlib.jobs.versions.snapshots import copied_rows
+from banditlib.jobs.versions.snapshots import copied_rows, keep_for_good
+from banditlib.store.history import RunHistory
+from banditlib.store.layouts import outdated
+from banditlib.store.migrate import upgraded_settings
 from banditlib.store.schemas import COPIED, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.tables import Tables
 
@@ -23,6 +34,8 @@ def earlier_version(
 ) -> Iterator[Version]:
     """Fixed policies have no model to go back to, and their own may not be at hand."""
     labels = [label for label, stored in last.settings["policies"].items() if stored["type"] != FIXED]
+    if outdated(last.settings):  # Learning the log again would not bring this model back.
+        keep_for_good(backend, run, last)
     with run.scratch() as scratch:
         if labels:
             yield rebuild(backend, run, log, segment, labels, scratch)
@@ -37,11 +50,7 @@ def restore(
 ) -> ProgressMarker:
     """Commit the version, and return its marker. Once that is written, no earlier row of state counts."""
     started = time.monotonic()
-    for name in STATE_KEYS:
-        task = partial(copied_rows, name, rollback.segment)
-        scan = StateScan(version.state, name, version.segment, TASK_SCHEMAS[name].names, task)
-        with backend.scan_state(scan, run) as outcome:
-            run.append(name, outcome.rows(name))
+    write_state(backend, run, version.state, version.segment, rollback.segment)
 
     segments = range(COPIED, version.segment + 1)
     user_events = state_total(backend, version.state, "user_state", segments, "events").column_sum
@@ -51,8 +60,21 @@ def restore(
     shared = [SharedState(label, version.shared.get(label, bytes(len(now)))) for label, now in last.shared_state or ()]
 
     facts = {field: getattr(rollback, field) for field in Marker.model_fields}
-    marker = ProgressMarker(**facts, log=last.log, settings=last.settings | {STATE_BASE: base._asdict()}, pairs=[])
+    encoding = RunHistory(run).first.encoding
+    assert encoding is not None
+    settings = upgraded_settings(last.settings, encoding) | {STATE_BASE: base._asdict()}
+    marker = ProgressMarker(**facts | {"format_version": FORMAT_VERSION}, log=last.log, settings=settings, pairs=[])
     marker = ending_commit(marker, shared, 0, started)
     run.commit_progress({}, lambda: [marker])
     drop_undone_state(run, base)
+    if version.is_converted:  # Made again from another snapshot, it would be another model.
+        keep_for_good(backend, run, marker)
     return marker
+
+
+def write_state(backend: Backend, run: Tables, source: Tables, last_segment: int, as_segment: int) -> None:
+    """Append all current rows of the source's state tables."""
+    for name in STATE_KEYS:
+        scan = StateScan(source, name, last_segment, TASK_SCHEMAS[name].names, partial(copied_rows, name, as_segment))
+        with backend.scan_state(scan, run) as outcome:
+            run.append(name, outcome.rows(name))

@@ -23,7 +23,7 @@ class Kept(NamedTuple):
     """A row of `snapshots`."""
 
     segment: int
-    number: int  # Counted from 1. The model that `start_from` brought has 0, and is kept for good.
+    number: int  # Counted from 1. One that is kept for good has 0, such as the model that `start_from` brought.
     time: datetime | None  # Of the segment's last event.
     rows: int  # Of users and items together.
 
@@ -60,10 +60,13 @@ class Snapshots:
         since = self._since or first_time
         return bool(self._interval and since and marker.last_time and marker.last_time - since >= self._interval)
 
-    def take(self, marker: Marker, is_start: bool = False) -> None:
+    def take(self, marker: Marker, for_good: bool = False) -> None:
         """Of the state as this marker, which is the last, has left it."""
         run, segment = self._run, marker.segment
+        self.kept = kept_snapshots(run)
         if self.kept and self.kept[-1].segment == segment:
+            if for_good:
+                self._list([*self.kept[:-1], self.kept[-1]._replace(number=0)])
             return
         for name, copy in SNAPSHOTS_OF.items():
             task = partial(copied_rows, copy, segment)
@@ -71,13 +74,16 @@ class Snapshots:
             with self._backend.scan_state(scan, run) as outcome:
                 run.append(copy, outcome.rows(copy))
 
-        number = 0 if is_start else 1 + (self.kept[-1].number if self.kept else 0)
+        number = 0 if for_good else 1 + max((one.number for one in self.kept), default=0)
         self._since = marker.last_time or self._since
         kept = [one for one in self.kept if one.is_kept_beside(number)]
-        kept.append(Kept(segment, number, self._since, count_rows(run, segment)))
-        run.overwrite("snapshots", pa.Table.from_pylist([one._asdict() for one in kept], SNAPSHOTS))
+        self._list([*kept, Kept(segment, number, self._since, count_rows(run, segment))])
+        if not for_good:
+            self._drop_unlisted()
+
+    def _list(self, kept: list[Kept]) -> None:
+        self._run.overwrite("snapshots", pa.Table.from_pylist([one._asdict() for one in kept], SNAPSHOTS))
         self.kept = kept
-        self._drop_unlisted()
 
     def _drop_unlisted(self) -> None:
         """By the gaps between those that are kept, so that what a killed job left goes too."""
@@ -87,6 +93,11 @@ class Snapshots:
                 if after > before + 1:
                     self._run.discard(name, before + 1, after - 1)
             self._run.vacuum(name, self._keep_seconds)
+
+
+def keep_for_good(backend: Backend, run: Tables, last: Marker) -> None:
+    """For a model that learning the log again would not give."""
+    Snapshots(backend, run, hours=0, keep_seconds=0).take(last, for_good=True)
 
 
 def copied_rows(table: str, segment: int, batches: Iterable[pa.RecordBatch]) -> Iterator[Output]:

@@ -24,6 +24,8 @@ class _Components(NamedTuple):
 
 def fit_item_basis(shared: np.void, sizes: Sizes, features: np.ndarray) -> None:
     """The components are scaled together, so that an item's have a length of about 1."""
+    if not sizes.item_components:
+        return
     found = _principal_components(features, sizes.item_components)
     shared["item_mean"] = found.mean
     shared["item_axes"] = found.axes / _item_length(found.variances.sum(), len(features))

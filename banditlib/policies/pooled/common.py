@@ -1,4 +1,4 @@
-"""The weights that all users and items share, which are the prior means of their own.
+"""The weights that all users and items share, which give the prior means of each item's own.
 
 They are a matrix W, with a column for each entry of an item's x and a row for 1 and for each component of the context,
 and then weights on the items' full width.
@@ -10,7 +10,7 @@ import numpy as np
 
 from banditlib.compiled.jit import Record, kernel, rare_kernel
 from banditlib.compiled.lanes import stretch
-from banditlib.compiled.vectors import add_rows, copy_into, flat, inner, tail
+from banditlib.compiled.vectors import add_rows, flat, inner, tail
 from banditlib.policies.pooled import separate
 
 
@@ -33,18 +33,11 @@ def _rest(shared: Record, values: Any) -> Any:
 
 
 @kernel
-def user_prior(shared: Record, user: Record, prior: Any) -> None:
-    """The first row of W, and then the user's seeded hidden weights."""
-    columns = _columns(shared)
-    copy_into(prior, stretch(flat(shared.weights), 0, columns))
-    copy_into(tail(prior, columns), flat(user.start))
-
-
-@kernel
-def add_visit_weights(shared: Record, components: Any, weights: Any) -> None:
-    """Add what this visit's context makes of each entry of x."""
-    columns = _columns(shared)
-    add_rows(stretch(weights, 0, columns), tail(flat(shared.weights), columns), components)
+def visit_weights(shared: Record, u: Any, weights: Any) -> None:
+    """What anyone would make of each entry of x on this visit: (1, c)ᵀW"""
+    for i in range(len(weights)):
+        weights[i] = 0.0
+    add_rows(weights, flat(shared.weights), stretch(u, 0, 1 + len(shared.context_scales)))
 
 
 @kernel
@@ -64,9 +57,9 @@ def item_prior(shared: Record, item: Record, prior: Any) -> None:
     weights, summary = flat(shared.weights), flat(item.summary)
     for i in range(len(prior)):
         prior[i] = 0.0
-    prior[0] = inner(summary, weights) + rest_effect(shared, item, rest_baseline(shared))
-    for j in range(len(shared.context_scales)):
-        prior[len(item.hidden) + j] = inner(summary, tail(weights, (1 + j) * len(summary)))
+    for row in range(1 + len(shared.context_scales)):
+        prior[row] = inner(summary, tail(weights, row * len(summary)))
+    prior[0] += rest_effect(shared, item, rest_baseline(shared))
 
 
 def prior_of(shared: np.void, item: np.void) -> np.ndarray:
@@ -76,26 +69,23 @@ def prior_of(shared: np.void, item: np.void) -> np.ndarray:
     by_row = (matrix.reshape(1 + components, -1) * item["summary"]).sum(axis=1)
     centred = item["features"] - shared["item_mean"]
     prior = np.zeros(len(item["weights"]))
-    prior[0] = by_row[0] + item["feature_scale"] * (rest * centred[: len(rest)]).sum()
-    prior[len(item["hidden"]) :][:components] = by_row[1:]
+    prior[: len(by_row)] = by_row
+    prior[0] += item["feature_scale"] * (rest * centred[: len(rest)]).sum()
     return prior
 
 
 @kernel
-def find_pulls(shared: Record, user: Record, item: Record, user_gain: Any, item_gain: Any, pulls: Any) -> None:
-    """The slope of the prediction in each shared weight, once the user and the item have made up for its change.
+def find_pulls(shared: Record, item: Record, gain: Any, pulls: Any) -> None:
+    """The slope of the prediction in each shared weight, once the item has made up for its change: λ·gain·x
 
     So an item with many plays, which no longer leans on its prior, does not drag the shared weights.
     """
     columns = len(item.summary)
-    item_lean = item.penalty[0] * item_gain[0]
-    for k in range(columns):
-        pulls[k] = item_lean * user.penalty[k] * user_gain[k]
-    for j in range(len(shared.context_scales)):
-        place = len(item.hidden) + j
-        lean = item.penalty[place] * item_gain[place]
+    for row in range(1 + len(shared.context_scales)):
+        lean = item.penalty[row] * gain[row]
         for k in range(columns):
-            pulls[(1 + j) * columns + k] = lean * item.summary[k]
+            pulls[row * columns + k] = lean * item.summary[k]
+    item_lean = item.penalty[0] * gain[0]
     rest = _rest(shared, pulls)
     for i in range(len(rest)):
         rest[i] = item_lean * item.feature_scale * (item.features[i] - shared.item_mean[i])

@@ -7,14 +7,16 @@ import numpy as np
 
 from banditlib.compiled.jit import Record, kernel, rare_kernel
 
-# The kinds of weight. The first has λ = 1, and the second follows σ² alone.
-PLAIN, USER_HIDDEN = range(2)
-# A user's own: their bias, their weights on item features, and what they remember of single items.
-USER_BIAS, USER_OBSERVED, MEMORY = range(2, 5)
+# The kinds of weight. The penalties of these are not learnt: padding, a user's weight on an item's bias, and an item's
+# other hidden features. Only their product with a user's hidden weights matters, and those have a learnt penalty.
+PLAIN, TRAIT, TASTE = range(3)
+# A user's own: their hidden weights, their bias, their weights on item features, and those on single items.
+USER_HIDDEN, USER_BIAS, USER_OBSERVED, MEMORY = range(3, 7)
 # Shared: the effects of item features, of the context, of both together, and of the items' full width.
-SHARED_ITEM, SHARED_CONTEXT, SHARED_PAIR, SHARED_REST = range(5, 9)
-# An item's own weights on the parts of the context, and its hidden features. Each after the bias is a kind of its own.
-LINEAR, LANDMARK, REST, CURVE, BIAS, TASTE = range(9, 15)
+SHARED_ITEM, SHARED_CONTEXT, SHARED_PAIR, SHARED_REST = range(7, 11)
+# An item's own weights on the parts of the context, and its bias.
+LINEAR, LANDMARK, REST, CURVE, BIAS = range(11, 16)
+KINDS = 16
 
 MIN_LOG_PENALTY, MAX_LOG_PENALTY = -5.0, 14.0
 
@@ -24,8 +26,8 @@ def assign_kinds(shared: np.void, hidden: int) -> None:
     item_components = len(shared["item_axes"])
     context_components = len(shared["context_axes"])
     landmarks = len(shared["landmark_squares"])
-    of_user = [USER_BIAS] + [USER_OBSERVED] * item_components + [USER_HIDDEN] * hidden
-    of_item = [*range(BIAS, BIAS + hidden)] + [LINEAR] * context_components + [LANDMARK] * landmarks
+    of_user = [USER_BIAS] + [USER_OBSERVED] * item_components + [TRAIT] + [USER_HIDDEN] * (hidden - 1)
+    of_item = [BIAS] + [LINEAR] * context_components + [LANDMARK] * landmarks
     first_row = [PLAIN] + [SHARED_ITEM] * item_components
     later_row = [SHARED_CONTEXT] + [SHARED_PAIR] * item_components
     of_matrix = first_row + later_row * context_components
@@ -42,13 +44,21 @@ def solve_penalties(settings: Record, shared: Record) -> None:
     log_size = math.log((1.0 + shared.size_sum) / (1.0 + shared.late_count))
     stiffness = settings.stiffness * shared.noise * max(shared.updates, 1.0)
     shared.penalty[PLAIN] = 1.0
-    for kind in range(USER_HIDDEN, len(shared.penalty)):
-        logarithm = log_noise - 2.0 * shared.log_spread[kind]
-        if kind != USER_HIDDEN:
-            guess = logarithm - 2.0 * log_size
-            logarithm = (shared.penalty_moment[kind] + stiffness * guess) / (shared.penalty_gram[kind] + stiffness)
-        shared.log_penalty[kind] = min(max(logarithm, MIN_LOG_PENALTY), MAX_LOG_PENALTY)
-        shared.penalty[kind] = math.exp(shared.log_penalty[kind])
+    shared.penalty[TRAIT] = max(shared.noise / settings.trait_spread**2, math.exp(MIN_LOG_PENALTY))
+    shared.penalty[TASTE] = (settings.trait_spread / settings.taste_spread) ** 2
+
+    least = math.log(shared.penalty[TRAIT])  # The first guess is generous, so it may only be tightened.
+    _solve_penalty(shared, USER_HIDDEN, least, stiffness, least)
+    for kind in range(USER_BIAS, KINDS):
+        guess = log_noise - 2.0 * (shared.log_spread[kind] + log_size)
+        _solve_penalty(shared, kind, guess, stiffness, MIN_LOG_PENALTY)
+
+
+@kernel
+def _solve_penalty(shared: Record, kind: int, guess: float, stiffness: float, least: float) -> None:
+    logarithm = (shared.penalty_moment[kind] + stiffness * guess) / (shared.penalty_gram[kind] + stiffness)
+    shared.log_penalty[kind] = min(max(logarithm, least), MAX_LOG_PENALTY)
+    shared.penalty[kind] = math.exp(shared.log_penalty[kind])
 
 
 @kernel
@@ -62,7 +72,7 @@ def learn_penalties(shared: Record, slopes: Any, reward: float, error: float, va
     shared.late_count += lateness
     shared.noise_sum += lateness * error * error
     shared.size_sum += lateness * abs(reward)
-    for kind in range(USER_BIAS, len(slopes)):
+    for kind in range(USER_HIDDEN, len(slopes)):
         weighted = lateness / variance * slopes[kind]
         shared.penalty_gram[kind] += weighted * slopes[kind]
         shared.penalty_moment[kind] += weighted * (slopes[kind] * shared.log_penalty[kind] + error)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from banditlib.compiled.tiles import tiled_size
 from banditlib.compiled.vectors import padded
 from banditlib.policies.base import Fields, Layout
-from banditlib.policies.pooled.penalties import TASTE
+from banditlib.policies.pooled.history import FOLDS
+from banditlib.policies.pooled.penalties import KINDS
 from banditlib.policies.pooled.rewards import OCTAVES, ZERO_WITNESSES
 
 KNOTS = 12  # Of each curve. A multiple of the lanes.
@@ -30,7 +31,7 @@ class Sizes(NamedTuple):
     @property
     def item_rest(self) -> int:
         """The shared weights on item features, if the components leave some out."""
-        return self.item_features if self.item_features > self.item_components else 0
+        return self.item_features if self.item_features > max(self.item_components, 1) else 0
 
     @property
     def context_rest(self) -> int:
@@ -43,7 +44,7 @@ class Sizes(NamedTuple):
 
     @property
     def item_side(self) -> int:
-        return padded(self.hidden + self.context_components + self.landmarks)
+        return padded(1 + self.context_components + self.landmarks)
 
     @property
     def details(self) -> int:
@@ -55,30 +56,36 @@ class Sizes(NamedTuple):
 
 
 def layout_of(sizes: Sizes) -> Layout:
-    kinds = TASTE + sizes.hidden - 1
-    memory: Fields = dict.fromkeys(("memory_key", "memory_gram", "memory_moment"), (sizes.memory,))
+    tastes = padded(sizes.hidden - 1)
     return Layout(
         user={
-            "theta": (sizes.summary + sizes.hidden,),
-            "start": (sizes.hidden,),
-            "memory_next": (),
-            **memory,
-            **_solution(sizes.user_side),
+            **dict.fromkeys(("fresh_until", "generation", "length"), ()),
+            **dict.fromkeys(("deviation", "doubt"), (sizes.user_side,)),
+            **dict.fromkeys(("recalled", "counts", "residuals"), (max(sizes.memory, 1),)),
+            **dict.fromkeys(("fold_salt", "taught_at", "taught_penalty"), ()),
+            "taught": (FOLDS, sizes.user_side),
+            "shared_weights": (sizes.summary,),
             **_sums(sizes.user_side),
         },
         item={
+            **dict.fromkeys(("key", "generation"), ()),
             "hidden": (sizes.hidden,),
-            "key": (),
             "summary": (sizes.summary,),
-            "feature_scale": (),
+            **dict.fromkeys(("feature_scale", "held_variance", "inverted_at"), ()),
             "weights": (sizes.item_side,),
-            "held_variance": (),
-            **_solution(sizes.item_side),
+            "inverse": (tiled_size(sizes.item_side),),
+            "penalty": (sizes.item_side,),
+            "start": (tastes,),
         },
-        item_sums={**_sums(sizes.item_side), "detail_gram": (sizes.details,), "detail_moment": (sizes.details,)},
+        item_sums={
+            **_sums(sizes.item_side),
+            **dict.fromkeys(("detail_gram", "detail_moment"), (sizes.details,)),
+            "taste_moment": (tastes,),
+            "taste_gram": (tiled_size(tastes),),
+        },
         shared={
-            **dict.fromkeys(("noise", "merged_at"), ()),
-            **dict.fromkeys(("penalty", "log_penalty", "log_spread"), (kinds,)),
+            **dict.fromkeys(("noise", "merged_at", "generation"), ()),
+            **dict.fromkeys(("penalty", "log_penalty", "log_spread"), (KINDS,)),
             "weights": (sizes.shared_weights,),
             "weight_kinds": (sizes.shared_weights,),
             "user_kinds": (sizes.user_side,),
@@ -87,7 +94,7 @@ def layout_of(sizes: Sizes) -> Layout:
         },
         shared_sums={
             **dict.fromkeys(("late_count", "noise_sum", "size_sum", "clipped"), ()),
-            **dict.fromkeys(("penalty_gram", "penalty_moment"), (kinds,)),
+            **dict.fromkeys(("penalty_gram", "penalty_moment"), (KINDS,)),
             **dict.fromkeys(("gram", "moment"), (sizes.shared_weights,)),
             "octaves": (OCTAVES,),
         },
@@ -96,10 +103,6 @@ def layout_of(sizes: Sizes) -> Layout:
 
 def _sums(side: int) -> Fields:
     return {"moment": (side,), "gram": (tiled_size(side),)}
-
-
-def _solution(side: int) -> Fields:
-    return {"inverse": (tiled_size(side),), "penalty": (side,), "inverted_at": ()}
 
 
 def _calibration(sizes: Sizes) -> Fields:

@@ -20,13 +20,14 @@ def closeness(squared_distance: Any) -> Any:
 
 
 @rare_kernel
-def describe_visit(shared: Record, context: Any, lifted: Any, details: Any) -> None:
-    """Fill `lifted` with the components and the landmarks' features, and `details` with the rest and the curves."""
+def describe_visit(shared: Record, context: Any, u: Any, details: Any) -> None:
+    """Fill u with 1, the components and the landmarks' features, and `details` with the rest and the curves."""
+    u[0] = 1.0
     centred = flat(scratch_like(shared.context_mean))
     for i in range(len(centred)):
         centred[i] = context[i] - shared.context_mean[i]
     axes = flat(shared.context_axes)
-    components = stretch(lifted, 0, len(shared.context_scales))
+    components = stretch(u, 1, len(shared.context_scales))
     dot_rows(components, axes, centred)
     scale(components, -1.0)  # For taking them out of the rest.
 
@@ -40,7 +41,7 @@ def describe_visit(shared: Record, context: Any, lifted: Any, details: Any) -> N
         components[j] *= -shared.context_scales[j]
     squared_length = _limit_length(components)
 
-    _describe_by_landmarks(shared, components, squared_length, tail(lifted, len(components)))
+    _describe_by_landmarks(shared, components, squared_length, tail(u, 1 + len(components)))
     _describe_by_curves(shared, context, tail(details, len(rest)))
 
 

@@ -1,0 +1,121 @@
+"""A user's own weights δ, on z = (x, v): solving them from the history, and what they add to a prediction."""
+
+from typing import Any
+
+from banditlib.compiled import tiles
+from banditlib.compiled.jit import Record, kernel, rare_kernel
+from banditlib.compiled.lanes import scratch_like, stretch
+from banditlib.compiled.vectors import copy_into, flat, inner, tail
+from banditlib.policies.pooled import history
+from banditlib.policies.pooled.penalties import MEMORY
+from banditlib.policies.recall import GONE, Known, find_row
+
+_NO_FOLD = -1
+STALE_AFTER = 1_000  # Updates, of all users together.
+
+
+@kernel
+def plain_taste(item: Record, weights: Any) -> float:
+    """The part of zᵀδ for the item's features and its bias."""
+    return inner(flat(item.summary), weights) + item.hidden[0] * weights[len(item.summary)]
+
+
+@kernel
+def taste(user: Record, item: Record) -> float:
+    """zᵀδ"""
+    weights = flat(user.deviation)
+    return inner(flat(item.summary), weights) + inner(flat(item.hidden), tail(weights, len(item.summary)))
+
+
+@kernel
+def join_features(item: Record, z: Any) -> None:
+    """z = (x, v)"""
+    observed = len(item.summary)
+    for i in range(observed):
+        z[i] = item.summary[i]
+    for i in range(len(item.hidden)):
+        z[observed + i] = item.hidden[i]
+    for i in range(observed + len(item.hidden), len(z)):
+        z[i] = 0.0
+
+
+@kernel
+def recall_user(settings: Record, shared: Record, user: Record, known: Known) -> None:
+    """Solve a visitor again if the items may have changed since they were last solved."""
+    if user.updates == 0.0:
+        user.generation = shared.generation
+    elif shared.updates >= user.fresh_until or user.generation < shared.generation:
+        find_items(shared, user, known)
+        solve_user(shared, user, known)
+
+
+@rare_kernel
+def find_items(shared: Record, user: Record, known: Known) -> None:
+    """Set `known.found` to the row of each entry. The entries of retired items are dropped."""
+    entry = 0
+    while entry < user.length:
+        known.found[entry] = find_row(known, user, user.recalled[entry])
+        if known.found[entry] == GONE:
+            history.remove(user, entry)
+        else:
+            entry += 1
+    user.generation = shared.generation
+
+
+@rare_kernel
+def solve_user(shared: Record, user: Record, known: Known) -> None:
+    inverse = flat(scratch_like(user.gram))
+    solve(shared, user, known, _NO_FOLD, flat(user.deviation), inverse)
+    tiles.take_diagonal(inverse, flat(user.doubt))
+    copy_into(flat(user.shared_weights), stretch(flat(shared.weights), 0, len(user.shared_weights)))
+    user.fresh_until = shared.updates + STALE_AFTER
+
+
+@rare_kernel
+def solve(shared: Record, user: Record, known: Known, left_out: int, weights: Any, inverse: Any) -> None:
+    """δ = (Σ w·n·zzᵀ + Λ)⁻¹ Σ w·y·z, over the settled entries, and those of the history that are outside one fold."""
+    gram, moment = flat(scratch_like(user.gram)), flat(scratch_like(user.moment))
+    copy_into(gram, flat(user.gram))
+    copy_into(moment, flat(user.moment))
+    for entry in range(int(user.length)):
+        if left_out == _NO_FOLD or history.fold_of(user, entry) != left_out:
+            _add_entry(shared, user, entry, known.items[known.found[entry]], gram, moment)
+
+    penalty = flat(scratch_like(user.moment))
+    for i in range(len(penalty)):
+        penalty[i] = shared.penalty[int(shared.user_kinds[i])]
+    tiles.solve(gram, penalty, moment, inverse, weights)
+
+
+@rare_kernel
+def _add_entry(shared: Record, user: Record, entry: int, item: Record, gram: Any, moment: Any) -> None:
+    z = flat(scratch_like(user.moment))
+    join_features(item, z)
+    weight = history.share_of(user, entry, shared.penalty[MEMORY])
+    tiles.add_outer(gram, z, weight * user.counts[entry])
+    for i in range(len(z)):
+        moment[i] += weight * user.residuals[entry] * z[i]
+
+
+@kernel
+def settle_one(shared: Record, user: Record, known: Known) -> None:
+    """Make room in the history. The entry stays in the user's sums and in the item's, but is never revised again."""
+    entry = history.least_telling(user)
+    row = find_row(known, user, user.recalled[entry])
+    if row != GONE:
+        _add_entry(shared, user, entry, known.items[row], flat(user.gram), flat(user.moment))
+    history.remove(user, entry)
+
+
+@kernel
+def weigh(shared: Record, user: Record, item: Record, slopes: Any) -> float:
+    """Add the prediction's `slopes` in each ln λ, and return its variance over σ². Covariances are left out."""
+    z = flat(scratch_like(user.moment))
+    join_features(item, z)
+    variance = 0.0
+    for i in range(len(z)):
+        kind = int(shared.user_kinds[i])
+        doubt = user.doubt[i] if user.updates > 1.0 else 1.0 / shared.penalty[kind]
+        variance += doubt * z[i] * z[i]
+        slopes[kind] -= shared.penalty[kind] * doubt * z[i] * user.deviation[i]
+    return variance

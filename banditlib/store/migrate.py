@@ -1,0 +1,91 @@
+"""Reading state that an earlier format version stored, as the present version has it.
+
+Only the default policy's records have changed. `editions` has the arithmetic, and `jobs.versions.upgrade` stores the
+result when a run is resumed.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditlib.config import Config
+from banditlib.core.encoding import Encoding
+from banditlib.core.markers import ProgressMarker
+from banditlib.engine.records import Records
+from banditlib.policies.base import Shape
+from banditlib.store.editions import Conversion, convert
+from banditlib.store.latest import latest_rows, without_retired
+from banditlib.store.layouts import edition_of, fingerprint, outdated
+from banditlib.store.schemas import ITEM_STATE, LAYOUTS
+from banditlib.store.tables import Tables
+
+
+def conversion_of(
+    settings: Mapping[str, Any], label: str, shape: Shape, shared: bytes, items: Mapping[str, bytes]
+) -> Conversion:
+    """For an `outdated` policy of a commit with these settings."""
+    (variant,) = Config.of_run(settings, [label]).variants()
+    edition = edition_of(settings["policies"][label])
+    assert edition is not None
+    return convert(variant, shape, edition, settings.get(LAYOUTS, {}).get(label), shared, items)
+
+
+def converted_users(conversion: Conversion, ids: Iterable[str], stored: Iterable[bytes]) -> list[bytes]:
+    users = conversion.users(pa.array(list(ids), pa.string()), b"".join(stored))
+    return [user.tobytes() for user in users]
+
+
+class Upgrade(NamedTuple):
+    """One commit's state in the present format. Where it is stored in that, nothing changes."""
+
+    shared: dict[str, bytes]  # By policy.
+    conversions: dict[str, Conversion]
+
+    @classmethod
+    def of(
+        cls, tables: Tables, item_table: str, first_segment: int, marker: ProgressMarker, encoding: Encoding
+    ) -> "Upgrade":
+        """The marker's items are the current rows of `item_table` from `first_segment` on."""
+        shared = dict(marker.shared_state or ())
+        conversions = {}
+        if labels := outdated(marker.settings):
+            stored = tables.collect(item_table, ITEM_STATE, first_segment, marker.segment)
+            current = without_retired(latest_rows(stored, "item_id"))
+            for label in labels:
+                own = current.filter(pc.field("policy") == label)
+                items = dict(zip(own["item_id"].to_pylist(), own["state"].to_pylist(), strict=True))
+                conversions[label] = conversion_of(marker.settings, label, _shape(encoding), shared[label], items)
+        return cls(shared | {label: own.shared for label, own in conversions.items()}, conversions)
+
+    def rows(self, stored: pa.RecordBatch) -> pa.RecordBatch:
+        """Current rows of a state table, without those of retired items."""
+        rows = without_retired(stored)
+        if not self.conversions:
+            return rows
+        is_user = "user_id" in rows.schema.names
+        ids, states = rows["user_id" if is_user else "item_id"].to_pylist(), rows["state"].to_pylist()
+        policies = rows["policy"].to_pylist()
+        for label, conversion in self.conversions.items():
+            places = [place for place, policy in enumerate(policies) if policy == label]
+            if is_user:
+                converted = converted_users(conversion, (ids[at] for at in places), (states[at] for at in places))
+            else:
+                converted = [conversion.items[ids[place]] for place in places]
+            for place, state in zip(places, converted, strict=True):
+                states[place] = state
+        return rows.set_column(rows.schema.get_field_index("state"), "state", pa.array(states, pa.binary()))
+
+
+def upgraded_settings(settings: Mapping[str, Any], encoding: Encoding) -> dict[str, Any]:
+    """Those of a commit, for a later one whose state has been converted."""
+    policies, layouts = dict(settings["policies"]), dict(settings.get(LAYOUTS, {}))
+    for variant in Config.of_run(settings, outdated(settings)).variants() if outdated(settings) else ():
+        policies[variant.label] = variant.as_stored()
+        layouts[variant.label] = fingerprint(Records.of(variant.policy, _shape(encoding), variant.models_context))
+    return {**settings, "policies": policies, LAYOUTS: layouts}
+
+
+def _shape(encoding: Encoding) -> Shape:
+    return Shape(encoding.item_features, encoding.user_features)
