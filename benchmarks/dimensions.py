@@ -20,8 +20,9 @@ def dimensions_in_use(run: LocalRun, noise: float) -> int:
     """The rank of what the hidden features add to the predictions, over all users and items."""
     learner = run.learner(DEFAULT)
     hidden = learner.items.records["hidden"]
-    weights = learner.users["theta"][: len(run.worker.user_rows), -hidden.shape[1] :]
-    effects = learner.shared.records["unit"] * weights @ (hidden - hidden.mean(axis=0)).T
+    users = learner.users[: len(run.worker.user_rows)]
+    weights = learner.policy.user_weights(learner.shared.records[0], users)[:, -hidden.shape[1] :]
+    effects = (weights - weights.mean(axis=0)) @ (hidden - hidden.mean(axis=0)).T
     sizes = np.linalg.svd(effects, compute_uv=False) / np.sqrt(effects.size)
     return int(np.sum(sizes > IN_USE * noise))
 

@@ -1,8 +1,8 @@
-"""The default policy on real data, beside tuned `linucb-disjoint` and tuned Vowpal Wabbit.
+"""The default policy on real data, beside tuned `linucb-disjoint`, tuned Vowpal Wabbit and forests of trees.
 
-The score is a replay's mean reward, exploration included. Each peer gets the setting with the best mean over the
-reported seeds, chosen in hindsight, which flatters it. For `linucb-disjoint` that includes the number of
-shards. The default policy has one set of defaults, and is also shown in its first edition and without its memory.
+The score is a replay's mean reward, exploration included. The first two peers get the setting with the best mean over
+the reported seeds, chosen in hindsight, which flatters them. For `linucb-disjoint` that includes the number of shards.
+The default policy has one set of defaults. The forests need a context.
 """
 
 import argparse
@@ -16,19 +16,15 @@ import numpy as np
 import pandas as pd
 import peer
 from common import hardware
+from forests import forest_reward
 from real_sets import Log, real_sets
 
 import banditlib
 
 DEFAULT, LINUCB, VW = "hlinucb-pooled", "linucb-disjoint", "vowpal-wabbit"
-FIRST, NO_MEMORY = "first-edition", "no-memory"
+FORESTS = "forests"
 LINUCB_SETTINGS = {"type": LINUCB, "alpha": [0.1, 0.3, 1.0], "lambda_item": [0.3, 3.0]}
-POLICIES = {
-    DEFAULT: {},
-    FIRST: {"type": DEFAULT, "edition": 1},
-    LINUCB: LINUCB_SETTINGS,
-    "random": {},
-}
+POLICIES = {DEFAULT: {}, LINUCB: LINUCB_SETTINGS, "random": {}}
 VW_SETTINGS = (
     "--epsilon 0.02",
     "--epsilon 0.1",
@@ -75,10 +71,10 @@ def peer_rewards(path: Path, propensity: float, seed: int) -> dict[str, float]:
 def measure(log: Log, seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         run, text = Path(scratch, "run"), Path(scratch, "peer.vw")
-        by_ids = {} if log.features else {NO_MEMORY: {"type": DEFAULT, "memory": 0}}
-        rewards = replay(log, seed, POLICIES | by_ids, run)
+        rewards = replay(log, seed, POLICIES, run)
         rewards |= replay(log, seed, {f"{LINUCB}-one-shard": LINUCB_SETTINGS}, Path(scratch, "one"), shards=1)
         events = banditlib.open_run(run).events
+        rewards[FORESTS] = forest_reward(events, seed) if log.features else np.nan
         write_for_peer(events, bool(log.features), text)
         return rewards | peer_rewards(text, events["propensity"].min(), seed)
 
@@ -91,12 +87,11 @@ def compare(name: str, by_seed: pd.DataFrame) -> float:
     """Print the set's row, and return the default's share of the best peer's reward."""
     means = by_seed.mean()
     peers = [best_setting(means, LINUCB), best_setting(means, VW)]
-    share = means[DEFAULT] / means[[FIRST, *peers]].max()
-    cells = [f"{means[label]:.3f}" for label in ("random", FIRST, *peers)]
-    cells.append(f"{means[DEFAULT]:.3f} ± {by_seed[DEFAULT].sem():.3f}")
-    print(f"| {name} | {' | '.join(cells)} | {share:.3f} | {', '.join(peers)} |", flush=True)
-    if NO_MEMORY in means:
-        print(f"  With memory = 0: {means[NO_MEMORY]:.3f}")
+    best = means[[*peers, FORESTS]].idxmax()
+    share, worst = means[DEFAULT] / means[best], (by_seed[DEFAULT] / by_seed[best]).min()
+    cells = [f"{means[label]:.3f}" for label in ("random", *peers, FORESTS)]
+    cells += [f"{means[DEFAULT]:.4f} ± {by_seed[DEFAULT].sem():.3f}", f"{share:.3f} ({worst:.3f})"]
+    print(f"| {name} | {' | '.join(cells)} | {', '.join(peers)} |", flush=True)
     return share
 
 
@@ -110,7 +105,7 @@ if __name__ == "__main__":
     if not sets:
         parser.error(f"{options.data} has neither labelled/ nor jester/")
     print(f"{hardware()}; seeds {list(options.seeds)}")
-    print(f"| Set | Random | First edition | `{LINUCB}` | Vowpal Wabbit | Default ± s.e. | Share of best | Settings |")
+    print(f"| Set | Random | `{LINUCB}` | VW | Forests | Default ± s.e. | Share of best (worst seed) | Settings |")
     shares = []
     for chosen in options.set or sets:
         rewards = pd.DataFrame([measure(sets[chosen](seed), seed) for seed in options.seeds])

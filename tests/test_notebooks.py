@@ -8,7 +8,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from tests.questions.test_real_data import HILLSTROM
+from tests.questions.test_real_data import DATA, HILLSTROM
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 # What each must print, and how many plots it must show.
@@ -17,6 +17,12 @@ EXPECTED = {
     "2-learnt-model.ipynb": ("items and 40 users", 1),
     "3-your-own-log.ipynb": ("Importance weights", 2),
     "4-your-own-model.ipynb": ("Decision: ", 1),
+    "5-similar-artists.ipynb": ("Metallica: ", 1),
+}
+# The real data that some need, by its environment variable.
+NEEDED = {
+    "4-your-own-model.ipynb": ("HILLSTROM_CSV", HILLSTROM),
+    "5-similar-artists.ipynb": ("LASTFM", DATA / "lastfm"),
 }
 
 
@@ -40,10 +46,11 @@ def shell(folder, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in NOTEBOOKS.glob("*.ipynb")))
 def test_notebook_is_stored_clean_and_runs(spark, shell, capsys, monkeypatch, name):
-    if name == "4-your-own-model.ipynb":
-        if not HILLSTROM.exists():
-            pytest.skip("Hillstrom's data is not there")
-        monkeypatch.setenv("HILLSTROM_CSV", str(HILLSTROM))
+    if name in NEEDED:
+        variable, path = NEEDED[name]
+        if not path.exists():
+            pytest.skip(f"{path.name} is not there")
+        monkeypatch.setenv(variable, str(path))
     notebook = nbformat.read(NOTEBOOKS / name, as_version=4)
     nbformat.validate(notebook)
     shown = []

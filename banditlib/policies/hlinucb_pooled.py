@@ -177,6 +177,11 @@ class PooledHLinUCB(Policy):
         shift = common.prior_of(shared, changed[0]) - common.prior_of(shared, item)
         item["moment"] += (as_square(item["gram"], len(shift)) * shift).sum(axis=1)
 
+        # Users restate their own histories when they next come.
+        shared["feature_changes"] += 1
+        item["feature_change"] = shared["feature_changes"]
+        item["summary_shift"] = changed["summary"][0] - item["summary"]
+
     def _spreads(self) -> list[float]:
         """By kind of weight."""
         spreads = {

@@ -1,7 +1,7 @@
 """Plots of a run. Each returns a matplotlib figure, which a notebook shows and `savefig` writes."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,9 @@ __all__ = ["ctr_over_time", "hidden_features", "ranking", "sweep"]
 _WIDTH = 8.5
 _MAX_RANKED = 30
 _MAX_ITEMS = 2_000
-_ITEMS_NAMED = 12
+_ITEMS_NAMED, _NAMES_TRIED = 12, 200
+_LABEL_SIDES = (((5, 0), "left", "center"), ((-5, 0), "right", "center"), ((0, 5), "center", "bottom"))
+_LABEL_BOX = {"facecolor": "white", "edgecolor": "none", "alpha": 0.75, "pad": 0.5}
 _MAX_NAME = 60
 _LOG_LINE: dict[str, Any] = {"color": "0.35", "linestyle": "--", "linewidth": 1}
 
@@ -177,12 +179,15 @@ def sweep(summary: Summary, policy: str | None = None) -> Figure:
     return figure
 
 
-def hidden_features(run: Run, policy: str | None = None) -> Figure:
-    """The items' learnt hidden features, projected on their two main directions."""
-    names = policies_with_hidden_features(run)
-    if not names:
+def hidden_features(run: Run, policy: str | None = None, names: Mapping[Any, str] | None = None) -> Figure:
+    """The items' learnt hidden features, projected on their two main directions.
+
+    With `names`, by item id, it labels as many of those items as fit, in that order.
+    """
+    policies = policies_with_hidden_features(run)
+    if not policies:
         raise BanditError(f"no policy of {run.path} has learnt hidden features")
-    policy = _require("policy with hidden features", policy or names[0], names)
+    policy = _require("policy with hidden features", policy or policies[0], policies)
     items = run.item_state.query("policy == @policy and updates > 0").nlargest(_MAX_ITEMS, "updates")
     hidden = np.pad(np.stack(items["hidden"]), ((0, 0), (0, 1)))  # One hidden feature still needs two axes.
     centred = hidden - hidden.mean(axis=0)
@@ -191,16 +196,34 @@ def hidden_features(run: Run, policy: str | None = None) -> Figure:
     across, down = (centred @ directions[:, main_two]).T
     shares = np.maximum(spread[main_two], 0) / (spread.sum() or 1.0)
 
-    figure = _Figure(f"Hidden item features of {_literal(policy)}", run.synthetic, 5.0)
+    figure = _Figure(f"Hidden item features of {_literal(policy)}", run.synthetic, 8.0 if names else 5.0)
     axes = _axes(figure)
-    dots = axes.scatter(across, down, c=items["updates"], norm="log", s=28, alpha=0.85)
-    figure.colorbar(dots, label="rewards learnt from")
-    for item_id, x, y in zip(items["item_id"].head(_ITEMS_NAMED), across, down, strict=False):
-        axes.annotate(_literal(item_id), (x, y), xytext=(4, 3), textcoords="offset points", fontsize="small")
+    dots = axes.scatter(across, down, c=items["updates"], norm="log", s=28, alpha=0.6)
+    if items["updates"].nunique() > 1:
+        figure.colorbar(dots, label="rewards learnt from")
     axes.set_xlabel(f"first principal component ({shares[0]:.0%} of the variance)")
     axes.set_ylabel(f"second ({shares[1]:.0%})")
-    axes.margins(0.1)
+    axes.margins(0.12)
+    points = dict(zip(items["item_id"], zip(across, down, strict=True), strict=True))
+    names = names or {id_: id_ for id_ in items["item_id"].head(_ITEMS_NAMED)}
+    _label(axes, [(str(name), points[str(id_)]) for id_, name in names.items() if str(id_) in points][:_NAMES_TRIED])
     return figure
+
+
+def _label(axes: Axes, labels: Sequence[tuple[str, tuple[float, float]]]) -> None:
+    """Each text goes beside its point, on the first side where it is inside the axes and covers no other."""
+    axes.figure.draw_without_rendering()  # It fixes the layout, and so where each text will be.
+    frame, taken = axes.get_window_extent(), []
+    for text, point in labels:
+        for offset, across, down in _LABEL_SIDES:
+            place = {"xytext": offset, "textcoords": "offset points", "ha": across, "va": down}
+            label = axes.annotate(_literal(text), point, fontsize="small", bbox=_LABEL_BOX, **place)
+            box = label.get_window_extent().padded(1)
+            if frame.contains(*box.min) and frame.contains(*box.max) and not box.count_overlaps(taken):
+                taken.append(box)
+                axes.plot(*point, ".", color="black", scalex=False, scaley=False)
+                break
+            label.remove()
 
 
 def swept_policies(summary: Summary) -> list[str]:

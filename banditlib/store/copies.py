@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from filelock import FileLock
 
-INDEX_SUFFIX = ".keys"  # A file that is called like a copy, with this at the end, lasts as long as the copy.
+INDEX_SUFFIX = ".index"  # A file that is called like a copy, with this at the end, lasts as long as the copy.
 _UNUSED_SECONDS = 60.0
 _FETCHED_AT_ONCE = 8
 

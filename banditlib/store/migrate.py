@@ -16,6 +16,7 @@ from banditlib.core.markers import ProgressMarker
 from banditlib.engine.records import Records
 from banditlib.policies.base import Shape
 from banditlib.store.editions import Conversion, convert
+from banditlib.store.history import RunHistory
 from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.layouts import edition_of, fingerprint, outdated
 from banditlib.store.schemas import ITEM_STATE, LAYOUTS
@@ -78,10 +79,14 @@ class Upgrade(NamedTuple):
         return rows.set_column(rows.schema.get_field_index("state"), "state", pa.array(states, pa.binary()))
 
 
-def upgraded_settings(settings: Mapping[str, Any], encoding: Encoding) -> dict[str, Any]:
-    """Those of a commit, for a later one whose state has been converted."""
+def upgraded_settings(learnt: RunHistory) -> dict[str, Any]:
+    """Those of the last commit, as they will be once its state is converted."""
+    settings, encoding = learnt.last.settings, learnt.first.encoding
+    if not outdated(settings):
+        return settings
+    assert encoding is not None
     policies, layouts = dict(settings["policies"]), dict(settings.get(LAYOUTS, {}))
-    for variant in Config.of_run(settings, outdated(settings)).variants() if outdated(settings) else ():
+    for variant in Config.of_run(settings, outdated(settings)).variants():
         policies[variant.label] = variant.as_stored()
         layouts[variant.label] = fingerprint(Records.of(variant.policy, _shape(encoding), variant.models_context))
     return {**settings, "policies": policies, LAYOUTS: layouts}

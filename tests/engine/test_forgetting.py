@@ -128,23 +128,6 @@ def squares(records, field):
     return np.array([as_square(record[field], len(record["moment"])) for record in records])
 
 
-@pytest.mark.parametrize("edition", [1, 2])
-def test_a_pooled_user_fades_towards_the_prior_mean(edition):
-    items, events = world(4)
-    run = start("hlinucb-pooled", items, {"edition": edition}, learn_from="all", **FORGET)
-    run.feed(events)
-    learner = run.learner(LABEL)
-    before, after, size = learner.users[0].copy(), learner.users[0], len(learner.users["theta"][0])
-    gram, moment = squares(learner.users[:1].copy(), "gram")[0, :size, :size], before["moment"][:size]
-    learner.fade_users(np.zeros(1, np.uint32), before["clock"] + HALF_LIFE)
-
-    penalty = np.diag(np.repeat(before["penalty"], FEATURES) if edition == 1 else before["penalty"][:size])
-    pull = (gram + penalty) @ before["theta"] - moment
-    expected = np.linalg.solve(gram / 2 + penalty, moment / 2 + pull)
-    np.testing.assert_allclose(after["theta"], expected, atol=1e-9)
-    assert np.abs(after["theta"] - before["theta"]).max() > 1e-3
-
-
 @pytest.mark.parametrize("name", FORGETFUL)
 def test_a_resumed_run_on_two_tasks_equals_an_unbroken_one_on_one(name):
     items, first = world(5)
@@ -199,8 +182,9 @@ def test_after_a_century_nothing_is_left_and_learning_starts_again(name):
     learner = run.learner(LABEL)
     assert learner.items.records["evidence"].tolist() == [0] * 11 + [1]
     if name == "hlinucb-pooled":  # Which keeps the scales that it has learnt.
-        assert np.abs(learner.items.records["hidden"][:11]).max() < 1e-12
-        assert not learner.users["gram"][:5].any()
+        assert np.abs(learner.items.records["weights"][:11]).max() < 1e-12
+        assert not learner.items.records["taste_moment"][:11].any()
+        assert not any(learner.users[field][:5].any() for field in ("gram", "moment", "counts", "residuals"))
     elif name != "linucb-hybrid":  # Whose items are tied to the one that was just played.
         scores, fresh = (scores_of(each, 0, range(11), CONTEXT)[0] for each in (run, new))
         np.testing.assert_allclose(scores, fresh, atol=1e-12)

@@ -131,11 +131,11 @@ def test_a_table_is_closed_to_older_releases(shop, monkeypatch):
     assert [marker.changes_items for marker in LocalTables(str(shop.run)).segments()] == [False, True, True, False]
 
     monkeypatch.setattr(schemas, "FORMAT_VERSION", 1)
-    with pytest.raises(BanditError, match="has format version 2"):
+    with pytest.raises(BanditError, match="has format version 5"):
         shop.replay()
-    with pytest.raises(BanditError, match="has format version 2"):
+    with pytest.raises(BanditError, match="has format version 5"):
         LocalTables(str(shop.run)).segments(2)
-    with pytest.raises(BanditError, match="has format version 2"):
+    with pytest.raises(BanditError, match="has format version 5"):
         banditlib.load_model(shop.run, "linucb")
 
 

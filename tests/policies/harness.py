@@ -22,7 +22,7 @@ SMALL = {
 }
 EVENTS_PER_DAY = 40
 
-score = Policy.score  # `specialise` binds this name.
+score, recall_user = Policy.score, Policy.recall_user  # `specialise` binds these names.
 
 
 def start(name, items, settings=None, **config):
@@ -39,8 +39,9 @@ def pool_of(events, position):
     return events.pool_items[events.pool_offsets[position] : events.pool_offsets[position + 1]]
 
 
-def _score_rows(settings, shared, users, user_row, items, candidates, event, scores):
-    return score(settings[0], shared[0], users[user_row], items, candidates, event, scores)
+def _score_rows(settings, shared, users, known, candidates, event, scores):
+    recall_user(settings[0], shared[0], users[0], known)
+    return score(settings[0], shared[0], users[0], known.items, candidates, event, scores)
 
 
 def scores_of(run, user, candidates, context, time=0, key=0, explore=True):
@@ -48,10 +49,13 @@ def scores_of(run, user, candidates, context, time=0, key=0, explore=True):
     learner = run.learner(LABEL)
     settings, shared, items = learner._settings, learner.shared.records, learner.items.records
     layout = repr((type(learner.policy), settings.dtype, shared.dtype, learner.users.dtype, items.dtype))
-    score_rows = specialise(_score_rows, layout, score=type(learner.policy).score)
+    kind = type(learner.policy)
+    score_rows = specialise(_score_rows, layout, score=kind.score, recall_user=kind.recall_user)
     event = Event(np.array(context, np.float32), int(time), int(key), explore)
     scores, row = np.empty(len(candidates) + 2 * LANES), run.worker.user_rows[str(user)]
-    epsilon = score_rows(settings, shared, learner.users, row, items, np.array(candidates, np.uint32), event, scores)
+    epsilon = score_rows(
+        settings, shared, learner.users[[row]], learner._known, np.array(candidates, np.uint32), event, scores
+    )
     return scores[: len(candidates)], epsilon
 
 

@@ -1,12 +1,14 @@
 """The equations of docs/reference/pooled.md in plain NumPy, with every inverse taken afresh.
 
-Only the calibration and the users' seeded starts come from the run that it is compared with.
+Only the calibration and the seeded draws come from the run that it is compared with.
 """
 
 from collections import defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
+from banditlib.compiled.draws import mix
 from banditlib.policies.pooled import penalties as kinds
 
 
@@ -43,8 +45,8 @@ def describe_visit(fitted, sizes, context):
 class Joint:
     """A ridge regression with a prior mean."""
 
-    def __init__(self, weight_kinds, growth):
-        self.kinds, self.growth, size = np.array(weight_kinds), growth, len(weight_kinds)
+    def __init__(self, weight_kinds):
+        self.kinds, size = np.array(weight_kinds), len(weight_kinds)
         self.gram, self.moment, self.deviation = np.zeros((size, size)), np.zeros(size), np.zeros(size)
         self.inverse, self.held = np.zeros((size, size)), None
         self.updates = self.held_at = 0
@@ -53,7 +55,7 @@ class Joint:
         """Take the current penalties if they are due, and say whether they were."""
         wanted = penalty[self.kinds]
         due = self.held is None or self.updates >= self.held_at + 512
-        if not due and self.updates >= self.growth * self.held_at:
+        if not due and self.updates >= 1.5 * self.held_at:
             due = np.abs(np.log(wanted / self.held)).max() > np.log(1.25)
         if due:
             self.held, self.held_at = wanted, self.updates
@@ -93,122 +95,170 @@ def is_turn(updates):
     return updates <= 128 or updates % 8 == 0
 
 
+@dataclass
+class Entry:
+    item: int
+    fold: int
+    count: float = 0.0
+    residual: float = 0.0
+
+
+class User:
+    def __init__(self, size):
+        self.history, self.updates, self.solved_at = [], 0, 0
+        self.gram, self.moment = np.zeros((size, size)), np.zeros(size)
+        self.deviation, self.doubt = np.zeros(size), None
+        self.taught, self.taught_at, self.taught_penalty = np.zeros((4, size)), 1, 1.0
+
+    def entry(self, item):
+        return next((entry for entry in self.history if entry.item == item), None)
+
+
 class Reference:
-    def __init__(self, policy, sizes, fitted, features, starts):
-        self.policy, self.sizes, self.fitted, self.starts = policy, sizes, fitted, starts
-        centred = features - fitted["item_mean"]
+    def __init__(self, policy, sizes, fitted, item_records, salts):
+        self.policy, self.sizes, self.fitted, self.salts = policy, sizes, fitted, salts
+        centred = item_records["features"] - fitted["item_mean"]
         self.x = np.array([[1, *limited(fitted["item_axes"] @ item)] for item in centred])
         self.item_rest = np.array([limited(fitted["item_scale"] * item)[: sizes.item_rest] for item in centred])
-        hidden, observed, components = sizes.hidden, sizes.item_components, sizes.context_components
+        tastes, observed, components = sizes.hidden - 1, sizes.item_components, sizes.context_components
+        self.keys, self.starts = item_records["key"], item_records["start"][:, :tastes]
 
-        of_user = [kinds.USER_BIAS] + [kinds.USER_OBSERVED] * observed + [kinds.USER_HIDDEN] * hidden
-        of_item = [*range(kinds.BIAS, kinds.BIAS + hidden)]
-        of_item += [kinds.LINEAR] * components + [kinds.LANDMARK] * sizes.landmarks
+        of_user = [kinds.USER_BIAS] + [kinds.USER_OBSERVED] * observed + [kinds.TRAIT] + [kinds.USER_HIDDEN] * tastes
+        of_item = [kinds.BIAS] + [kinds.LINEAR] * components + [kinds.LANDMARK] * sizes.landmarks
         of_shared = [kinds.PLAIN] + [kinds.SHARED_ITEM] * observed
         of_shared += ([kinds.SHARED_CONTEXT] + [kinds.SHARED_PAIR] * observed) * components
+        self.user_kinds = np.array(of_user)
         self.shared_kinds = np.array(of_shared + [kinds.SHARED_REST] * sizes.item_rest)
-        self.users = defaultdict(lambda: Joint(of_user, growth=1.0))
-        self.items = defaultdict(lambda: Joint(of_item, growth=1.5))
-        self.rests, self.curves, self.memories = defaultdict(Separate), defaultdict(Separate), defaultdict(dict)
-        self.shared, self.theta, self.held_variance = Separate(), {}, defaultdict(float)
+        self.users, self.items = defaultdict(lambda: User(len(of_user))), defaultdict(lambda: Joint(of_item))
+        self.rests, self.curves = defaultdict(Separate), defaultdict(Separate)
+        self.shared, self.held_variance = Separate(), defaultdict(float)
+        self.v, self.v_moment = np.zeros((2, len(self.x), tastes))
+        self.v_gram = np.zeros((len(self.x), tastes, tastes))
 
         user, shared, context = policy.user_spread, policy.shared_spread, policy.context_spread
-        spreads = [1, policy.trait_spread, user / 2, user, policy.memory_spread, shared, shared, shared / 2, shared / 2]
-        spreads += [context, context, context, context / 3, policy.bias_spread]
-        self.spreads = np.append(spreads, policy.taste_spread * 0.8 ** np.arange(hidden - 1))
+        spreads = [1, 1, 1, 1, user / 2, user, policy.memory_spread, shared, shared, shared / 2, shared / 2]
+        self.spreads = np.array([*spreads, context, context, context, context / 3, policy.bias_spread])
         self.squares, self.rewards, self.penalty_sums = [], [], np.zeros((2, len(self.spreads)))
         self.solve_shared()
 
     def solve_shared(self):
-        times = np.arange(1, len(self.rewards) + 1)
+        policy, times = self.policy, np.arange(1, len(self.rewards) + 1)
         self.noise, size = ((1 + times @ np.abs(values)) / (1 + times.sum()) for values in (self.squares, self.rewards))
-        stiffness = self.policy.stiffness * self.noise * max(len(times), 1)
+        stiffness = policy.stiffness * self.noise * max(len(times), 1)
         guess = np.log(self.noise / (self.spreads * size) ** 2)
+        guess[kinds.USER_HIDDEN] = of_traits = np.log(self.noise / policy.trait_spread**2)
         logarithms = (self.penalty_sums[1] + stiffness * guess) / (self.penalty_sums[0] + stiffness)
-        logarithms[kinds.PLAIN] = 0.0
-        logarithms[kinds.USER_HIDDEN] = np.log(self.noise / self.policy.trait_spread**2)
+        logarithms[kinds.USER_HIDDEN] = max(logarithms[kinds.USER_HIDDEN], of_traits)
+        of_tastes = 2 * np.log(policy.trait_spread / policy.taste_spread)
+        logarithms[[kinds.PLAIN, kinds.TRAIT, kinds.TASTE]] = 0.0, of_traits, of_tastes
         self.penalty = np.exp(logarithms.clip(-5, 14))
         self.weights = self.shared.moment / (self.shared.gram + self.penalty[self.shared_kinds])
         matrix, self.rest_weights = np.split(self.weights, [len(self.weights) - self.sizes.item_rest])
         self.matrix = matrix.reshape(-1, self.sizes.summary)
-
-    def user_prior(self, user):
-        return np.concatenate([self.matrix[0], self.starts[user]])
 
     def context_variance(self):
         sizes = self.sizes
         has_part = np.array([sizes.context_components, sizes.landmarks]) > 0
         return np.sum(has_part / self.penalty[[kinds.LINEAR, kinds.LANDMARK]])
 
+    def z(self, item):
+        return np.concatenate([self.x[item], self.items[item].deviation[:1], self.v[item]])
+
+    def sums_with(self, user, entries):
+        """The user's settled gram and moment, with those of some entries."""
+        gram, moment = user.gram, user.moment
+        for entry in entries:
+            z, share = self.z(entry.item), 1 / (1 + entry.count / self.penalty[kinds.MEMORY])
+            gram = gram + share * entry.count * np.outer(z, z)
+            moment = moment + share * entry.residual * z
+        return gram, moment
+
+    def weights_from(self, user, entries, count=None):
+        """With a `count`, as if z had only so many numbers."""
+        gram, moment = self.sums_with(user, entries)
+        inverse = np.linalg.inv((gram + np.diag(self.penalty[self.user_kinds]))[:count, :count])
+        return inverse @ moment[:count], np.diag(inverse)
+
+    def solve_user(self, user):
+        user.deviation, user.doubt = self.weights_from(user, user.history)
+        user.solved_at = len(self.rewards)
+
+    def arrive(self, user):
+        if self.users[user].updates and len(self.rewards) >= self.users[user].solved_at + 1_000:
+            self.solve_user(self.users[user])
+
+    def add_terms(self, user, entries, sign):
+        for entry in entries:
+            plain, theta = np.split(user.taught[entry.fold], [self.sizes.summary + 1])
+            share = sign / (1 + entry.count / user.taught_penalty)
+            target = entry.residual - entry.count * plain @ self.z(entry.item)[: len(plain)]
+            self.v_gram[entry.item] += share * entry.count * np.outer(theta, theta)
+            self.v_moment[entry.item] += share * target * theta
+
     def predict(self, user, item, context):
-        """The mean, the features of the user's and the item's regressions, and what the separate weights add."""
+        """What anyone would give, the user's taste, u, and what the separate weights add."""
         components, landmarks, rest, curves = describe_visit(self.fitted, self.sizes, context)
-        theta, own = self.theta.get(user, self.user_prior(user)), self.items[item].deviation
-        z = np.concatenate([self.x[item], own[: self.sizes.hidden]])
-        u = np.concatenate([theta[self.sizes.summary :], components, landmarks])
-        remembered = self.memories[user].get(item, Separate())
+        u = np.concatenate([[1], components, landmarks])
+        taste, entry = self.users[user].deviation @ self.z(item), self.users[user].entry(item)
+        memory = Separate()
+        if entry:
+            memory.gram, memory.moment = entry.count, entry.residual - entry.count * taste
         beliefs = {
             kinds.REST: self.rests[item].predict(rest, self.penalty[kinds.REST]),
             kinds.CURVE: self.curves[item].predict(curves, self.penalty[kinds.CURVE]),
-            kinds.MEMORY: remembered.predict(float(self.sizes.memory > 0), self.penalty[kinds.MEMORY]),
+            kinds.MEMORY: memory.predict(1.0, self.penalty[kinds.MEMORY]),
         }
-        mean = self.x[item] @ theta[: self.sizes.summary] + u @ own + components @ self.matrix[1:] @ self.x[item]
-        mean += self.rest_weights @ self.item_rest[item] + sum(belief[0] for belief in beliefs.values())
-        return mean, z, u, beliefs
+        expected = u[: len(self.matrix)] @ self.matrix @ self.x[item] + self.rest_weights @ self.item_rest[item]
+        expected += u @ self.items[item].deviation + beliefs[kinds.REST][0] + beliefs[kinds.CURVE][0]
+        return expected, taste + beliefs[kinds.MEMORY][0], u, beliefs
 
     def score(self, user, item, context):
-        mean, z, u, beliefs = self.predict(user, item, context)
+        expected, personal, u, beliefs = self.predict(user, item, context)
         plays = self.items[item].updates
-        variance = self.policy.user_optimism * z @ self.users[user].inverse @ z + u @ self.items[item].inverse @ u
-        variance += beliefs[kinds.REST][1] + beliefs[kinds.CURVE][1] + 1 / (plays + 10)
-        variance += max(self.context_variance() - self.held_variance[item], 0) / (1 + plays / 100)
-        return self.fitted["zero"] + self.fitted["unit"] * (mean + self.policy.alpha * np.sqrt(self.noise * variance))
+        variance = u @ self.items[item].inverse @ u + beliefs[kinds.REST][1] + beliefs[kinds.CURVE][1]
+        variance += 1 / (plays + 10) + max(self.context_variance() - self.held_variance[item], 0) / (1 + plays / 100)
+        bonus = self.policy.alpha * np.sqrt(self.noise * variance)
+        return self.fitted["zero"] + self.fitted["unit"] * (expected + personal + bonus)
 
     def update(self, user, item, context, reward):
         """No reward may be so large that it is clipped."""
-        sizes, of_user, of_item, x = self.sizes, self.users[user], self.items[item], self.x[item]
+        of_user, of_item, x = self.users[user], self.items[item], self.x[item]
         reward = (reward - self.fitted["zero"]) / self.fitted["unit"]
         of_user.updates += 1
         of_item.updates += 1
-        leaning = [0, *range(sizes.hidden, sizes.hidden + sizes.context_components)]
-        user_prior, item_prior = self.user_prior(user), np.zeros(len(of_item.moment))
-        item_prior[leaning] = self.matrix @ x
-        item_prior[0] += self.rest_weights @ self.item_rest[item]
-
-        of_user.follow(self.penalty)
-        of_user.solve(user_prior)
-        self.theta[user] = user_prior + of_user.deviation
+        prior = np.zeros(len(of_item.moment))
+        prior[: len(self.matrix)] = self.matrix @ x
+        prior[0] += self.rest_weights @ self.item_rest[item]
         if of_item.follow(self.penalty):
             self.held_variance[item] = self.context_variance()
         if of_item.held_at == of_item.updates or is_turn(of_item.updates):
-            of_item.solve(item_prior)
+            of_item.solve(prior)
 
-        mean, z, u, beliefs = self.predict(user, item, context)
-        error, user_gain, item_gain = reward - mean, of_user.inverse @ z, of_item.inverse @ u
-        lean = (of_item.held * item_gain)[leaning]
-        user_lean = (of_user.held * user_gain)[: sizes.summary]
-        pulls = np.concatenate([lean[0] * user_lean, np.outer(lean[1:], x).ravel(), lean[0] * self.item_rest[item]])
-        shared_penalty = self.penalty[self.shared_kinds]
+        expected, personal, u, beliefs = self.predict(user, item, context)
+        error, z, item_gain = reward - expected - personal, self.z(item), of_item.inverse @ u
+        user_penalty, shared_penalty = self.penalty[self.user_kinds], self.penalty[self.shared_kinds]
+        user_gain = z / user_penalty if of_user.doubt is None else z * of_user.doubt
+        lean = (of_item.held * item_gain)[: len(self.matrix)]
+        pulls = np.concatenate([np.outer(lean, x).ravel(), lean[0] * self.item_rest[item]])
         shared_gain = pulls / (self.shared.gram + shared_penalty)
         variance = 1 + z @ user_gain + u @ item_gain + pulls @ shared_gain + sum(one[1] for one in beliefs.values())
 
         slopes = np.zeros(len(self.penalty))
         slopes[list(beliefs)] = [belief[2] for belief in beliefs.values()]
-        np.add.at(slopes, of_user.kinds, -of_user.held * user_gain * of_user.deviation)
+        np.add.at(slopes, self.user_kinds, -user_penalty * user_gain * of_user.deviation)
         np.add.at(slopes, of_item.kinds, -of_item.held * item_gain * of_item.deviation)
         np.add.at(slopes, self.shared_kinds, -shared_penalty * shared_gain * self.weights)
 
-        of_user.learn(z, user_prior, error, 1.0)
-        self.theta[user] = user_prior + of_user.deviation
-        of_item.learn(u, item_prior, error, 1 / (1 + beliefs[kinds.REST][1] + beliefs[kinds.CURVE][1]))
-        _, _, rest, curves = describe_visit(self.fitted, sizes, context)
+        self.remember(user, item, reward - expected)
+        of_item.learn(u, prior, error, 1 / (1 + beliefs[kinds.REST][1] + beliefs[kinds.CURVE][1]))
+        _, _, rest, curves = describe_visit(self.fitted, self.sizes, context)
         self.rests[item].learn(rest, self.penalty[kinds.REST], error, variance)
         self.curves[item].learn(curves, self.penalty[kinds.CURVE], error, variance)
-        memory = self.memories[user]
-        memory.setdefault(item, Separate()).learn(1.0, self.penalty[kinds.MEMORY], error, variance)
-        if len(memory) > sizes.memory:
-            del memory[next(iter(memory))]
         self.shared.learn(pulls, shared_penalty, error, variance)
+        if is_turn(of_item.updates):
+            penalty = self.penalty[kinds.TASTE]
+            total = self.v_moment[item] + np.sqrt(penalty * self.noise) * self.starts[item]
+            self.v[item] = np.linalg.solve(self.v_gram[item] + penalty * np.eye(len(total)), total)
 
         self.squares.append(error**2)
         self.rewards.append(reward)
@@ -216,3 +266,33 @@ class Reference:
         self.penalty_sums += time / variance * slopes * [slopes, slopes * np.log(self.penalty) + error]
         if is_turn(time):
             self.solve_shared()
+        self.revise(of_user)
+
+    def remember(self, user, item, residual):
+        of_user = self.users[user]
+        if not of_user.entry(item):
+            with np.errstate(over="ignore"):
+                of_user.history.append(Entry(item, mix(int(self.salts[user]), int(self.keys[item]) % 2**64) % 4))
+        entry = of_user.entry(item)
+        self.add_terms(of_user, [entry], -1)
+        entry.count += 1
+        entry.residual += residual
+        self.add_terms(of_user, [entry], 1)
+
+    def revise(self, user):
+        if len(user.history) == max(self.policy.memory, 1):
+            older_half = user.history[: max(len(user.history) // 2, 1)]
+            settled = min(older_half, key=lambda entry: abs(entry.residual))
+            user.gram, user.moment = self.sums_with(user, [settled])
+            user.history.remove(settled)
+        teaches = user.updates >= min(1.25 * user.taught_at, user.taught_at + 24)
+        if teaches or is_turn(user.updates):
+            self.solve_user(user)
+        if teaches:
+            self.add_terms(user, user.history, -1)
+            for fold in range(4):
+                others = [entry for entry in user.history if entry.fold != fold]
+                user.taught[fold], _ = self.weights_from(user, others)
+                user.taught[fold, : self.sizes.summary + 1], _ = self.weights_from(user, others, self.sizes.summary + 1)
+            user.taught_at, user.taught_penalty = user.updates, self.penalty[kinds.MEMORY]
+            self.add_terms(user, user.history, 1)

@@ -21,8 +21,8 @@ NAME = "hlinucb-pooled"
 # No two settings share a value, so that one used in place of another shows. The components leave some features out.
 UNUSUAL = {"alpha": 0.6, "user_spread": 0.9, "bias_spread": 0.7, "taste_spread": 0.3, "shared_spread": 1.1}
 UNUSUAL |= {"stiffness": 0.4, "trait_spread": 0.25, "start_scale": 0.15, "context_spread": 0.5, "memory_spread": 0.35}
-UNUSUAL |= {"user_optimism": 0.45, "hidden": 4, "item_components": 2, "context_components": 5, "landmarks": 17}
-UNUSUAL |= {"curves": 1, "memory": 3}
+UNUSUAL |= {"hidden": 4, "item_components": 2, "context_components": 5, "landmarks": 17}
+UNUSUAL |= {"curves": 1, "memory": 5}
 SHAPE = {"landmarks": 64}  # What the other tests' worlds have, so that they share the compiled code.
 
 
@@ -43,7 +43,8 @@ def simulate(context, payoffs, users=None, settings=None, noise=0.0, **config):
 
 @pytest.mark.parametrize("settings", [{}, UNUSUAL], ids=["defaults", "unusual"])
 def test_choices_and_scores_match_the_slow_reference(settings):
-    items, events = world(11, count=900, users=3, simulated=True)
+    items, events = world(11, count=1_300, users=3, simulated=True)
+    events.user[100:1_200] %= 2  # The third stays away until the items have moved on.
     visits = events.context + np.random.default_rng(11).normal(0, 0.3, events.context.shape)
     visits[5] *= 100
     events = replace(events, context=visits.astype(np.float32))
@@ -51,15 +52,18 @@ def test_choices_and_scores_match_the_slow_reference(settings):
 
     choices = run.feed(events).choice[LABEL]
 
-    policy, starts = run.learner(LABEL).policy, [run.users(LABEL)[str(user)]["start"] for user in range(3)]
-    reference = Reference(policy, policy.sizes(run.worker.plan.shape), shared_record(run), items.features, starts)
+    learner, salts = run.learner(LABEL), [run.users(LABEL)[str(user)]["fold_salt"] for user in range(3)]
+    sizes = learner.policy.sizes(run.worker.plan.shape)
+    reference = Reference(learner.policy, sizes, shared_record(run), learner.items.records, salts)
     for position, (user, context) in enumerate(zip(events.user, events.context.astype(float), strict=True)):
         pool, choice = pool_of(events, position), choices[position]
+        reference.arrive(user)
         scores = [reference.score(user, item, context) for item in pool]
         assert scores[choice] == pytest.approx(max(scores), abs=1e-7), position
         reward = events.payoffs[events.pool_offsets[position] + choice] + events.reward[position]
         reference.update(user, pool[choice], context, reward)
     for user, context in enumerate(events.context[3:6]):
+        reference.arrive(user)
         expected = [reference.score(user, item, context.astype(float)) for item in range(12)]
         np.testing.assert_allclose(scores_of(run, user, range(12), context)[0], expected, rtol=1e-6)
     np.testing.assert_allclose(shared_record(run)["penalty"], reference.penalty, rtol=1e-6)
@@ -215,7 +219,7 @@ def test_calibrating_again_marks_only_the_items_that_it_changes():
     run = start(NAME, items)
 
     run.feed(replace(events, reward=np.zeros(100)))
-    run.feed(make_events([0], [[3]]))
+    run.feed(make_events([9], [[3]]))
 
     assert np.flatnonzero(run.learner(LABEL).item_changed_in == 1).tolist() == [3]
 
@@ -261,7 +265,7 @@ def test_more_hidden_features_stay_in_use_when_the_data_has_more():
     def in_use(dimensions):
         _, run = taught(item_effect=0.15, user_effect=0.2, dimensions=dimensions)
         tastes = run.learner(LABEL).items.records["hidden"][:, 1:]
-        weights = np.array([user["theta"][-tastes.shape[1] :] for user in run.users(LABEL).values()])
+        weights = np.array([user["deviation"][2 + FEATURES :][: tastes.shape[1]] for user in run.users(LABEL).values()])
         effects = (weights - weights.mean(axis=0)) @ (tastes - tastes.mean(axis=0)).T
         return np.sum(np.linalg.svd(effects, compute_uv=False) / np.sqrt(effects.size) > 0.1)
 

@@ -84,5 +84,5 @@ def test_the_command_also_works_for_a_run_of_the_first_release(tmp_path_factory)
         banditlib.load_model(run, "hlinucb-pooled")
     assert main(shlex.split(str(caught[0].message).partition("them: banditlib ")[2])) == 0
     trained = banditlib.open_run(f"{run}-model")
-    assert trained.settings["policies"]["hlinucb-pooled"]["edition"] == 1
+    assert trained.settings["policies"]["hlinucb-pooled"]["hidden"] == 6  # As that run had.
     assert trained.item_state["updates"].sum() == sum(stored(run, "segments")["events"].to_pylist())

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+import banditlib
 from banditlib.store.blocks import decode_block
 from tests.logs import LOG_ORDER, ORDER, TIMINGS, plain, stored
 
@@ -42,6 +43,35 @@ def assert_holds(found, expected, place=""):
         assert found == expected, place
 
 
+def assert_answers_hold(found, expected):
+    """The default policy's models are converted, so they keep their figures, and their scores only roughly."""
+    policies = expected["report"]["policies"]
+    kept = {key: without_converted(expected[key]) for key in expected.keys() - {"report"}}
+    assert_holds(found, kept | {"report": expected["report"]})
+    for label in policies.keys() & expected["rankings"].keys() - kept["rankings"].keys():
+        for (_, scores, _), (_, then, _) in zip(found["rankings"][label], expected["rankings"][label], strict=True):
+            assert np.allclose(scores, then, atol=0.3), label
+
+
+def assert_resumed_answers_hold(found, expected):
+    """A converted policy goes on to make other choices than it would have."""
+    report = expected["report"]
+    if (unconverted := without_converted(report["policies"])) != report["policies"]:
+        counts = {key: report[key] for key in ("events", "rejected")}
+        own = {label: {key: result[key] for key in ("ctr", "matched")} for label, result in unconverted.items()}
+        report = counts | {"policies": own}
+    kept = {key: without_converted(expected[key]) for key in expected.keys() - {"report"}}
+    assert_holds(found, kept | {"report": report})
+
+
+def is_converted(label):
+    return label.startswith(("hlinucb-pooled", "bold"))
+
+
+def without_converted(by_label):
+    return {label: value for label, value in by_label.items() if not is_converted(label)}
+
+
 def comparable_rows(run, name):
     """Without what depends on the machine, the moment or the release, and with packed values unpacked."""
     rows = stored(run, name).to_pylist()
@@ -61,5 +91,37 @@ def comparable_rows(run, name):
 
 
 def assert_resumed_as_the_release_did(release, case, run):
+    then = release / case.name / "resumed"
+    upgrades = any(map(is_converted, banditlib.open_run(run).settings["policies"]))
     for name in (*ORDER, *LOG_ORDER, "segments", "progress"):
-        assert_holds(comparable_rows(run, name), comparable_rows(release / case.name / "resumed", name), name)
+        found, expected = (comparable_rows(folder, name) for folder in (run, then))
+        if upgrades and name in (*ORDER, "progress"):
+            found, expected = (without_upgrade(rows, name) for rows in (found, expected))
+        assert_holds(found, expected, name)
+    if upgrades and (release / case.name / "out" / "progress").exists():
+        assert_upgraded_whole(release / case.name / "out", run)
+
+
+def without_upgrade(rows, name):
+    """Without the converted policies. An upgrade also writes the others' state again, as rows of its own segment."""
+    if name == "progress":
+        for row in rows:
+            row["shared_state"] = [one for one in row["shared_state"] or () if not is_converted(one["policy"])]
+            del row["settings"], row["pairs"]
+        return rows
+    rows = [row for row in rows if not is_converted(row["policy"])]
+    if name == "metrics":
+        return rows
+    return list({(row["policy"], row[ORDER[name][1]]): row | {"segment": None} for row in rows}.values())
+
+
+def assert_upgraded_whole(before, after):
+    """The earlier rows of metrics and progress are as they were, and no user, item or count of theirs is lost."""
+    old, new = banditlib.open_run(before), banditlib.open_run(after)
+    for name in ("metrics", "progress"):
+        rows = stored(after, name)
+        assert rows.filter(rows["segment"].to_numpy() < len(old.progress)).equals(stored(before, name)), name
+    assert stored(after, "progress")["format_version"][-1].as_py() == 5
+    assert not any("edition" in own for own in new.settings["policies"].values())
+    then, now = (run.user_state.set_index(["policy", "user_id"])[["updates", "events"]] for run in (old, new))
+    assert (now.loc[then.index] >= then).all(axis=None)

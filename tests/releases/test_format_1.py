@@ -8,9 +8,15 @@ import pytest
 
 import banditlib
 from banditlib.core.markers import DUPLICATES
-from banditlib.policies.pooled.first_edition import FirstPooledHLinUCB
 from tests.logs import stored
-from tests.releases.archives import assert_holds, assert_resumed_as_the_release_did, recorded, unpacked
+from tests.releases.archives import (
+    assert_answers_hold,
+    assert_holds,
+    assert_resumed_answers_hold,
+    assert_resumed_as_the_release_did,
+    recorded,
+    unpacked,
+)
 from tests.releases.cases import CASES, FLOAT_IDS, LiveRun, answers
 from tests.releases.surface import public_surface
 from tests.worlds import DATA
@@ -27,7 +33,7 @@ def release(tmp_path_factory):
 @pytest.mark.parametrize("case", RUN_CASES, ids=lambda case: case.name)
 def test_a_run_opens_and_serves(release, case):
     folder = release / case.name / "out"
-    assert_holds(answers(case, folder), recorded(release, case)["stored"])
+    assert_answers_hold(answers(case, folder), recorded(release, case)["stored"])
     run = banditlib.open_run(folder)
     assert len(run.events) == run.progress["events"].sum() > 0
     assert len(run.rejects) == run.progress["rejected"].sum()
@@ -39,7 +45,7 @@ def test_a_replay_resumes(release, case, engine, tmp_path):
         pytest.skip("both test processes would compile every policy; the engines share that code")
     run = case.resume(shutil.copytree(release / case.name, tmp_path / "case"), engine=engine)
     assert_resumed_as_the_release_did(release, case, run)
-    assert_holds(banditlib.report(run), recorded(release, case)["resumed"]["report"])
+    assert_resumed_answers_hold(answers(case, run), recorded(release, case)["resumed"])
 
 
 def test_a_live_run_resumes_from_its_checkpoint_and_learns_its_waiting_impressions(spark, release, tmp_path):
@@ -78,23 +84,23 @@ def test_a_new_run_starts_from_a_stored_one(release, tmp_path):
     run = banditlib.replay(max((folder / "input").iterdir()), tmp_path, config=config)
     updates = [one.item_state["updates"].sum() for one in (banditlib.open_run(folder / "out"), run)]
     assert updates[1] == updates[0] + run.metrics["matched"].sum()
-    assert json.loads(stored(run.path, "progress")["settings"][0].as_py())["policies"]["hlinucb-pooled"]["edition"] == 1
+    assert run.settings["policies"]["hlinucb-pooled"]["hidden"] == 6  # The default of that time.
 
 
 def test_a_new_setting_for_a_stored_first_edition_is_refused(release, tmp_path):
     (case,) = [case for case in CASES if case.name == "yahoo-replay"]
     folder = shutil.copytree(release / case.name, tmp_path / "case")
     policies = case.config["policies"] | {"hlinucb-pooled": {"landmarks": 8}}
-    with pytest.raises(banditlib.BanditError, match=r"holds an earlier edition .* unknown setting 'landmarks'"):
+    with pytest.raises(banditlib.BanditError, match=r"was started with policies.hlinucb-pooled.landmarks = 0, not 8"):
         case.resume(folder, policies=policies, engine="embedded")
 
 
 def test_every_public_name_argument_flag_and_setting_is_still_there(release):
     then, now = json.loads((release / "surface.json").read_text()), public_surface()
-    # The default policy has every setting that it had, and their defaults of that time come with `edition = 1`.
-    first_edition = {f"policies.hlinucb-pooled.{name}": default for name, default in FirstPooledHLinUCB()}
-    assert first_edition.keys() <= now["settings"].keys()
-    assert_holds(now["settings"] | first_edition, then["settings"])
+    changed = {"policies.hlinucb-pooled." + name: value for name, value in (("hidden", 6), ("alpha", 0.5))}
+    changed["policies.hlinucb-pooled.trait_spread"] = 0.2  # A stored run keeps these defaults of its time.
+    assert changed.keys() <= now["settings"].keys()
+    assert_holds(now["settings"] | changed, then["settings"])
     for command, flags in then["flags"].items():
         assert set(flags) <= set(now["flags"][command])
     for name, parameters in then["arguments"].items():

@@ -5,10 +5,17 @@ import shutil
 import pytest
 
 import banditlib
-from tests.releases.archives import assert_holds, assert_resumed_as_the_release_did, recorded, unpacked
-from tests.releases.cases import FORMAT_2_CASES, FORMAT_3_CASES, UNDONE_RUN, answers
+from tests.releases.archives import (
+    assert_answers_hold,
+    assert_holds,
+    assert_resumed_answers_hold,
+    assert_resumed_as_the_release_did,
+    recorded,
+    unpacked,
+)
+from tests.releases.cases import EDITION_CASES, FORMAT_2_CASES, FORMAT_3_CASES, UNDONE_RUN, answers
 
-ARCHIVES = {"format-2": FORMAT_2_CASES, "format-3": FORMAT_3_CASES}
+ARCHIVES = {"format-2": FORMAT_2_CASES, "format-3": FORMAT_3_CASES, "editions": EDITION_CASES}
 CASES = [pytest.param(archive, case, id=case.name) for archive, cases in ARCHIVES.items() for case in cases]
 
 
@@ -16,12 +23,12 @@ CASES = [pytest.param(archive, case, id=case.name) for archive, cases in ARCHIVE
 def test_a_run_opens_serves_and_resumes(archive, case, tmp_path_factory, tmp_path):
     release = unpacked(archive, tmp_path_factory)
     folder = shutil.copytree(release / case.name, tmp_path / "case")
-    assert_holds(answers(case, folder / "out"), recorded(release, case)["stored"])
+    assert_answers_hold(answers(case, folder / "out"), recorded(release, case)["stored"])
 
     run = case.resume(folder, engine="embedded")
 
     assert_resumed_as_the_release_did(release, case, run)
-    assert_holds(answers(case, run), recorded(release, case)["resumed"])
+    assert_resumed_answers_hold(answers(case, run), recorded(release, case)["resumed"])
 
 
 def test_a_live_run_that_was_rolled_back_opens_serves_resumes_and_keeps_its_versions(spark, tmp_path_factory, tmp_path):

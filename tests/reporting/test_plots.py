@@ -47,6 +47,21 @@ def test_plots_show_the_figures_of_the_report(swept):
     assert list(np.linalg.norm(dots, axis=0)) == pytest.approx(np.linalg.svd(hidden - hidden.mean(axis=0))[1][:2])
 
 
+def test_the_map_names_items_in_the_order_given_and_no_label_covers_another(swept):
+    run = open_run(swept)
+    learnt = run.item_state.query("updates > 0")["item_id"].unique()
+    names = {"no such item": "Nobody"} | {id_: f"A rather long name for {id_}" for id_ in learnt}
+
+    figure = plots.hidden_features(run, names=names)
+
+    figure.draw_without_rendering()
+    labels = figure.axes[0].texts
+    boxes = [label.get_window_extent() for label in labels]
+    assert 5 < len(labels) < len(learnt)
+    assert labels[0].get_text() == names[learnt[0]]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * len(boxes)
+
+
 def test_a_wrong_name_suggests_the_right_one(swept):
     with pytest.raises(BanditError, match="did you mean 'random'"):
         plots.ctr_over_time(open_run(swept), ["randm"])
@@ -67,4 +82,5 @@ def test_page_is_offline_reproducible_and_keeps_ids_as_text(copy, tmp_path):
     assert page.tags.count("svg") == sum(text.endswith("(synthetic log)") for text in page.text) == 4
     assert not {"script", "link", "iframe"} & set(page.tags)
     assert all(link.startswith(("#", "data:")) for link in page.links)
-    assert sum(text.endswith(" ".join(ODD_IDS)) for text in page.text) == 12 + 10  # Items in a plot, users in a table.
+    # Ten users are in a table, and as many of twelve items as fit are in a plot.
+    assert 10 < sum(text.endswith(" ".join(ODD_IDS)) for text in page.text) <= 10 + 12

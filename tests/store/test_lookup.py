@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from banditlib.compiled.hashes import short_keys
 from banditlib.store import lookup, staging
 from banditlib.store.local import LocalTables
 from banditlib.store.storage import Disk
@@ -77,3 +78,13 @@ def test_ids_that_share_a_key_are_told_apart(tmp_path, monkeypatch):
     monkeypatch.setattr(lookup, "wide_keys", lambda *texts: (wide_keys(*texts)[0] % 50, wide_keys(*texts)[1]))
     pq.write_table(pa.concat_tables(COMMITS), tmp_path / "all.parquet")
     assert found(tmp_path.iterdir()) == by_reading_everything()
+
+
+def test_ids_are_found_by_their_short_keys(tmp_path):
+    files = [str(tmp_path / f"{number}.parquet") for number in range(len(COMMITS))]
+    for file, rows in zip(files, COMMITS, strict=True):
+        pq.write_table(rows, file, row_group_size=300)
+
+    rows = lookup.StateFiles(Disk(), files, "user_id", SIZES, str(tmp_path)).found_by_keys(short_keys(WANTED))
+
+    assert sorted((row["policy"], row["user_id"], row["state"]) for row in rows.to_pylist()) == by_reading_everything()

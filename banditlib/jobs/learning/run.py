@@ -40,6 +40,7 @@ from banditlib.jobs.learning.task import Measured, Merged, Noticed
 from banditlib.policies.traits import traits_of
 from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.layouts import fingerprint
+from banditlib.store.migrate import upgraded_settings
 from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS, STARTS, STATE_KEYS
 from banditlib.store.tables import NewRows, Tables
 
@@ -58,7 +59,7 @@ class RunWriter:
         self._recipes = recipes(config)
         if learnt:
             config = config.inheriting(learnt.last.settings["policies"])
-            check_settings(run.root, learnt.last.settings, config)
+            check_settings(run.root, upgraded_settings(learnt), config)
             self._recipes = learnt.last.settings.get(RECIPES, self._recipes)
             for name in config.removed_settings():
                 logger.warning("%s no longer exists, and has no effect; remove it", name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,7 +12,7 @@ from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.markers import ProgressMarker, StateBase
+from banditlib.core.markers import StateBase
 from banditlib.core.settings import first_difference
 from banditlib.core.tasks import Output, Rows
 from banditlib.core.training import digests
@@ -25,7 +25,7 @@ from banditlib.store.arrays import to_matrix
 from banditlib.store.history import RunHistory
 from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.layouts import check_layout
-from banditlib.store.migrate import Upgrade
+from banditlib.store.migrate import Upgrade, upgraded_settings
 from banditlib.store.paths import normalise
 from banditlib.store.schemas import COPIED, ITEM_STATE, ITEMS, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.state_rows import of_policies
@@ -72,7 +72,7 @@ def copy_model(
     last = markers.last
     if markers.first.encoding != encoding:
         raise BanditError(f"start_from: {source.root} encodes users or items otherwise than this log; ingest with it")
-    _check_policies(source.root, last, config)
+    _check_policies(source.root, upgraded_settings(markers), config)
     for label, own in records.items():
         check_layout(source.root, last.settings, label, own)
 
@@ -93,13 +93,11 @@ def copy_model(
     return CopiedModel(shared, updates_in(shared) - of_items, starts)
 
 
-def _check_policies(source: str, last: ProgressMarker, config: Config) -> None:
-    of_run = first_difference(
-        with_later_defaults(last.settings), config.model_dump(include={"minimise", "reward_model"})
-    )
+def _check_policies(source: str, stored: Mapping[str, Any], config: Config) -> None:
+    of_run = first_difference(with_later_defaults(stored), config.model_dump(include={"minimise", "reward_model"}))
     if of_run:
         raise BanditError(f"start_from: {source} has {of_run}")
-    theirs = last.settings["policies"]
+    theirs = stored["policies"]
     for label, settings in run_settings(config)["policies"].items():
         if label not in theirs:
             raise BanditError(f"start_from: {source} has the policies {', '.join(theirs)}, and not {label}")

@@ -60,9 +60,7 @@ def restore(
     shared = [SharedState(label, version.shared.get(label, bytes(len(now)))) for label, now in last.shared_state or ()]
 
     facts = {field: getattr(rollback, field) for field in Marker.model_fields}
-    encoding = RunHistory(run).first.encoding
-    assert encoding is not None
-    settings = upgraded_settings(last.settings, encoding) | {STATE_BASE: base._asdict()}
+    settings = upgraded_settings(RunHistory(run)) | {STATE_BASE: base._asdict()}
     marker = ProgressMarker(**facts | {"format_version": FORMAT_VERSION}, log=last.log, settings=settings, pairs=[])
     marker = ending_commit(marker, shared, 0, started)
     run.commit_progress({}, lambda: [marker])

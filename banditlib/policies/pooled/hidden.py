@@ -18,6 +18,7 @@ from banditlib.policies.recall import Known
 
 ADD, TAKE_OUT = 1.0, -1.0
 GROWTH, LONGEST_WAIT = 1.25, 24.0  # A user teaches again once their updates have grown by this factor, or by so many.
+_BOUNDLESS_PENALTY = 1e30
 
 
 @kernel
@@ -60,12 +61,28 @@ def is_due(user: Record) -> bool:
 @rare_kernel
 def teach_again(shared: Record, user: Record, known: Known) -> None:
     _add_terms(user, known, TAKE_OUT)
-    inverse = flat(scratch_like(user.gram))
     for fold in range(history.FOLDS):
-        users.solve(shared, user, known, fold, _taught(user, fold), inverse)
+        _solve_without(shared, user, known, fold)
     user.taught_at = user.evidence
     user.taught_penalty = shared.penalty[MEMORY]
     _add_terms(user, known, ADD)
+
+
+@kernel
+def _solve_without(shared: Record, user: Record, known: Known, fold: int) -> None:
+    gram, inverse = flat(scratch_like(user.gram)), flat(scratch_like(user.gram))
+    moment, penalty = flat(scratch_like(user.moment)), flat(scratch_like(user.moment))
+    users.add_up(shared, user, known, fold, gram, moment, penalty)
+    taught = _taught(user, fold)
+    tiles.solve(gram, penalty, moment, inverse, taught)
+
+    # The plain taste is solved as if θ were zero. So features explain all that they can, and v does not copy them.
+    plain, first_hidden = flat(scratch_like(user.moment)), len(user.shared_weights) + 1
+    for i in range(first_hidden, len(penalty)):
+        penalty[i] = _BOUNDLESS_PENALTY
+    tiles.solve(gram, penalty, moment, inverse, plain)
+    for i in range(first_hidden):
+        taught[i] = plain[i]
 
 
 @kernel

@@ -64,7 +64,7 @@ def revise(settings: Record, shared: Record, user: Record, known: Known) -> int:
         users.settle_one(shared, user, known)
     teaches = hidden.is_due(user)
     if teaches or _is_turn(user):
-        users.find_items(shared, user, known)
+        users.find_items(user, known)
         users.solve_user(shared, user, known)
     if not teaches:
         return 0

@@ -59,7 +59,7 @@ def layout_of(sizes: Sizes) -> Layout:
     tastes = padded(sizes.hidden - 1)
     return Layout(
         user={
-            **dict.fromkeys(("fresh_until", "generation", "length"), ()),
+            **dict.fromkeys(("fresh_until", "generation", "feature_changes", "length"), ()),
             **dict.fromkeys(("deviation", "doubt"), (sizes.user_side,)),
             **dict.fromkeys(("recalled", "counts", "residuals"), (max(sizes.memory, 1),)),
             **dict.fromkeys(("fold_salt", "taught_at", "taught_penalty"), ()),
@@ -68,7 +68,8 @@ def layout_of(sizes: Sizes) -> Layout:
             **_sums(sizes.user_side),
         },
         item={
-            **dict.fromkeys(("key", "generation"), ()),
+            **dict.fromkeys(("key", "generation", "feature_change"), ()),  # The number of its latest, among all.
+            "summary_shift": (sizes.summary,),
             "hidden": (sizes.hidden,),
             "summary": (sizes.summary,),
             **dict.fromkeys(("feature_scale", "held_variance", "inverted_at"), ()),
@@ -84,7 +85,7 @@ def layout_of(sizes: Sizes) -> Layout:
             "taste_gram": (tiled_size(tastes),),
         },
         shared={
-            **dict.fromkeys(("noise", "merged_at", "generation"), ()),
+            **dict.fromkeys(("noise", "merged_at", "generation", "feature_changes"), ()),
             **dict.fromkeys(("penalty", "log_penalty", "log_spread"), (KINDS,)),
             "weights": (sizes.shared_weights,),
             "weight_kinds": (sizes.shared_weights,),

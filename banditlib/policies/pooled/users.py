@@ -42,15 +42,17 @@ def join_features(item: Record, z: Any) -> None:
 @kernel
 def recall_user(settings: Record, shared: Record, user: Record, known: Known) -> None:
     """Solve a visitor again if the items may have changed since they were last solved."""
-    if user.updates == 0.0:
-        user.generation = shared.generation
-    elif shared.updates >= user.fresh_until or user.generation < shared.generation:
-        find_items(shared, user, known)
+    has_news = user.generation < shared.generation or user.feature_changes < shared.feature_changes
+    if user.updates > 0.0 and (has_news or shared.updates >= user.fresh_until):
+        find_items(user, known)
+        _follow_features(user, known)
         solve_user(shared, user, known)
+    user.generation = shared.generation
+    user.feature_changes = shared.feature_changes
 
 
 @rare_kernel
-def find_items(shared: Record, user: Record, known: Known) -> None:
+def find_items(user: Record, known: Known) -> None:
     """Set `known.found` to the row of each entry. The entries of retired items are dropped."""
     entry = 0
     while entry < user.length:
@@ -59,32 +61,39 @@ def find_items(shared: Record, user: Record, known: Known) -> None:
             history.remove(user, entry)
         else:
             entry += 1
-    user.generation = shared.generation
+
+
+@kernel
+def _follow_features(user: Record, known: Known) -> None:
+    """Restate residuals for an item's latest change of features. Or else m would cancel what the user makes of it."""
+    for entry in range(int(user.length)):
+        item = known.items[known.found[entry]]
+        if item.feature_change > user.feature_changes:
+            user.residuals[entry] += user.counts[entry] * inner(flat(item.summary_shift), flat(user.deviation))
 
 
 @rare_kernel
 def solve_user(shared: Record, user: Record, known: Known) -> None:
-    inverse = flat(scratch_like(user.gram))
-    solve(shared, user, known, _NO_FOLD, flat(user.deviation), inverse)
+    """δ = (G + Λ)⁻¹b"""
+    gram, inverse = flat(scratch_like(user.gram)), flat(scratch_like(user.gram))
+    moment, penalty = flat(scratch_like(user.moment)), flat(scratch_like(user.moment))
+    add_up(shared, user, known, _NO_FOLD, gram, moment, penalty)
+    tiles.solve(gram, penalty, moment, inverse, flat(user.deviation))
     tiles.take_diagonal(inverse, flat(user.doubt))
     copy_into(flat(user.shared_weights), stretch(flat(shared.weights), 0, len(user.shared_weights)))
     user.fresh_until = shared.updates + STALE_AFTER
 
 
 @rare_kernel
-def solve(shared: Record, user: Record, known: Known, left_out: int, weights: Any, inverse: Any) -> None:
-    """δ = (Σ w·n·zzᵀ + Λ)⁻¹ Σ w·y·z, over the settled entries, and those of the history that are outside one fold."""
-    gram, moment = flat(scratch_like(user.gram)), flat(scratch_like(user.moment))
+def add_up(shared: Record, user: Record, known: Known, left_out: int, gram: Any, moment: Any, penalty: Any) -> None:
+    """G = Σ w·n·zzᵀ and b = Σ w·y·z, over the settled entries, and those of the history that are outside one fold."""
     copy_into(gram, flat(user.gram))
     copy_into(moment, flat(user.moment))
     for entry in range(int(user.length)):
         if left_out == _NO_FOLD or history.fold_of(user, entry) != left_out:
             _add_entry(shared, user, entry, known.items[known.found[entry]], gram, moment)
-
-    penalty = flat(scratch_like(user.moment))
     for i in range(len(penalty)):
         penalty[i] = shared.penalty[int(shared.user_kinds[i])]
-    tiles.solve(gram, penalty, moment, inverse, weights)
 
 
 @rare_kernel
