@@ -1,8 +1,8 @@
 """The default policy on real data, beside tuned `linucb-disjoint`, tuned Vowpal Wabbit and forests of trees.
 
-The score is a replay's mean reward, exploration included. The first two peers get the setting with the best mean over
-the reported seeds, chosen in hindsight, which flatters them. For `linucb-disjoint` that includes the number of shards.
-The default policy has one set of defaults. The forests need a context.
+The score is a replay's mean reward, exploration included. Each peer gets the setting with the best mean over the
+reported seeds, chosen in hindsight, which flatters it. For `linucb-disjoint` that includes the number of shards. The
+default policy has one set of defaults. The forests meet it in a second trial, which forests.py describes.
 """
 
 import argparse
@@ -16,13 +16,12 @@ import numpy as np
 import pandas as pd
 import peer
 from common import hardware
-from forests import forest_reward
+from forests import each_row_once
 from real_sets import Log, real_sets
 
 import banditlib
 
 DEFAULT, LINUCB, VW = "hlinucb-pooled", "linucb-disjoint", "vowpal-wabbit"
-FORESTS = "forests"
 LINUCB_SETTINGS = {"type": LINUCB, "alpha": [0.1, 0.3, 1.0], "lambda_item": [0.3, 3.0]}
 POLICIES = {DEFAULT: {}, LINUCB: LINUCB_SETTINGS, "random": {}}
 VW_SETTINGS = (
@@ -74,7 +73,6 @@ def measure(log: Log, seed: int) -> dict[str, float]:
         rewards = replay(log, seed, POLICIES, run)
         rewards |= replay(log, seed, {f"{LINUCB}-one-shard": LINUCB_SETTINGS}, Path(scratch, "one"), shards=1)
         events = banditlib.open_run(run).events
-        rewards[FORESTS] = forest_reward(events, seed) if log.features else np.nan
         write_for_peer(events, bool(log.features), text)
         return rewards | peer_rewards(text, events["propensity"].min(), seed)
 
@@ -87,12 +85,19 @@ def compare(name: str, by_seed: pd.DataFrame) -> float:
     """Print the set's row, and return the default's share of the best peer's reward."""
     means = by_seed.mean()
     peers = [best_setting(means, LINUCB), best_setting(means, VW)]
-    best = means[[*peers, FORESTS]].idxmax()
+    best = means[peers].idxmax()
     share, worst = means[DEFAULT] / means[best], (by_seed[DEFAULT] / by_seed[best]).min()
-    cells = [f"{means[label]:.3f}" for label in ("random", *peers, FORESTS)]
+    cells = [f"{means[label]:.3f}" for label in ("random", *peers)]
     cells += [f"{means[DEFAULT]:.4f} ± {by_seed[DEFAULT].sem():.3f}", f"{share:.3f} ({worst:.3f})"]
     print(f"| {name} | {' | '.join(cells)} | {', '.join(peers)} |", flush=True)
     return share
+
+
+def compare_with_forests(name: str, by_seed: pd.DataFrame) -> None:
+    best = best_setting(by_seed.mean(), "forests")
+    ours, theirs = by_seed["default"], by_seed[best]
+    share = f"{ours.mean() / theirs.mean():.3f} ({(ours / theirs).min():.3f})"
+    print(f"| {name} | {theirs.mean():.3f} | {ours.mean():.3f} | {share} | {best} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -105,9 +110,13 @@ if __name__ == "__main__":
     if not sets:
         parser.error(f"{options.data} has neither labelled/ nor jester/")
     print(f"{hardware()}; seeds {list(options.seeds)}")
-    print(f"| Set | Random | `{LINUCB}` | VW | Forests | Default ± s.e. | Share of best (worst seed) | Settings |")
+    print(f"| Set | Random | `{LINUCB}` | VW | Default ± s.e. | Share of best (worst seed) | Settings |")
     shares = []
     for chosen in options.set or sets:
         rewards = pd.DataFrame([measure(sets[chosen](seed), seed) for seed in options.seeds])
         shares.append(compare(chosen, rewards))
     print(f"Geometric mean of the shares: {geometric_mean(shares):.3f}")
+    print("| Each row once | Forests | Default | Share (worst seed) | Setting |")
+    for chosen in options.set or sets:
+        if labels := sets[chosen](0).labels:
+            compare_with_forests(chosen, pd.DataFrame([each_row_once(labels, seed) for seed in options.seeds]))

@@ -20,9 +20,15 @@ DECISIONS = 5_000  # About this many events of a labelled set match a policy's c
 LIKED = 5  # A joke earns 1 if its rating is above this.
 
 
+class Labels(NamedTuple):
+    contexts: pd.DataFrame
+    rewards: np.ndarray  # By row and arm.
+
+
 class Log(NamedTuple):
     rows: pd.DataFrame
     features: list[str]
+    labels: Labels | None = None  # What the rows were drawn from, if they have a context.
 
 
 def real_sets(data: Path) -> dict[str, Callable[[int], Log]]:
@@ -55,7 +61,7 @@ def jester_users(path: Path, seed: int) -> Log:
     pools = rng.random((count, liked.shape[1])).argsort(axis=1)[:, :10]
     shown = pools[:, 0]
     columns = {"user_id": [f"u{user}" for user in users], "item_id": shown, "candidates": list(pools)}
-    return Log(_timed(pd.DataFrame(columns | {"reward": liked[users, shown].astype(float)})), [])
+    return Log(timed(pd.DataFrame(columns | {"reward": liked[users, shown].astype(float)})), [])
 
 
 def _uniform_log(contexts: pd.DataFrame, rewards: np.ndarray, count: int, seed: int) -> Log:
@@ -64,8 +70,8 @@ def _uniform_log(contexts: pd.DataFrame, rewards: np.ndarray, count: int, seed: 
     shown = rng.integers(rewards.shape[1], size=count)
     rows = contexts.iloc[drawn].reset_index(drop=True)
     rows = rows.assign(item_id=shown, reward=rewards[drawn, shown].astype(float))
-    return Log(_timed(rows), list(contexts.columns))
+    return Log(timed(rows), list(contexts.columns), Labels(contexts, rewards))
 
 
-def _timed(rows: pd.DataFrame) -> pd.DataFrame:
+def timed(rows: pd.DataFrame) -> pd.DataFrame:
     return rows.assign(timestamp=pd.date_range("2024-01-01", periods=len(rows), freq="s"))

@@ -39,7 +39,7 @@ class PooledHLinUCB(Policy):
     can_forget: ClassVar[bool] = True
 
     hidden: int = Field(11, ge=1, le=64)
-    alpha: NonNegativeFloat = 0.8
+    alpha: NonNegativeFloat = 0.9
     item_components: int = Field(24, ge=1, le=200)
     memory: int = Field(64, ge=0, le=1_024)
     early_merges: bool = True
