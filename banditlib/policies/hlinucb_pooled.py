@@ -138,7 +138,10 @@ class PooledHLinUCB(Policy):
     def taste_vectors(self, shared: np.void, items: np.ndarray) -> np.ndarray:
         """Each part is scaled by how much users' weights on it differ."""
         on_features = items["summary"][:, 1:] / math.sqrt(shared["penalty"][kinds.USER_OBSERVED])
-        return np.hstack([on_features, items["hidden"][:, 1:] / math.sqrt(shared["penalty"][kinds.USER_HIDDEN])])
+        on_hidden = items["hidden"][:, 1:] / math.sqrt(shared["penalty"][kinds.USER_HIDDEN])
+        is_taught = items["taste_gram"].any(axis=tuple(range(1, items["taste_gram"].ndim)))
+        on_hidden[~is_taught] = 0.0  # They are still the seeded noise of their start.
+        return np.hstack([on_features, on_hidden])
 
     def wants_sample(self, shared: np.void) -> bool:
         return rewards.lacks_scale(shared)

@@ -40,6 +40,31 @@ class Description(NamedTuple):
         check_layout(run.root, run.settings, self.variant.label, records)
 
 
+class Users:
+    """The record of each user. One that is stored in an earlier format is converted when it is first asked for."""
+
+    def __init__(self) -> None:
+        self.stored: dict[str, bytes] = {}
+        self._conversion: Conversion | None = None
+        self._converted: dict[str, bytes] = {}
+
+    def update(self, changes: dict[str, bytes], replaces_all: bool, conversion: Conversion | None) -> None:
+        if replaces_all:
+            self.stored = changes
+        else:
+            self.stored.update(changes)
+        self._conversion = conversion
+        self._converted = {}
+
+    def get(self, user_id: str) -> bytes | None:
+        stored = self.stored.get(user_id)
+        if stored is None or self._conversion is None:
+            return stored
+        if user_id not in self._converted:
+            (self._converted[user_id],) = converted_users(self._conversion, [user_id], [stored])
+        return self._converted[user_id]
+
+
 def describe(run: Snapshot, policy: str | None) -> Description:
     merged = run.settings["shards"] > 1 or run.settings["item_updates"] == "frozen"
     shape = Shape(run.encoding.item_features, run.encoding.user_features, merged)
@@ -71,14 +96,6 @@ def read_conversion(run: Snapshot, description: Description) -> Conversion | Non
         return None
     items = read_records(run, "item", label, BEFORE_ALL)
     return conversion_of(run.settings, label, description.shape, read_shared(run, label) or b"", items)
-
-
-def read_converted_users(run: Snapshot, conversion: Conversion) -> dict[str, bytes]:
-    records: dict[str, bytes] = {}
-    for batch in run.current("user_state", ["user_id", "state"], pc.field("policy") == conversion.variant.label):
-        ids = batch["user_id"].to_pylist()
-        records.update(zip(ids, converted_users(conversion, ids, batch["state"].to_pylist()), strict=True))
-    return records
 
 
 def read_shared(run: Snapshot, label: str) -> bytes | None:

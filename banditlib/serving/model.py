@@ -24,10 +24,10 @@ from banditlib.serving.candidates import Catalogue, Pool, catalogue_pool, listed
 from banditlib.serving.commits import (
     BEFORE_ALL,
     Mark,
+    Users,
     describe,
     marks_from,
     read_conversion,
-    read_converted_users,
     read_records,
     read_shared,
 )
@@ -72,7 +72,7 @@ class Model:
         self._scorer = Scorer(self._description)
         self._whole_ids = bool(self._description.encoding.whole_ids)
         self._seeded = None if seed is None else random.Random(seed)
-        self._users: dict[str, bytes] = {}
+        self._users = Users()
         self._items: dict[str, bytes] = {}
         self._profiles: Profiles = {}
         self._catalogue: Catalogue | None = None  # These two are made when they are first asked for.
@@ -267,14 +267,14 @@ class Model:
         self._description.check_layout(run)
         conversion = None if shared_record else read_conversion(run, self._description)
         # No row says that a user or an item is gone, so after a rollback or a retirement all are read again.
-        all_users = conversion is not None or run.base.first_segment > known.segment
-        all_items = all_users or run.base.retired_in > known.segment
+        all_users = run.base.first_segment > known.segment
+        all_items = all_users or run.base.retired_in > known.segment or conversion is not None
+        users = read_records(run, "user", scorer.label, BEFORE_ALL if all_users else known.segment)
         if conversion:
-            users, items, shared_record = read_converted_users(run, conversion), conversion.items, conversion.shared
+            items, shared_record = conversion.items, conversion.shared
         else:
-            users = read_records(run, "user", scorer.label, BEFORE_ALL if all_users else known.segment)
             items = read_records(run, "item", scorer.label, BEFORE_ALL if all_items else known.segment)
-        scorer.check("user", next(iter(users.values()), None))
+            scorer.check("user", next(iter(users.values()), None))
         scorer.check("item", next(iter(items.values()), None))
         shared = scorer.shared(shared_record or read_shared(run, scorer.label))
         profiles = scorer.profiles(items.values())
@@ -282,7 +282,7 @@ class Model:
         with _state_lock:
             self._catalogue = None if has_other_items else self._catalogue
             self._directions = None
-            self._users = users if all_users else _updated(self._users, users)
+            self._users.update(users, all_users, conversion)
             self._items = items if all_items else _updated(self._items, items)
             self._profiles = profiles if all_items else _updated(self._profiles, profiles)
             self._shared, self._mark = shared, marks[-1]
@@ -311,7 +311,7 @@ def unseen_in(model: Model, record: dict[str, Any]) -> tuple[int, int]:
     """How many of a decision's users and candidates the model lacks. An anonymous visitor is not counted."""
     user, candidates = record["user_id"], record.get("candidates", ())
     known_items = sum(map(model._items.__contains__, candidates))
-    return int(user is not None and user not in model._users), len(candidates) - known_items
+    return int(user is not None and user not in model._users.stored), len(candidates) - known_items
 
 
 def committed_at(model: Model) -> datetime:

@@ -263,3 +263,12 @@ def test_a_policy_that_cannot_forget_says_so(name):
 def test_a_bad_half_life_is_refused(hours):
     with pytest.raises(BanditError, match=r"policies\.linucb\.half_life_hours: "):
         load_config({"policies": {"linucb": {"half_life_hours": hours}}})
+
+
+def test_a_regular_who_is_forgotten_between_visits_never_spoils_an_item():
+    items, _ = world(8)
+    run = start("hlinucb-pooled", items, learn_from="all", **FORGET)
+    for visit in range(60):  # Twenty half-lives apart, so that their product is below the smallest float.
+        run.feed(make_events([5], [[visit // 59]], time=[int(visit * 20 * HALF_LIFE)]))
+
+    assert np.isfinite(run.learner(LABEL).items.records["taste_moment"]).all()

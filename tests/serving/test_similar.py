@@ -66,3 +66,11 @@ def test_neighbours_follow_a_refresh(tmp_path):
 def test_a_question_without_an_answer_is_refused(run, policy, item, k, message):
     with pytest.raises(banditlib.BanditError, match=message):
         banditlib.load_model(run, policy).similar(item, k)
+
+
+def test_people_who_came_once_give_an_item_no_neighbours(tmp_path):
+    rows = listening(0, people=100)
+    run = learn(rows.assign(user_id=np.arange(len(rows))), tmp_path)
+
+    with pytest.raises(banditlib.BanditError, match="has learnt no hidden features for the item '3'"):
+        banditlib.load_model(run, "hlinucb-pooled").similar(3)

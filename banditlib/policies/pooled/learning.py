@@ -11,6 +11,7 @@ from banditlib.policies.pooled.visit import describe_visit
 from banditlib.policies.recall import Known
 
 ALWAYS_SOLVED, SOLVE_EVERY = 128, 8  # Updates.
+_LEAST_PENALTY = 1e-200  # At zero, a new entry's share would be 0/0.
 
 
 @rare_kernel
@@ -111,8 +112,8 @@ def forget_user(settings: Record, user: Record, keep: float) -> None:
     scale(flat(user.counts), keep)
     scale(flat(user.residuals), keep)
     user.taught_at *= keep
-    if keep > 0.0:
-        user.taught_penalty *= keep  # Each of the user's terms then fades as it does in its item's sums.
+    # With it, each of the user's terms fades as it does in its item's sums.
+    user.taught_penalty = max(user.taught_penalty * keep, _LEAST_PENALTY)
     user.fresh_until = 0.0
 
 
