@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import EngFormatter
+from matplotlib.transforms import Bbox
 
 from banditlib.core.errors import BanditError
 from banditlib.core.settings import suggestion
@@ -206,17 +207,18 @@ def hidden_features(run: Run, policy: str | None = None, names: Mapping[Any, str
     axes.margins(0.12)
     points = dict(zip(items["item_id"], zip(across, down, strict=True), strict=True))
     names = names or {id_: id_ for id_ in items["item_id"].head(_ITEMS_NAMED)}
+    figure.draw_without_rendering()  # It fixes the layout, and so where each text will be.
     _label(axes, [(str(name), points[str(id_)]) for id_, name in names.items() if str(id_) in points][:_NAMES_TRIED])
     return figure
 
 
 def _label(axes: Axes, labels: Sequence[tuple[str, tuple[float, float]]]) -> None:
     """Each text goes beside its point, on the first side where it is inside the axes and covers no other."""
-    axes.figure.draw_without_rendering()  # It fixes the layout, and so where each text will be.
-    frame, taken = axes.get_window_extent(), []
+    frame = axes.get_window_extent()
+    taken: list[Bbox] = []
     for text, point in labels:
         for offset, across, down in _LABEL_SIDES:
-            place = {"xytext": offset, "textcoords": "offset points", "ha": across, "va": down}
+            place: dict[str, Any] = {"xytext": offset, "textcoords": "offset points", "ha": across, "va": down}
             label = axes.annotate(_literal(text), point, fontsize="small", bbox=_LABEL_BOX, **place)
             box = label.get_window_extent().padded(1)
             if frame.contains(*box.min) and frame.contains(*box.max) and not box.count_overlaps(taken):

@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from banditlib.core.errors import BanditError
 from banditlib.store.bucket import Bucket
 from banditlib.store.delta_access import delta_runtime
-from banditlib.store.direct import STAGING, DeltaAccess, DirectTables
+from banditlib.store.direct import STAGING, TRUSTED_SECONDS, DeltaAccess, DirectTables
 from banditlib.store.s3_access import storage_options
 from banditlib.store.schemas import PROOFS_OF_A_TABLE, TASK_SCHEMAS
-from banditlib.store.staging import StagedFile, Staging
+from banditlib.store.staging import StagedFile, Staging, is_our_file
 from banditlib.store.tables import Tables
 
 _UNFINISHED = "_unfinished"
@@ -27,9 +27,9 @@ class BucketTables(DirectTables):
 
     @contextmanager
     def sole_writer(self, check_lease: Callable[[], None]) -> Iterator[None]:
-        """For the holder of the folder's lease. Nobody else commits, so the logs need not be read again."""
+        """For the holder of the folder's lease. Nobody else changes rows, so logs need few checks."""
         self._check_writer = check_lease
-        self._trusts_own_logs = True
+        self._log_trusted_for = TRUSTED_SECONDS
         self._opened = {}
         self._delete_folder(f"{self.root}/{STAGING}")  # What a killed job left.
         last_job_failed = bool(self.read_file(_UNFINISHED))
@@ -48,7 +48,7 @@ class BucketTables(DirectTables):
 
     def is_plain(self) -> bool:
         """False if Spark has made these tables with later features of Delta, as a platform's defaults can."""
-        return all(self._log(name).is_plain for name in ("segments", "progress") if self.exists(name))
+        return not any(self._log(name).unsupported for name in ("segments", "progress") if self.exists(name))
 
     @contextmanager
     def scratch(self) -> Iterator[Tables]:
@@ -77,7 +77,7 @@ class BucketTables(DirectTables):
             with self._writing(name):
                 uncommitted = self._unused_for(name, 0) - self._unused_for(name, 0, never_committed_too=False)
                 self._check_writer()
-                self.storage.delete(sorted(uncommitted - set(self.files(name))))
+                self.storage.delete(sorted(filter(is_our_file, uncommitted - set(self.files(name)))))
 
     def _delete_folder(self, folder: str) -> None:
         with self._writing(STAGING):

@@ -1,9 +1,14 @@
-"""Tables whose files Python reads and writes itself. Tasks write Parquet files, and the driver commits their list."""
+"""Tables whose files Python reads and writes itself. Tasks write Parquet files, and the driver commits their list.
+
+One job changes their rows, but other programs may compact them at any time. So a commit that finds its version taken
+is tried again, and one that would remove a file which has gone is planned again.
+"""
 
 import math
+import time
 import zlib
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -17,12 +22,14 @@ from deltalake.exceptions import DeltaError
 from deltalake.transaction import create_table_with_add_actions
 
 from banditlib.core.errors import BanditError, PassingError, first_line, is_passing
+from banditlib.store import table_rules
 from banditlib.store.lookup import StateFiles
-from banditlib.store.open_log import DataFile, OpenLog, add_action
+from banditlib.store.open_log import DataFile, OpenLog, OutdatedLogError, add_action
 from banditlib.store.s3_access import storage_options
-from banditlib.store.schemas import CHECKPOINT_INTERVAL, COPIED, MESSAGES, STATE_KEYS, TABLE_PROPERTIES, short_retention
+from banditlib.store.schemas import CHECKPOINT_INTERVAL, COPIED, STATE_KEYS, TABLE_PROPERTIES
+from banditlib.store.selection import Selection
 from banditlib.store.snapshot import open_table, reading
-from banditlib.store.staging import StagedFile, StagedFiles, Staging, write_files
+from banditlib.store.staging import StagedFile, StagedFiles, Staging, is_our_file, write_files
 from banditlib.store.storage import Storage
 from banditlib.store.tables import NewRows, Tables
 
@@ -31,6 +38,9 @@ SMALL_FILE_BYTES = 2**22  # Only these are merged, so that the cost does not gro
 # Each lookup searches every file of state, and each refresh lists those of `progress`.
 _LARGER_FILE_BYTES = {"user_state": 2**26, "item_state": 2**26, "progress": 2**25}
 _BATCH_ROWS = 1024
+_ATTEMPTS = 20
+# What was read of a table is trusted for this long. Other programs keep its old commits and files for longer.
+TRUSTED_SECONDS = table_rules.LEAST_LOG_SECONDS / 2
 
 
 class DeltaAccess(NamedTuple):
@@ -49,8 +59,11 @@ class DirectTables(Tables):
         self.indexes = f"{root}/{STAGING}/indexes"  # What is kept there lasts as long as the job.
         self._state_indexes: str | None = None  # By default each machine has its own, beside its copies.
         self._logs: dict[str, OpenLog] = {}
-        self._trusts_own_logs = False
-        self._opened: dict[str, ds.Dataset | None] | None = None  # The only writer keeps each until it changes it.
+        self._log_checked_at: dict[str, float] = {}
+        self._log_trusted_for = 0.0  # Seconds.
+        self._checkpoint_rounds: dict[str, int] = {}
+        self._opened: dict[str, ds.Dataset | None] | None = None  # Only a job keeps them, and for a while.
+        self._opened_since = 0.0
         self._opened_with: dict[str, str] = {}
         self._check_writer: Callable[[], None] = lambda: None  # It raises once another job may have taken over.
 
@@ -94,9 +107,7 @@ class DirectTables(Tables):
 
     def files(self, name: str, first_segment: int = COPIED, last_segment: int | None = None) -> list[str]:
         """The paths of the files that may hold rows of these segments."""
-        last = math.inf if last_segment is None else last_segment
-        files = self.data_files(name)
-        return [file.path for file in files if file.last_segment >= first_segment and file.first_segment <= last]
+        return [file.path for file in self.data_files(name) if Selection(first_segment, last_segment).may_be_in(file)]
 
     def state_files(self, name: str, record_bytes: Mapping[str, int]) -> StateFiles:
         return StateFiles(self.storage, self.files(name), STATE_KEYS[name], record_bytes, self._state_indexes)
@@ -116,7 +127,7 @@ class DirectTables(Tables):
         if table is None:
             return schema.empty_table()
         with reading(self.root):
-            return table.to_table(schema.names, _of_segments(first_segment, last_segment)).cast(schema)
+            return table.to_table(schema.names, Selection(first_segment, last_segment).filter).cast(schema)
 
     def any_block(self, segment: int) -> bytes:
         table = self._table("events")
@@ -137,48 +148,61 @@ class DirectTables(Tables):
         if table is None:
             return 0
         with reading(self.root):
-            return int(table.count_rows(filter=_of_segments(first_segment, last_segment)))
+            return int(table.count_rows(filter=Selection(first_segment, last_segment).filter))
 
     def append(self, name: str, rows: NewRows) -> None:
-        self._write(name, rows, [])
+        with self._writing(name), self.in_use:
+            new = self._stored(name, rows)
+            if self.exists(name):
+                self._commit_files(name, new.files, [])
+            else:
+                self._create(name, new)
 
     def overwrite(self, name: str, rows: NewRows, last_segment: int | None = None) -> None:
-        self._write(name, rows, self.files(name, last_segment=last_segment))
+        with self._writing(name), self.in_use:
+            new = self._stored(name, rows)
+            if self.exists(name):
+                self._replace(name, Selection(None, last_segment), new.files)
+            else:
+                self._create(name, new)
 
     def discard(self, name: str, first_segment: int, last_segment: int | None) -> None:
-        self._delete(name, self.files(name, first_segment, last_segment), _of_segments(first_segment, last_segment))
+        self._replace(name, Selection(first_segment, last_segment), [])
 
     def discard_until(self, name: str, time: int, before_segment: int) -> None:
-        files = [file.path for file in self.data_files(name) if file.first_time <= time]
-        old = pc.field("time") <= pa.scalar(time, MESSAGES.field("time").type)
-        self._delete(name, files, old & (pc.field("segment") < before_segment))
+        self._replace(name, Selection(None, before_segment - 1, time), [])
 
     def merge_small_files(self, name: str, last_segment: int | None = None) -> None:
+        """If another program merges one of them meanwhile, its work stands."""
         limit = _LARGER_FILE_BYTES.get(name, SMALL_FILE_BYTES)
         last = math.inf if last_segment is None else last_segment
-        small = [file for file in self.data_files(name) if file.size < limit and file.last_segment <= last]
+        small = [file.path for file in self.data_files(name) if file.size < limit and file.last_segment <= last]
         if len(small) > 1:
             with self._writing(name):
-                self._rewrite(name, [file.path for file in small], keep=None)
+                self._commit_files(name, self._copied(name, small, None), small, data_change=False)
 
     def shorten_log(self, name: str, keep_seconds: float) -> None:
-        wanted = short_retention(keep_seconds)
-        with self._writing(name), self._delta(name) as table:
-            if not wanted.items() <= table.metadata().configuration.items():
-                with self.in_use, self._delta(name) as current:
+        def shorten(log: OpenLog) -> bool:
+            if changes := table_rules.short_retention(log.properties, keep_seconds):
+                log.set_properties(changes)
+            return True
+
+        with self._writing(name):
+            self._commit(name, shorten)
+            with self._delta(name) as table:
+                if table_rules.deltalake_can_trim(table.metadata().configuration):
                     self._check_writer()
-                    self._logs.pop(name, None)
-                    current.alter.set_table_properties(wanted)
-            self._check_writer()
-            table.cleanup_metadata()
+                    table.cleanup_metadata()
 
     def vacuum(self, name: str, keep_seconds: float) -> None:
         with self._writing(name):
-            expired = self._expired(name, keep_seconds)
             with self.in_use:
-                self._logs.pop(name, None)  # Nothing is deleted on the word of a log that may be out of date.
-                self._forget_opened(name)
-                expired -= set(self.files(name))  # One of them may have been on its way into the table.
+                log = self._read_log(name)  # Nothing is deleted on the word of a log that may be out of date.
+            expired = self._expired(name, table_rules.file_retention(log.properties, keep_seconds))
+            if not all(map(is_our_file, expired)):
+                long_unused = self._unused_for(name, table_rules.OTHERS_FILE_HOURS)
+                expired = {path for path in expired if is_our_file(path) or path in long_unused}
+            expired -= set(self.files(name))  # One of them may have been on its way into the table.
             self._check_writer()
             self.storage.delete(sorted(expired))
 
@@ -197,54 +221,100 @@ class DirectTables(Tables):
             listed = table.vacuum(hours, dry_run=True, enforce_retention_duration=False, full=never_committed_too)
         return {f"{self.root}/{name}/{path}" for path in listed}
 
-    def _write(self, name: str, rows: NewRows, replaced: Sequence[str]) -> None:
-        with self._writing(name), self.staging() as staging:
-            if isinstance(rows, pa.Table):
-                rows = write_files(staging, name, rows.schema, rows.to_batches())
-            assert isinstance(rows, StagedFiles)
-            self._commit_files(name, rows, replaced)
+    def _stored(self, name: str, rows: NewRows) -> StagedFiles:
+        """As files in the table's folder."""
+        if isinstance(rows, pa.Table):
+            return StagedFiles(rows.schema, self._written(name, rows.schema, rows.to_batches()))
+        assert isinstance(rows, StagedFiles)
+        return rows._replace(files=self._placed(name, rows.files))
 
-    def _delete(self, name: str, candidates: Sequence[str], unwanted: pc.Expression) -> None:
-        with self._writing(name):
-            files = self._open(name, candidates).get_fragments() if candidates else []
-            touched = [path for path, file in zip(candidates, files, strict=True) if file.count_rows(filter=unwanted)]
-            if touched:
-                self._rewrite(name, touched, keep=~unwanted)
+    def _written(self, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> list[StagedFile]:
+        with self.staging() as staging:
+            return self._placed(name, write_files(staging, name, schema, batches).files)
 
-    def _rewrite(self, name: str, files: Sequence[str], keep: pc.Expression | None) -> None:
-        """Replace these files by one, which has their rows that meet `keep`."""
+    def _copied(self, name: str, files: Sequence[str], keep: pc.Expression | None) -> list[StagedFile]:
+        """New files, which have the rows of these that meet `keep`."""
+        if not files:
+            return []
         old = self._open(name, files)
         batches = old.to_batches(filter=keep, batch_size=_BATCH_ROWS, batch_readahead=1, fragment_readahead=1)
-        with self.staging() as staging:
-            new = write_files(staging, name, old.schema, batches)
-            self._commit_files(name, new, files, data_change=keep is not None)
+        return self._written(name, old.schema, batches)
 
-    def _commit_files(self, name: str, new: StagedFiles, replaced: Sequence[str], data_change: bool = True) -> None:
-        with self.in_use:
-            self._check_writer()
-            self._forget_opened(name)
-            added = self._placed(name, new.files)
-            if not self.exists(name):
-                self._create(name, new._replace(files=added))
+    def _replace(self, name: str, unwanted: Selection, added: Sequence[StagedFile]) -> None:
+        with self._writing(name):
+            if self._try_to_replace(name, unwanted, added):
                 return
-            log = self._log(name)
-            if not log.is_plain:
-                raise BanditError(
-                    f"cannot write to {self.root}/{name}: another program has turned on later features of Delta"
-                )
-            self._note_replaced(replaced)
-            try:
-                log.commit(added, replaced, data_change)
-            except BaseException:
-                del self._logs[name]  # The commit may have been stored all the same, or another program's.
-                raise
-            version = log.version
-        # The tables take turns, so that no micro-batch waits for them all.
-        if version % CHECKPOINT_INTERVAL == zlib.crc32(name.encode()) % CHECKPOINT_INTERVAL:
+            with self.in_use:  # While our appends wait, another program runs out of files to merge.
+                if not any(self._try_to_replace(name, unwanted, added) for _ in range(_ATTEMPTS)):
+                    raise self._too_busy(name)
+
+    def _try_to_replace(self, name: str, unwanted: Selection, added: Sequence[StagedFile]) -> bool:
+        files = [file for file in self.data_files(name) if unwanted.may_be_in(file)]
+        removed = [file.path for file in files if unwanted.covers(file)]
+        mixed = self._with_some(name, [file.path for file in files if not unwanted.covers(file)], unwanted)
+        if not (removed or mixed or added):
+            return True
+        kept = self._copied(name, mixed, ~unwanted.filter) if mixed else []
+        if mixed and self._has_change_feed(name):
+            # Its readers must be told only of the deleted rows. So these first get files of their own.
+            doomed = self._copied(name, mixed, unwanted.filter)
+            is_split = self._commit_files(name, kept + doomed, mixed, data_change=False)
+            return is_split and self._commit_files(name, added, removed + [file.path for file in doomed])
+        return self._commit_files(name, [*added, *kept], removed + mixed)
+
+    def _with_some(self, name: str, files: Sequence[str], rows: Selection) -> list[str]:
+        parts = self._open(name, files).get_fragments() if files else []
+        return [path for path, part in zip(files, parts, strict=True) if part.count_rows(filter=rows.filter)]
+
+    def _has_change_feed(self, name: str) -> bool:
+        with self.in_use:
+            return table_rules.is_on(self._log(name).properties, "delta.enableChangeDataFeed")
+
+    def _commit_files(
+        self, name: str, added: Sequence[StagedFile], removed: Sequence[str], data_change: bool = True
+    ) -> bool:
+        """False, with nothing committed, if another program has replaced one of the `removed` files."""
+
+        def commit(log: OpenLog) -> bool:
+            if not log.files.keys() >= set(removed):
+                return False
+            self._note_replaced(removed)
+            log.commit(added, removed, data_change)
+            return True
+
+        return self._commit(name, commit)
+
+    def _commit(self, name: str, change: Callable[[OpenLog], bool]) -> bool:
+        """Make a change to the newest version, and return what it returns."""
+        with self.in_use:
+            self._forget_opened(name)
+            for _ in range(_ATTEMPTS):
+                self._check_writer()
+                log = self._log(name)
+                self._checkpoint_rounds.setdefault(name, _checkpoint_round(name, log.version))
+                try:
+                    result = change(log)
+                    break
+                except OutdatedLogError:
+                    self._read_log(name)
+                except BaseException:
+                    del self._logs[name]  # The commit may have been stored all the same.
+                    raise
+            else:
+                raise self._too_busy(name)
+            wants_checkpoint = _checkpoint_round(name, log.version) > self._checkpoint_rounds[name]
+            self._checkpoint_rounds[name] = _checkpoint_round(name, log.version)
+        if wants_checkpoint:
             with self._delta(name) as table:
                 table.create_checkpoint()
+        return result
+
+    def _too_busy(self, name: str) -> PassingError:
+        return PassingError(f"cannot write to {self.root}/{name}: another program got ahead of {_ATTEMPTS} attempts")
 
     def _create(self, name: str, new: StagedFiles) -> None:
+        self._check_writer()
+        self._forget_opened(name)
         added = [add_action(file, data_change=True) for file in new.files]
         schema = Schema.from_arrow(new.schema)
         with self._delta_access(name) as (uri, options):
@@ -254,9 +324,10 @@ class DirectTables(Tables):
         if self._opened is None:
             return open_table(self.root, name)
         with self.in_use:
-            if (options := storage_options(self.root)) != self._opened_with:  # Credentials expire.
+            options, now = storage_options(self.root), time.monotonic()  # Credentials expire.
+            if options != self._opened_with or now > self._opened_since + TRUSTED_SECONDS:
                 self._opened.clear()
-                self._opened_with = options
+                self._opened_with, self._opened_since = options, now
             if name not in self._opened:
                 self._opened[name] = open_table(self.root, name)
             return self._opened[name]
@@ -266,15 +337,31 @@ class DirectTables(Tables):
             self._opened.pop(name, None)
 
     def _is_known(self, name: str) -> bool:
-        log = self._logs.get(name)
+        """Whether the log in memory will do."""
+        log, now = self._logs.get(name), time.monotonic()
+        if log is None:
+            return False
+        if now < self._log_checked_at[name] + self._log_trusted_for:
+            return True
         with self._reading(name):
-            return log is not None and (self._trusts_own_logs or log.is_current)
+            if not log.is_current:
+                return False
+        self._log_checked_at[name] = now
+        return True
 
     def _log(self, name: str) -> OpenLog:
-        if not self._is_known(name):
-            with self._reading(name), self._delta(name) as table:
-                self._logs[name] = OpenLog(self.storage, f"{self.root}/{name}", table)
-        return self._logs[name]
+        return self._logs[name] if self._is_known(name) else self._read_log(name)
+
+    def _read_log(self, name: str) -> OpenLog:
+        self._forget_opened(name)
+        now = time.monotonic()
+        with self._reading(name), self._delta(name) as table:
+            log = OpenLog(self.storage, f"{self.root}/{name}", table)
+        if name in self._logs:
+            self._note_replaced(list(self._logs[name].files.keys() - log.files.keys()))
+        self._log_checked_at[name] = now
+        self._logs[name] = log
+        return log
 
     @contextmanager
     def _delta(self, name: str, with_files: bool = False) -> Iterator[DeltaTable]:
@@ -302,6 +389,6 @@ def _failing_as(what: str) -> Iterator[None]:
         raise kind(f"{what}: {first_line(error)}") from error
 
 
-def _of_segments(first: int, last: int | None) -> pc.Expression:
-    from_first = pc.field("segment") >= first
-    return from_first if last is None else from_first & (pc.field("segment") <= last)
+def _checkpoint_round(name: str, version: int) -> int:
+    """A table gets a checkpoint when this grows. The tables take turns, so that no micro-batch waits for them all."""
+    return (version - zlib.crc32(name.encode())) // CHECKPOINT_INTERVAL

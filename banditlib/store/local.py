@@ -1,10 +1,11 @@
 """Tables on the local file system. Tasks write their files to a folder of their own, and a commit moves them."""
 
+import os
 import shutil
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from banditlib.store.staging import StagedFile, Staging
 from banditlib.store.storage import Disk
 from banditlib.store.tables import Tables
 
-# Safe because the folder's lock admits one writer. Otherwise a commit needs hard links, which some mounts lack.
+# Some mounts lack hard links. This is safe, since `deltalake` commits only the first version of a table.
 _STORAGE_OPTIONS = {"allow_unsafe_rename": "true"}
 
 
@@ -84,7 +85,8 @@ class LocalTables(DirectTables):
 
     def _note_replaced(self, paths: Sequence[str]) -> None:
         for path in paths:
-            Path(path).touch()  # From now `vacuum` counts how long it has been unused.
+            with suppress(FileNotFoundError):  # Another program may have deleted it.
+                os.utime(path)  # From now `vacuum` counts how long it has been unused.
             index_path(self.indexes, path).unlink(missing_ok=True)
 
     def _expired(self, name: str, keep_seconds: float) -> set[str]:

@@ -101,7 +101,8 @@ def _values_at(path: str, column: str, entries: np.ndarray) -> list[pa.Array]:
     with pq.ParquetFile(path) as file:
         for group in np.unique(entries[_GROUP]).tolist():
             values = file.read_row_group(group, [column], use_threads=False)[column]
-            chunks += values.take(entries[_ROW, entries[_GROUP] == group]).chunks
+            plain = values.cast(pa.large_binary())  # Another program may have written it as Arrow's views.
+            chunks += plain.take(entries[_ROW, entries[_GROUP] == group]).chunks
     return chunks
 
 
@@ -146,7 +147,7 @@ def _make_index(path: str, key: str, record_bytes: Mapping[str, int]) -> np.ndar
         policies = rows["policy"].combine_chunks()
         sizes = np.array([record_bytes[label] for label in policies.dictionary.to_pylist()], np.int64)
         places = _places(file, sizes[policies.indices.to_numpy()])
-    keys, checks = _index_keys(policies.cast(pa.string()), rows[key].combine_chunks())
+    keys, checks = _index_keys(policies.cast(pa.string()), rows[key].cast(pa.string()).combine_chunks())
     segments = rows["segment"].to_numpy()
     return np.vstack([keys, checks, segments, places]).take(np.lexsort((-segments, keys)), axis=1)
 

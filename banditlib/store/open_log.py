@@ -1,13 +1,15 @@
-"""A table's Delta log, as its only writer keeps it in memory.
+"""A table's Delta log, as a writer keeps it in memory.
 
 `deltalake` reads the log again for each commit, which takes 10 to 30 ms and grows with the log. A micro-batch makes up
-to ten commits. One that only adds and removes files is a few lines of JSON, so those are written here.
+to ten commits. Each is a few lines of JSON, so they are written here, by the rules of Delta's PROTOCOL.md.
 """
 
+import errno
 import json
 import math
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -17,11 +19,18 @@ import pyarrow as pa
 from deltalake import DeltaTable
 from deltalake.transaction import AddAction
 
+from banditlib.core.errors import BanditError
 from banditlib.core.times import as_microseconds
 from banditlib.store.staging import StagedFile
 from banditlib.store.storage import Storage
+from banditlib.store.table_rules import is_on, unsupported_features
 
-_PLAIN_WRITER_VERSION = 2  # Later versions of Delta's protocol ask more of a writer.
+Action = dict[str, Any]
+_ENGINE = "banditlib"
+
+
+class OutdatedLogError(Exception):
+    """Another program has committed first. Read the log again."""
 
 
 class DataFile(NamedTuple):
@@ -53,7 +62,8 @@ class DataFile(NamedTuple):
 class OpenLog:
     def __init__(self, storage: Storage, folder: str, table: DeltaTable) -> None:
         self.version = table.version()
-        self.is_plain = table.protocol().min_writer_version <= _PLAIN_WRITER_VERSION
+        self.unsupported = unsupported_features(table)
+        self._metadata = _metadata_of(table)
         self.schema = pa.schema(table.schema().to_arrow())
         self.files: dict[str, DataFile] = {}  # By path.
         self._spellings: dict[str, str] = {}  # Other writers use folders and escapes, which a removal must repeat.
@@ -73,29 +83,79 @@ class OpenLog:
         exists = self._storage.exists
         return exists(self._commit_file(self.version)) and not exists(self._commit_file(self.version + 1))
 
+    @property
+    def properties(self) -> Mapping[str, str]:
+        return dict(self._metadata["configuration"])
+
     def commit(self, added: Sequence[StagedFile], removed: Sequence[str], data_change: bool) -> None:
-        """The `added` files are in the table's folder already."""
+        """The `added` files are in the table's folder already, and the `removed` ones are in the table."""
+        if removed and data_change and is_on(self.properties, "delta.appendOnly"):
+            raise BanditError(
+                f"cannot delete rows of {self._folder}, because its property delta.appendOnly is set; "
+                "unset it, and run the job again"
+            )
         now = _now_in_milliseconds()
-        adds = [add_action(file, data_change) for file in added]
-        actions: list[dict[str, Any]] = [{"commitInfo": {"timestamp": now, "operation": "WRITE"}}]
-        for add in adds:
-            facts = {"size": add.size, "modificationTime": now, "stats": add.stats}
-            actions.append({"add": {"path": add.path, "partitionValues": {}, "dataChange": data_change, **facts}})
+        actions = []
+        for add in (add_action(file, data_change) for file in added):
+            facts = {"path": add.path, "size": add.size, "modificationTime": now, "stats": add.stats}
+            actions.append({"add": facts | {"partitionValues": {}, "dataChange": data_change}})
         for path in removed:
-            spelt = self._spellings.pop(path, _name(path))
-            actions.append({"remove": {"path": spelt, "deletionTimestamp": now, "dataChange": data_change}})
+            facts = {"path": self._spellings.get(path, _name(path)), "deletionTimestamp": now}
+            facts |= {"extendedFileMetadata": True, "size": self.files[path].size}  # A change data feed needs these.
+            actions.append({"remove": facts | {"partitionValues": {}, "dataChange": data_change}})
+        self._write(actions, "WRITE" if data_change else "OPTIMIZE")
 
-        lines = "".join(f"{json.dumps(action)}\n" for action in actions)
-        self._storage.create(self._commit_file(self.version + 1), lines.encode())
-
-        self.version += 1
         for path in removed:
             del self.files[path]
+            self._spellings.pop(path, None)
         for file in added:
             self.files[file.path] = DataFile.of(file.path, file.size, file.lowest, file.highest)
 
+    def set_properties(self, changes: Mapping[str, str]) -> None:
+        metadata = self._metadata | {"configuration": {**self.properties, **changes}}
+        self._write([{"metaData": metadata}], "SET TBLPROPERTIES")
+        self._metadata = metadata
+
+    def _write(self, actions: Sequence[Action], operation: str) -> None:
+        """As the next version, which only one writer can create."""
+        if self.unsupported:
+            raise BanditError(
+                f"cannot write to {self._folder}: another program has turned on features of Delta that banditlib's "
+                f"writer lacks ({', '.join(self.unsupported)}); drop them from the table, and run the job again"
+            )
+        info = {"timestamp": _now_in_milliseconds(), "operation": operation, "engineInfo": _ENGINE}
+        info["txnId"] = str(uuid.uuid4())
+        lines = "".join(f"{json.dumps(action)}\n" for action in [{"commitInfo": info}, *actions]).encode()
+        file = self._commit_file(self.version + 1)
+        try:
+            self._storage.create(file, lines)
+        except FileExistsError:
+            self._require_own(file, lines)
+        self.version += 1
+
+    def _require_own(self, file: str, lines: bytes) -> None:
+        """If S3 stores a commit and its reply is lost, the client's second request is refused."""
+        try:
+            stored = self._storage.read(file)
+        except FileNotFoundError:  # S3 also refuses a request that overlaps with another.
+            raise OutdatedLogError from None
+        if stored == lines:
+            return
+        if f'"engineInfo": "{_ENGINE}"'.encode() in stored:
+            raise OSError(errno.EEXIST, "another job of banditlib has written to it")
+        raise OutdatedLogError
+
     def _commit_file(self, version: int) -> str:
         return f"{self._folder}/_delta_log/{version:020}.json"
+
+
+def _metadata_of(table: DeltaTable) -> Action:
+    """A new `metaData` action replaces the old one, so it repeats all of this."""
+    old = table.metadata()
+    facts = {"id": old.id, "name": old.name, "description": old.description, "createdTime": old.created_time}
+    facts |= {"format": {"provider": "parquet", "options": {}}, "schemaString": table.schema().to_json()}
+    facts |= {"partitionColumns": old.partition_columns, "configuration": old.configuration}
+    return {name: value for name, value in facts.items() if value is not None}
 
 
 def _name(path: str) -> str:

@@ -1,7 +1,5 @@
 """The stored tables. docs/reference/tables.md describes every column."""
 
-import math
-
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -113,13 +111,6 @@ TABLE_PROPERTIES = {
 }
 # Old commits are deleted only once there is a checkpoint. So a table has one of these, and its log need not be listed.
 PROOFS_OF_A_TABLE = ("_delta_log/_last_checkpoint", f"_delta_log/{0:020}.json")
-_LEAST_LOG_SECONDS = 60  # So that no reader loses the log while it opens a table.
-
-
-def short_retention(keep_seconds: float) -> dict[str, str]:
-    """The properties of a live run's tables."""
-    interval = f"interval {max(math.ceil(keep_seconds), _LEAST_LOG_SECONDS)} seconds"
-    return {"delta.logRetentionDuration": interval, "delta.deletedFileRetentionDuration": interval}
 
 
 def found_schema(key: str) -> pa.Schema:

@@ -1,5 +1,6 @@
 """Writing rows as Parquet files that the driver can later commit to a table by naming them."""
 
+import re
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,6 +33,11 @@ class Staging(NamedTuple):
     def new_path(self, table: str) -> str:
         folder = f"{self.folder}/{table}" if self.by_table else self.folder
         return f"{folder}/part-{uuid.uuid4()}.parquet"
+
+
+def is_our_file(path: str) -> bool:
+    """Other writers of Delta put a number after "part-", and a codec before ".parquet"."""
+    return re.search(r"/part-[0-9a-f-]{36}\.parquet$", path) is not None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,12 @@
 """The files under a folder of tables, as the driver and its tasks reach them from Python."""
 
+import errno
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class Storage(ABC):
@@ -31,7 +35,7 @@ class Storage(ABC):
 
     @abstractmethod
     def create(self, path: str, content: bytes) -> None:
-        """Write a new file, which appears whole or not at all."""
+        """Write a new file, which appears whole or not at all. It raises FileExistsError if there is one."""
 
     @abstractmethod
     def delete(self, paths: Sequence[str]) -> None:
@@ -60,11 +64,25 @@ class Disk(Storage):
         Path(path).write_bytes(content)
 
     def create(self, path: str, content: bytes) -> None:
-        """The folder's lock admits one writer, so nothing can be there."""
-        unfinished = Path(path).with_name(f".{Path(path).name}.tmp")
-        unfinished.write_bytes(content)
-        unfinished.replace(path)
+        unfinished = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            unfinished.write_bytes(content)
+            _rename_unless_taken(unfinished, Path(path))
+        finally:
+            unfinished.unlink(missing_ok=True)
 
     def delete(self, paths: Sequence[str]) -> None:
         for path in paths:
             Path(path).unlink(missing_ok=True)
+
+
+def _rename_unless_taken(source: Path, target: Path) -> None:
+    """A rename would replace the target, and a link does not. Where a mount has no links, a look must do."""
+    try:
+        target.hardlink_to(source)
+    except OSError as error:
+        if error.errno not in _NO_HARD_LINKS:
+            raise
+        if target.exists():
+            raise FileExistsError(errno.EEXIST, "File exists", str(target)) from None
+        source.replace(target)

@@ -1,5 +1,6 @@
 import os
 import time
+import uuid
 from pathlib import Path
 
 import pyarrow as pa
@@ -52,7 +53,7 @@ def test_old_messages_go_by_the_microsecond(tables):
 def test_vacuum_counts_from_when_a_file_was_replaced(tables, keep_seconds):
     tables.append("table", segments(0))
     (replaced,) = map(Path, tables.files("table"))
-    stray = replaced.with_name("part-of-a-killed-commit.parquet")
+    stray = replaced.with_name(f"part-{uuid.uuid4()}.parquet")  # Of a killed commit.
     stray.touch()
     for file in (replaced, stray):
         os.utime(file, (0, time.time() - 2 * keep_seconds))

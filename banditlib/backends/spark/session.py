@@ -65,7 +65,7 @@ _DELTA_SETTINGS = {
     "spark.databricks.delta.snapshotPartitions": "1",
     "spark.databricks.delta.optimize.minFileSize": str(SMALL_FILE_BYTES),
     "spark.databricks.delta.optimize.maxFileSize": str(2**26),
-    "spark.databricks.delta.retentionDurationCheck.enabled": "false",  # Safe because this job is the only writer.
+    "spark.databricks.delta.retentionDurationCheck.enabled": "false",  # `keep_seconds` may be under a week.
     "spark.databricks.delta.vacuum.logging.enabled": "false",  # It would add two commits to each table.
 }
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+from delta.exceptions import ConcurrentDeleteDeleteException, ConcurrentDeleteReadException, MetadataChangedException
 from delta.tables import DeltaTable
 from pyspark import inheritable_thread_target
-from pyspark.sql import Column, DataFrame, SparkSession, Window
+from pyspark.sql import Column, DataFrame, Row, SparkSession, Window
 from pyspark.sql import functions as sql
 
 from banditlib.backends.spark.files import SparkFiles
@@ -21,11 +22,15 @@ from banditlib.backends.spark.session import file_system, no_rows, require_delta
 from banditlib.backends.spark.state_copies import StateCopies
 from banditlib.compiled.hashes import short_keys
 from banditlib.core.errors import BanditError
+from banditlib.store import table_rules
 from banditlib.store.direct import DirectTables
 from banditlib.store.latest import latest_rows
 from banditlib.store.paths import for_spark, literal_for_spark
 from banditlib.store.schemas import COPIED, PROOFS_OF_A_TABLE, STATE_KEYS, TASK_SCHEMAS, found_schema
 from banditlib.store.tables import NewRows, Tables
+
+_ATTEMPTS = 20
+_CONFLICTS = (ConcurrentDeleteDeleteException, ConcurrentDeleteReadException, MetadataChangedException)
 
 
 class SparkTables(Tables):
@@ -100,8 +105,7 @@ class SparkTables(Tables):
     def _is_plain(self, name: str) -> bool:
         """Whether its files say all. With deletion vectors or column mapping, only Delta can read them."""
         if name not in self._plain:
-            (detail,) = DeltaTable.forPath(self._spark, f"{self.root}/{name}").detail().collect()
-            self._plain[name] = detail.minReaderVersion == 1
+            self._plain[name] = self._detail(name).minReaderVersion == 1
         return self._plain[name]
 
     def any_block(self, segment: int) -> bytes:
@@ -132,21 +136,33 @@ class SparkTables(Tables):
 
     def discard(self, name: str, first_segment: int, last_segment: int | None) -> None:
         if self.exists(name):
-            self._to_change(name).delete(_of_segments(first_segment, last_segment))
+            _despite_compaction(lambda: self._to_change(name).delete(_of_segments(first_segment, last_segment)))
 
     def discard_until(self, name: str, time: int, before_segment: int) -> None:
         old = sql.col("time") <= sql.timestamp_micros(sql.lit(time))
-        self._to_change(name).delete(old & (sql.col("segment") < before_segment))
+        _despite_compaction(lambda: self._to_change(name).delete(old & (sql.col("segment") < before_segment)))
 
     def merge_small_files(self, name: str, last_segment: int | None = None) -> None:
         self._spark.conf.set("spark.sql.parquet.compression.codec", self.compression(name))
-        self._to_change(name).optimize().executeCompaction()
+        _despite_compaction(lambda: self._to_change(name).optimize().executeCompaction())
 
     def vacuum(self, name: str, keep_seconds: float) -> None:
-        self._to_change(name).vacuum(keep_seconds / 3600)
+        """Delta cannot tell our unused files from those that another program is about to commit."""
+        seconds = table_rules.file_retention(self._detail(name).properties, keep_seconds)
+        self._to_change(name).vacuum(seconds / 3600)
 
     def shorten_log(self, name: str, keep_seconds: float) -> None:
-        """Spark reads a log from its last checkpoint, so its length costs only space."""
+        """Delta then trims the log at each checkpoint, by whole days."""
+        if changes := table_rules.short_retention(self._detail(name).properties, keep_seconds):
+            self._check_lease()
+            path = f"{self.root}/{name}".replace("`", "``")
+            pairs = ", ".join(f"'{key}' = '{value}'" for key, value in changes.items())
+            self._spark.conf.set("spark.sql.variable.substitute", "false")  # A path may hold "${…}".
+            _despite_compaction(lambda: self._spark.sql(f"ALTER TABLE delta.`{path}` SET TBLPROPERTIES ({pairs})"))
+
+    def _detail(self, name: str) -> Row:
+        (detail,) = DeltaTable.forPath(self._spark, f"{self.root}/{name}").detail().collect()
+        return cast(Row, detail)
 
     def read_file(self, name: str) -> bytes:
         path = f"{self.root}/{name}"
@@ -162,7 +178,7 @@ class SparkTables(Tables):
         self._check_lease()
         frame = small_frame(self._spark, rows).coalesce(1) if isinstance(rows, pa.Table) else rows.frame()
         writer = frame.write.format("delta").mode(mode).option("compression", self.compression(name))
-        writer.save(f"{self.root}/{name}")
+        _despite_compaction(lambda: writer.save(f"{self.root}/{name}"))
 
     def _to_change(self, name: str) -> DeltaTable:
         self._check_lease()
@@ -171,6 +187,17 @@ class SparkTables(Tables):
     def _check_lease(self) -> None:
         assert self._lease is not None
         self._lease.check()
+
+
+def _despite_compaction(change: Callable[[], object]) -> None:
+    """Delta refuses a change if another program has meanwhile replaced its files, or set a property."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            change()
+            return
+        except _CONFLICTS:
+            if not attempts_left:
+                raise
 
 
 def _of_segments(first: int, last: int | None) -> Column:

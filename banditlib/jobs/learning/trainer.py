@@ -51,9 +51,7 @@ class Trainer:
         self._show_progress = show_progress
         self._config = self.writer.config
         names = [*RUN_TABLES, "progress", "breakdowns", *(_OWN_LOG if log is run else [])]
-        self._upkeep = Upkeep(
-            backend, run, names, config, chores or Chores(False), lambda: self.writer.next_segment - 1
-        )
+        self._upkeep = Upkeep(backend, run, names, config, chores, lambda: self.writer.next_segment - 1)
 
     @property
     def totals(self) -> Totals:

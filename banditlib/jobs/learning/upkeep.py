@@ -28,14 +28,15 @@ class Upkeep:
         run: Tables,
         names: Sequence[str],
         config: Config,
-        chores: Chores,
+        chores: Chores | None,
         last_segment: Callable[[], int],
     ) -> None:
-        """`last_segment` gives the last that is committed. A turn may come later than it was asked for."""
+        """Only a live job has `chores`, and its turns may come late. `last_segment` gives the last committed."""
         self._backend = backend
         self._run = run
         self._names = names
-        self._chores = chores
+        self._is_live = chores is not None
+        self._chores = chores or Chores(in_background=False)
         self._last_segment = last_segment
         self._interval = config.upkeep_commits
         self._keep_seconds = config.keep_seconds
@@ -56,7 +57,7 @@ class Upkeep:
         # Any sooner, it would list every file to find few that have expired.
         if time.monotonic() - self._vacuumed[name] >= self._keep_seconds / 4:
             self._run.vacuum(name, self._keep_seconds)
-            if self._chores.in_background:
+            if self._is_live:
                 self._run.shorten_log(name, self._keep_seconds)
             self._vacuumed[name] = time.monotonic()
         _release_memory()

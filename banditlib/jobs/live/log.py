@@ -93,7 +93,7 @@ class LiveLog:
         self._encoding = self._log.encoding or self._items.fit_encoding()
         check_widths(config, self._encoding)
         self._watchers = _watchers(backend, checkpoint, live, history)
-        self._retirement = Retirement(run, live.retire_hours)
+        self._retirement = Retirement(run, live.retire_hours, self._position.clock)
         self._catalogues = Catalogues(run, self._log.count, self._log.items)
         self._index = None
         if isinstance(run, DirectTables):

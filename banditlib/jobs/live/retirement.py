@@ -4,6 +4,7 @@ Time passes in steps of an eighth of that period. An item gets a row of `sightin
 so a job that starts again knows what the last one did.
 """
 
+import math
 from collections.abc import Container, Iterable
 
 import pyarrow as pa
@@ -17,15 +18,16 @@ _STEPS = 8
 
 
 class Retirement:
-    def __init__(self, run: Tables, hours: float) -> None:
-        self.period = round(hours * HOUR)
-        self._step = max(self.period // _STEPS, 1)
+    def __init__(self, run: Tables, hours: float, clock: int) -> None:
+        self._step = math.ceil(round(hours * HOUR) / _STEPS)
+        self.period = _STEPS * self._step
         self._unsaved: list[dict[str, object]] = []
         if not self.period:
             run.discard_from("sightings", 0)  # They would be stale if the setting came back.
         rows = run.collect("sightings", SIGHTINGS).sort_by("time")
         # By item, the end of the last step in which it was offered.
         self._seen = dict(zip(rows["item_id"].to_pylist(), rows["time"].cast(pa.int64()).to_pylist(), strict=True))
+        self._forget(clock)  # Upkeep may not have deleted these yet.
 
     def retiring(
         self, segment: int, clock: Clock, offered: Iterable[str], known: Iterable[str], listed: Container[str]
@@ -39,11 +41,10 @@ class Retirement:
             return []
 
         unlisted = [item_id for item_id in known if item_id not in listed]
-        # Such an item came with `start_from`, or before the setting did. Its period begins now.
+        # Such an item came with `start_from` or a rollback, or before the setting did. Its period begins now.
         self._sight(segment, end_of_step, [item_id for item_id in unlisted if item_id not in self._seen])
-        retiring = [item_id for item_id in unlisted if self._seen[item_id] <= clock.after - self.period]
-        for item_id in retiring:
-            del self._seen[item_id]
+        retiring = [item_id for item_id in unlisted if self._seen[item_id] <= self.outdated(clock.after)]
+        self._forget(clock.after)
         return retiring
 
     def take_unsaved(self) -> pa.Table:
@@ -53,7 +54,10 @@ class Retirement:
 
     def outdated(self, clock: int) -> int:
         """The time up to which a sighting has been acted on."""
-        return clock - self.period - self._step
+        return clock - self.period
+
+    def _forget(self, clock: int) -> None:
+        self._seen = {item_id: time for item_id, time in self._seen.items() if time > self.outdated(clock)}
 
     def _sight(self, segment: int, end_of_step: int, item_ids: Iterable[str]) -> None:
         for item_id in item_ids:
