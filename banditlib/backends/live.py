@@ -1,21 +1,25 @@
-"""What `learn` asks of an engine besides `Backend`: a stream of messages, and their join. Only Spark has them."""
+"""What `learn` asks of an engine besides `Backend`: micro-batches, and the tasks that parse and join their messages."""
 
-import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from banditlib.backends.base import Backend
 from banditlib.backends.outcome import Outcome
+from banditlib.core.errors import BanditError
 from banditlib.core.live_settings import LiveSettings, SourceSettings
+from banditlib.core.position import Position
 from banditlib.core.tasks import Output, Task
 from banditlib.store.direct import DirectTables
-from banditlib.store.listing import Source
+from banditlib.store.listing import Source, files_below
+from banditlib.store.paths import is_local, normalise
 from banditlib.store.tables import Tables
 
 # A reward may be a wait away from its impression, and is an orphan after two more.
@@ -28,12 +32,6 @@ Parser = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 class LiveFile(NamedTuple):
     source: Source
     is_reward: bool
-
-
-def from_hadoop(path: str) -> str:
-    """A normalised path. Hadoop spells a URI that has no host with one slash or with three."""
-    spelt_out = re.sub(r"^([\w+.-]+):/(?!/)", r"\1:///", path)
-    return spelt_out.removeprefix("file://")
 
 
 class Clock(NamedTuple):
@@ -89,49 +87,90 @@ class ParsedBatch(ABC):
     def join(self, join: Join) -> AbstractContextManager[Outcome]: ...
 
 
-class MicroBatch(ABC):
-    def __init__(self, query: str, number: int) -> None:
-        self.query = query  # The id that its checkpoint gives the stream.
-        self.number = number
+class KafkaPlan(NamedTuple):
+    """By partition, such as `clicks/0`."""
 
-    @abstractmethod
-    def parse(self, parser: Parser, files: Sequence[LiveFile], run: Tables) -> AbstractContextManager[ParsedBatch]:
-        """The batch's messages, and the `files` that it takes from folders."""
+    ends: dict[str, int]  # The offset after those of the micro-batch.
+    latest: dict[str, int]  # The same for all that the brokers had when it was planned.
+
+
+class DeltaPlan(NamedTuple):
+    table: str  # Its id.
+    next_version: int
+
+
+class MicroBatch(NamedTuple):
+    """What the engine has taken from Kafka and Delta. The job itself adds the files of folders."""
+
+    messages: Any = None  # Rows of PAYLOADS, in the engine's own form.
+    plans: Mapping[int, KafkaPlan | DeltaPlan] = MappingProxyType({})  # By source: 0 is the impressions.
 
 
 class Stream(NamedTuple):
     name: str
     sources: LiveSettings
-    checkpoint: str  # A normalised path.
+    start: Position
     poll_seconds: float | None  # None reads what is there now, and ends.
     stop: threading.Event
+    on_batch: Callable[[MicroBatch], None]  # With a folder among the sources, it is called at each poll.
     on_idle: Callable[[], None]  # Called now and then while no micro-batch comes, and never during one.
 
 
 class LiveBackend(Backend):
     @abstractmethod
-    def failures_passing(self, secrets: Collection[str]) -> AbstractContextManager[None]:
-        """Inside this, a failure of the engine that a new start may get over is raised as a PassingError.
-
-        No error quotes any of the `secrets`.
-        """
+    def stream(self, stream: Stream) -> None:
+        """Read on from `start`. The engine need keep nothing from one call to the next."""
 
     @abstractmethod
-    def stream(self, stream: Stream, prepare: Callable[[], Callable[[MicroBatch], None]]) -> None:
-        """Open the sources, call `prepare`, and give each micro-batch to the function that it returns."""
+    def parse(
+        self, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile], run: Tables
+    ) -> AbstractContextManager[ParsedBatch]:
+        """The batch's messages, and those of the `files`."""
 
     @abstractmethod
     def run(self, tasks: Sequence[Task], into: DirectTables) -> AbstractContextManager[Outcome]:
         """Tasks that need no input from the engine."""
 
-    @abstractmethod
-    def list_folder(self, source: SourceSettings) -> list[Source]:
-        """The files that a folder source sees, read or not, less the empty ones."""
+    def check_source(self, source: SourceSettings) -> None:
+        path = normalise(source.delta or source.folder or "")
+        if not self.files.exists(f"{path}/_delta_log" if source.delta else path):
+            raise BanditError(f"no such {'Delta table' if source.delta else 'folder'}: {path}")
+        if source.cleaning == "archive" and f"{normalise(source.option('sourceArchiveDir', ''))}/".startswith(
+            f"{path}/"
+        ):
+            raise BanditError(f"sourceArchiveDir must lie outside {path}, or its files would be read again")
 
-    @abstractmethod
-    def survey(self, files: Sequence[LiveFile], parser: Parser) -> list[str]:
-        """The parser's notes on files that belong to no micro-batch yet."""
+    def failures_passing(self, secrets: Collection[str]) -> AbstractContextManager[None]:
+        """Inside this, a failure of the engine that a new start may get over is raised as a PassingError.
 
-    @abstractmethod
-    def kafka_offsets(self, source: SourceSettings, partitions: Sequence[str]) -> dict[str, range]:
-        """What the brokers hold now of partitions such as `clicks/0`. It is empty if they cannot be asked."""
+        No error quotes any of the `secrets`.
+        """
+        return nullcontext()
+
+    def folder_names(self, source: SourceSettings) -> list[str]:
+        """The paths of a folder's files, read or not."""
+        if need := need_of_spark(source):
+            raise BanditError(f"the embedded engine cannot be used, because {need}; use --engine spark")
+        return files_below(normalise(source.folder or ""))
+
+    def folder_files(self, source: SourceSettings) -> list[Source]:
+        """The same with their sizes and times, which takes longer."""
+        return [file for file in map(self.files.status, self.folder_names(source)) if file]
+
+    def kafka_offsets(self, source: SourceSettings) -> dict[str, range]:
+        """What the brokers hold now, by partition. It is empty if they cannot be asked."""
+        return {}
+
+
+def need_of_spark(source: SourceSettings) -> str | None:
+    """Why only Spark can read a source, if that is so."""
+    if not source.folder:
+        return f"a source is {'Kafka' if source.kafka else 'a Delta table'}"
+    folder = normalise(source.folder)
+    if not is_local(folder):
+        return f"{folder} is not on the local file system"
+    if source.reader_options:
+        return f"the source {folder} has options for Spark's reader"
+    if Path(folder, "_spark_metadata").exists():
+        return f"a query of Spark writes {folder}, and only its log says which files are whole"
+    return None

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from banditlib.backends.live import LiveBackend
-from banditlib.backends.opening import EMBEDDED, SPARK, open_backend
-from banditlib.commands.choice import choose_engine
+from banditlib.backends.opening import open_backend
+from banditlib.commands.choice import choose_engine, choose_live_engine
 from banditlib.config import ConfigSource, load_config, with_engine
 from banditlib.core.errors import BanditError, PassingError, SparkError
 from banditlib.core.logs import log_shown
@@ -127,10 +127,12 @@ def learn(
     root = normalise(out)
     if settings.live is None:
         raise BanditError("the configuration needs a [live.impressions] section with kafka, delta or folder")
-    if settings.engine == EMBEDDED:
-        raise BanditError("the embedded engine cannot be used, because learn needs Spark; use --engine spark")
     stop = stop or threading.Event()
-    with log_shown(progress), _cut_short_by(stop), open_backend(SPARK, master, long_running=not drain) as backend:
+    with (
+        log_shown(progress),
+        _cut_short_by(stop),
+        open_backend(choose_live_engine(settings, settings.live, root, master), master, not drain) as backend,
+    ):
         assert isinstance(backend, LiveBackend)
         Learn(backend, settings, settings.live, stop).run(root, drain)
     return finished_run(root)

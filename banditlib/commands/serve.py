@@ -11,7 +11,6 @@ from banditlib.core.served import ABTest
 from banditlib.service.server import run_service
 from banditlib.service.settings import ServiceSettings
 from banditlib.store.paths import PathLike, is_local, normalise
-from banditlib.store.schemas import CAROUSEL
 
 _TOKEN = "BANDITLIB_TOKEN"
 _DEFAULT_TEST = "main"
@@ -78,6 +77,6 @@ def serve(
     with log_shown(progress):
         if token is None and host not in ("127.0.0.1", "localhost", "::1"):
             logger.warning("Anyone who reaches %s can teach the model; set %s", host, _TOKEN)
-        if (log is not None or kafka is not None) and CAROUSEL in open_stored_run(run).settings:
+        if (log is not None or kafka is not None) and open_stored_run(run).last.carousel:
             logger.warning("These records have no position, so a learn job with table.position will reject them all")
         run_service(settings, host, port, workers)

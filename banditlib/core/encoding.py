@@ -1,8 +1,5 @@
 """How a log turns its input into users and feature vectors. It is fitted on the first segment and kept for life."""
 
-import json
-from typing import Self
-
 from pydantic import BaseModel, ConfigDict
 
 
@@ -47,14 +44,6 @@ class Encoding(_Stored):
     item_columns: tuple[Feature, ...] = ()
     user_columns: tuple[Feature, ...] = ()
     has_candidates: bool | None = None  # A live run does not say, since each message may differ.
-    whole_ids: bool | None = None  # Whether 101.0 is read as 101. A log of format version 1 keeps them apart.
+    whole_ids: bool | None = None  # Whether 101.0 is read as 101. A log that was begun without this keeps them apart.
     day_first: bool | None = None  # What the first segment showed of dates such as 01/02/2024.
     decimal_comma: bool | None = None  # Whether it had them.
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        return cls.model_validate(json.loads(text))
-
-    def to_json(self) -> str:
-        unused = {"item_columns", "user_columns"} if self.dialect else set()
-        return json.dumps(self.model_dump(mode="json", exclude_none=True, exclude=unused))

@@ -32,5 +32,14 @@ def concatenate(parts: Sequence[Extras], lengths: Sequence[int]) -> Extras:
     return joined
 
 
+def conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """With these columns and types. A column that the rows lack is null."""
+    given = set(rows.column_names)
+    return pa.table(
+        [rows[field.name] if field.name in given else pa.nulls(len(rows), field.type) for field in schema],
+        schema=schema,
+    )
+
+
 def _absent(kind: pa.DataType, count: int) -> pa.Array:
     return no_values(count) if pa.types.is_dictionary(kind) else pa.nulls(count, kind)

@@ -1,17 +1,18 @@
 """What may be wrong with a fixed policy's choice on one event, and how a run's markers record it."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Code, Notice
 
 EXAMPLES = 10  # Rows that are named, for each policy and flaw.
 
 
 class Flaw(IntEnum):
+    """Runs store these names."""
+
     NONE = 0
     MISSING = 1
     NOT_A_NUMBER = 2
@@ -29,8 +30,7 @@ class Flaw(IntEnum):
         return self not in (Flaw.NONE, Flaw.OUTSIDE_POOL, Flaw.ALL_EQUAL, Flaw.REPEATED)
 
 
-# Runs store these, so none may be reworded.
-MESSAGES = {
+_MESSAGES = {
     Flaw.MISSING: "its value is missing or NaN",
     Flaw.NOT_A_NUMBER: "a score is NaN or not a number",
     Flaw.WRONG_LENGTH: "it has more or fewer scores than there are candidates",
@@ -52,23 +52,21 @@ class Flawed(NamedTuple):
     examples: list[str]  # Such as "line 7 of clicks.csv".
 
     def as_notice(self) -> Notice:
-        return Notice(MESSAGES[self.flaw], json.dumps([self.policy, *self.examples]), self.events)
+        return Notice.of(Code.FLAWED_CHOICES, self.policy, self.events, flaw=self.flaw.name, examples=self.examples)
 
     def __str__(self) -> str:
         more = " and others" if self.events > len(self.examples) else ""
         times = "once" if self.events == 1 else f"{self.events:,} times"
-        return f"{MESSAGES[self.flaw]} ({times}: {', '.join(self.examples)}{more})"
+        return f"{_MESSAGES[self.flaw]} ({times}: {', '.join(self.examples)}{more})"
 
 
 def flawed_in(notices: Iterable[Notice]) -> list[Flawed]:
     """Added up over these notices, which are in order."""
-    flaws = {message: flaw for flaw, message in MESSAGES.items()}
     events: Counter[tuple[str, Flaw]] = Counter()
     examples: dict[tuple[str, Flaw], list[str]] = defaultdict(list)
     for notice in notices:
-        if notice.message in flaws:
-            policy, *places = json.loads(notice.subject)
-            kind = policy, flaws[notice.message]
+        if notice.code == Code.FLAWED_CHOICES:
+            kind = notice.subject, Flaw[notice.facts["flaw"]]
             events[kind] += notice.events
-            examples[kind] += places[: EXAMPLES - len(examples[kind])]
+            examples[kind] += notice.facts["examples"][: EXAMPLES - len(examples[kind])]
     return [Flawed(*kind, count, examples[kind]) for kind, count in sorted(events.items())]

@@ -8,6 +8,9 @@ from pydantic import Field, field_validator, model_validator
 from banditlib.core.secrets import PASSWORD_IN_URL, has_password, secret_values
 from banditlib.core.settings import Settings
 
+_OF_THE_JOB = {"maxfilespertrigger", "cleansource", "sourcearchivedir"}
+_WITHOUT_EFFECT = {"maxbytespertrigger", "maxfileage", "latestfirst", "filenameonly", "maxcachedfiles"}
+
 
 class SourceSettings(Settings):
     """Where one stream of messages comes from."""
@@ -16,7 +19,7 @@ class SourceSettings(Settings):
     topic: str | None = None
     delta: str | None = None
     folder: str | None = None
-    max_per_batch: int | None = Field(None, ge=1)  # Kafka messages, or files.
+    max_per_batch: int | None = Field(None, ge=1)  # Kafka offsets, or a folder's files.
     options: dict[str, str | int | bool] = Field(default_factory=dict, repr=False)  # For Spark's reader.
 
     @field_validator("options", mode="before")
@@ -40,6 +43,14 @@ class SourceSettings(Settings):
         return path
 
     @model_validator(mode="after")
+    def _check_cleaning(self) -> Self:
+        if self.cleaning not in ("off", "delete", "archive"):
+            raise ValueError('the option cleanSource must be "off", "delete" or "archive"')
+        if self.cleaning == "archive" and not self.option("sourceArchiveDir", ""):
+            raise ValueError('the option cleanSource = "archive" needs the option sourceArchiveDir')
+        return self
+
+    @model_validator(mode="after")
     def _name_one_source(self) -> Self:
         if sum(bool(place) for place in (self.kafka, self.delta, self.folder)) != 1:
             raise ValueError("give exactly one of kafka, delta and folder")
@@ -53,6 +64,30 @@ class SourceSettings(Settings):
             if key.lower() == name.lower():
                 return str(value).lower() if isinstance(value, bool) else str(value)
         return default
+
+    @property
+    def topics(self) -> list[str]:
+        return [topic.strip() for topic in (self.topic or "").split(",")]
+
+    @property
+    def cleaning(self) -> str:
+        """What becomes of a folder's file once it is stored."""
+        return self.option("cleanSource", "off").lower()
+
+    @property
+    def reader_options(self) -> dict[str, str]:
+        """Those for Spark. How much a batch takes of a folder or a table is the job's own business."""
+        given = {name: self.option(name, "") for name in self.options}
+        if self.kafka:
+            return given
+        return {name: value for name, value in given.items() if name.lower() not in _OF_THE_JOB | _WITHOUT_EFFECT}
+
+    @property
+    def without_effect(self) -> list[str]:
+        """The settings and options that this kind of source has no use for."""
+        unused = _WITHOUT_EFFECT | _OF_THE_JOB if self.delta else _WITHOUT_EFFECT if self.folder else set()
+        limit = ["max_per_batch"] if self.delta and self.max_per_batch else []
+        return limit + [f"options.{name}" for name in self.options if name.lower() in unused]
 
     @property
     def batch_limit(self) -> int:

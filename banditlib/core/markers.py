@@ -1,41 +1,20 @@
-"""The rows of `segments` and `progress`. Each says that one segment is whole.
-
-docs/reference/tables.md describes the fields.
-"""
+"""The rows of `segments` and `progress`. Each says that one segment is whole."""
 
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
+from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializerFunctionWrapHandler, WrapSerializer
 
 from banditlib.core.encoding import Encoding
-from banditlib.core.profile import PROFILE, Profile
+from banditlib.core.notices import Code, Notice
+from banditlib.core.position import Position
+from banditlib.core.profile import Carousel, Profile
+from banditlib.core.training import Recipe
+from banditlib.core.traits import Traits
 
-FORMAT_VERSION = 5  # The newest that this release reads, and that of every marker of a run.
-# A log's marker has the lowest version that describes it, so that older releases refuse only what they would misread.
-PLAIN_VERSION = 1
-TABLE_VERSION = 2  # Segments of tables and messages, which may have anonymous visits and change items' features.
-QUESTIONS_VERSION = 3  # Kept columns, positions, outcomes and rules for rewards.
-UNDO_VERSION = 4  # Segments that roll back, or retire items.
-
-# The messages of the notices that other steps act on.
-NEW_FEATURES = "the items table changed an item's features, and the new ones were used from then on"
-ANONYMOUS_VISITS = "visits without a user id were each taken as a new user's"
-DOMINANT_REWARDS = "a few rewards outweigh all others, and so decide the estimates"
-ROLLED_BACK = "the model was rolled back to an earlier segment, and the figures still include the events after it"
-RETIRED_ITEMS = "items that had not been candidates for live.retire_hours were retired"
-AB_DECISIONS = "decisions were part of an A/B test"
-UNKNOWN_ARM = "a record's ab_test or arm could not be understood, so it was learnt but is in no A/B test"
-UNLISTED_POOL = (
-    "a decision among a whole catalogue was learnt, but cannot tell policies apart, "
-    "since that catalogue had over 1,000 items or was not one of this run's latest"
-)
-DUPLICATES = "rows that repeat an earlier event were counted once"
-COMBINED_REWARDS = "rows with a further reward for an event were combined with its first row"
-
-STATE_BASE = "state_base"  # Its key among the `settings` of `progress`.
+FORMAT_VERSION = 5
 
 # The reasons of the rejects with which nothing is lost.
 DUPLICATE_ROW = "the row repeats an event"
@@ -47,23 +26,25 @@ def _from_json(value: Any) -> Any:
     return json.loads(value) if isinstance(value, str) else value
 
 
-# These are stored as JSON text.
-_StoredSettings = Annotated[dict[str, Any], BeforeValidator(_from_json), PlainSerializer(json.dumps, str)]
-_StoredEncoding = Annotated[Encoding, BeforeValidator(_from_json), PlainSerializer(Encoding.to_json, str)]
+def _to_json(value: Any, plain: SerializerFunctionWrapHandler) -> str:
+    return json.dumps(plain(value))
 
 
-class Notice(NamedTuple):
-    """Something odd in `events` accepted events. The report has one warning for each `message`, naming its subjects."""
-
-    message: str
-    subject: str = ""
-    events: int = 0
+_Value = TypeVar("_Value")
+_InJson = Annotated[_Value, BeforeValidator(_from_json), WrapSerializer(_to_json)]  # Its column holds JSON text.
+Fingerprint = dict[str, str]  # By kind of record, such as {"user": "updates theta[11] gram[11,11]"}.
 
 
 class StoredFile(NamedTuple):
+    """A size or a time that is None is not known, and matches any."""
+
     name: str
-    size: int
-    modified: int
+    size: int | None
+    modified: int | None
+    checksum: int | None = None  # Of a live file's messages without an event id.
+
+    def matches(self, size: int, modified: int) -> bool:
+        return self.size in (None, size) and self.modified in (None, modified)
 
 
 class PairSums(NamedTuple):
@@ -89,10 +70,6 @@ class StateBase(NamedTuple):
     retired_in: int = -1  # The last segment that retired items,
     retired_updates: int = 0  # and the updates of all that have been.
 
-    @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "StateBase":
-        return cls(**settings.get(STATE_BASE, {}))
-
 
 class Facts(BaseModel):
     """What a segment's own data says."""
@@ -102,10 +79,10 @@ class Facts(BaseModel):
     events: int
     rejected: int
     logged_reward: float
-    first_time: datetime | None  # These four are None without events.
-    last_time: datetime | None
-    min_propensity: float | None
-    max_propensity: float | None
+    first_time: datetime | None = None  # These four are None without events.
+    last_time: datetime | None = None
+    min_propensity: float | None = None
+    max_propensity: float | None = None
     checksum: int
     notices: list[Notice]
 
@@ -114,17 +91,19 @@ class Marker(Facts):
     """What both kinds of marker hold, so that a run can be reported without its log."""
 
     segment: int
-    format_version: int = PLAIN_VERSION
+    format_version: int = FORMAT_VERSION
     name: str
-    encoding: _StoredEncoding | None = None  # In segment 0 only.
+    encoding: _InJson[Encoding] | None = None  # In segment 0 only.
+    rollback_to: int | None = None
 
-    @property
-    def rollback_to(self) -> int | None:
-        return next((int(notice.subject) for notice in self.notices if notice.message == ROLLED_BACK), None)
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any]) -> Self:
+        """A null stands for the field's default, so a later release can add fields."""
+        return cls.model_validate({name: value for name, value in row.items() if value is not None})
 
     @property
     def retires_items(self) -> bool:
-        return any(notice.message == RETIRED_ITEMS for notice in self.notices)
+        return any(notice.code == Code.RETIRED_ITEMS for notice in self.notices)
 
 
 class SegmentMarker(Marker):
@@ -132,25 +111,34 @@ class SegmentMarker(Marker):
 
     files: list[StoredFile]
     items: int
-    settings: _StoredSettings | None = None  # In segment 0 only, but for any profile.
-    stream: str | None = None  # How far `learn` had read its sources.
+    settings: _InJson[dict[str, Any]] | None = None  # In segment 0 only.
+    profile: _InJson[Profile] = Profile()
+    stream: _InJson[Position] | None = None  # From `learn` only.
 
-    @property
-    def profile(self) -> Profile:
-        return Profile(**(self.settings or {}).get(PROFILE, {}))
+    def common_fields(self) -> dict[str, Any]:
+        """Those that the run's marker copies."""
+        return {name: getattr(self, name) for name in Marker.model_fields}
 
     @property
     def changes_items(self) -> bool:
         """Whether it gives other features to items that already had some."""
-        return any(notice.message == NEW_FEATURES for notice in self.notices)
+        return any(notice.code == Code.CHANGED_FEATURES for notice in self.notices)
 
 
 class ProgressMarker(Marker):
     """The segment is learnt. The fields from `shared_state` on are set in the last segment of each commit."""
 
-    log: str | None
-    settings: _StoredSettings
-    pairs: list[PairSums]
+    log: str | None = None
+    settings: _InJson[dict[str, Any]]
+    # These are by policy.
+    layouts: _InJson[dict[str, Fingerprint]] = {}
+    traits: _InJson[dict[str, Traits]] = {}
+    recipes: _InJson[dict[str, Recipe]] = {}
+    models: _InJson[dict[str, Any]] = {}
+    starts: _InJson[dict[str, str]] = {}
+    carousel: _InJson[Carousel] | None = None
+    state_base: StateBase = StateBase()
+    pairs: list[PairSums] = []
     shared_state: list[SharedState] | None = None
     committed_at: datetime | None = None
     seconds: float | None = None

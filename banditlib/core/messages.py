@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+from banditlib.core.served import AB_TEST, AB_UNIT, ARM, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED
+
 NO_ITEM = "-"  # The item of a reward that names none.
 
 # What a source gives. A row is one message, or a whole file if `line` is null. A file comes as its bytes, or as a path.
@@ -18,6 +20,11 @@ PAYLOADS = pa.schema(
     }
 )
 
+
+def _by_name(kind: pa.DataType) -> pa.DataType:
+    return pa.list_(pa.struct({"name": pa.string(), "value": kind}))
+
+
 PARSED = pa.schema(
     {
         "time": pa.timestamp("us", "UTC"),
@@ -30,9 +37,21 @@ PARSED = pa.schema(
         "item_id": pa.string(),
         "propensity": pa.float64(),
         "candidates": pa.list_(pa.string()),
-        "features": pa.list_(pa.string()),
+        "features": _by_name(pa.string()),
+        "outcomes": _by_name(pa.float64()),
+        "kept": _by_name(pa.string()),
+        "position": pa.int32(),
+        AB_TEST: pa.string(),
+        ARM: pa.string(),
+        AB_UNIT: pa.string(),
+        CATALOGUE_DIGEST: pa.string(),
+        CATALOGUE_EXCLUDED: pa.list_(pa.string()),
+        "is_learnt": pa.bool_(),
     }
 )
+
+# What only an impression that falls due needs. A message that `is_learnt` is stored without it.
+BULK = ("candidates", "features", "kept", "position", AB_TEST, ARM, AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED)
 
 # A row is a message; or a reject, if it has a `reason`; or a note for the driver on one `lane` of a source.
 PARSER_OUTPUT = pa.schema([*PARSED, *((name, pa.string()) for name in ("reason", "detail", "text", "lane"))])

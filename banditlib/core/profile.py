@@ -5,7 +5,6 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-PROFILE = "profile"  # Its key among the `settings` of a marker.
 MAX_TRACKED_VALUES = 256  # Of one kept column.
 LAST_POSITION = 50  # Later positions are measured together with this one.
 
@@ -25,6 +24,11 @@ class Attention(_Stored):
     low: float | None
     high: float | None
     assumed: float  # What learners divide its rewards by: `seen`, drawn towards 1 while there are few rewards.
+
+
+class Carousel(_Stored):
+    column: str  # That of the positions.
+    positions: tuple[Attention, ...]
 
 
 class Profile(_Stored):

@@ -5,30 +5,36 @@ import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from banditlib.core.settings import REMOVED_SETTINGS
 
-RECIPES = "recipes"  # The key, among the `settings` of `progress`, of what each policy's configuration gave.
 SHAPING_SETTINGS = ("window", "shards", "item_updates", "minimise")  # Of a run: those that its model depends on.
 
 _PLAIN_NAME = re.compile(r"\w[\w-]*")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings that were given, and that a policy's model depends on."""
+
+    run: dict[str, Any]
+    policy: dict[str, Any]
 
 
 def learns_from_everything(settings: Mapping[str, Any]) -> bool:
     return bool(settings["learn_from"] == "all" and settings["learning_share"] == 1)
 
 
-def training_options(settings: Mapping[str, Any], label: str) -> list[str]:
-    """The options of `banditlib replay`, given a run's stored settings."""
-    stored = settings["policies"][label]
-    recipe = settings[RECIPES][label] if RECIPES in settings else _spelt_out(settings, stored)
+def training_options(stored: Mapping[str, Any], recipe: Recipe) -> list[str]:
+    """The options of `banditlib replay`, given a policy's stored settings."""
     name = stored["group"] if _PLAIN_NAME.fullmatch(stored["group"]) else "chosen"
-    own = ({"type": stored["type"]} if stored["type"] != name else {}) | recipe["policy"]
+    own = ({"type": stored["type"]} if stored["type"] != name else {}) | recipe.policy
     own |= {key: stored[key] for key in ("seed", "half_life_hours") if stored.get(key)}
     own = {key: value for key, value in own.items() if key not in REMOVED_SETTINGS.get(stored["type"], ())}
 
-    values = {"learn_from": "all"} | recipe["run"] | {f"policies.{name}.{key}": value for key, value in own.items()}
+    values = {"learn_from": "all"} | recipe.run | {f"policies.{name}.{key}": value for key, value in own.items()}
     options = ["--policy", name]
     for key, value in values.items():
         options += ["--set", f"{key}={_as_toml(value)}"]
@@ -41,13 +47,6 @@ def training_command(options: Sequence[str], log: str, run: str) -> str:
 
 def model_folder(run: str) -> str:
     return f"{run}-model"
-
-
-def _spelt_out(settings: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A run without recipes does not say which of its settings are defaults."""
-    others = ("type", "group", "swept", "seed", "half_life_hours")
-    own = {key: value for key, value in stored.items() if key not in others and value is not None}
-    return {"run": {key: settings[key] for key in SHAPING_SETTINGS if key in settings}, "policy": own}
 
 
 def _as_toml(value: Any) -> str:

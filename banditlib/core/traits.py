@@ -1,12 +1,12 @@
 """What a report must know of a policy. A run stores it, so that reporting loads no policy's code."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
-TRAITS = "traits"  # The key, among the `settings` of `progress`, of each policy's traits.
 FIXED = "fixed"  # The type of a policy that the user already has.
 
 
-class Traits(NamedTuple):
+@dataclass(frozen=True)
+class Traits:
     reward_limit: int | None  # How many rewards can change its choices: 0 if it does not learn, None for any number.
     item_features: bool  # Whether it reads them.
     user_features: bool

@@ -1,11 +1,9 @@
-"""Every kind of thing that a report may warn of. Programs rely on the codes, so none may change.
+"""Every kind of thing that a report may warn of, and the wording of notices. Programs rely on the codes."""
 
-docs/reference/estimates.md lists them, and a test checks that it does.
-"""
-
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
-from banditlib.core.markers import COMBINED_REWARDS, DUPLICATES, RETIRED_ITEMS, ROLLED_BACK, UNKNOWN_ARM, UNLISTED_POOL
+from banditlib.core.notices import Code, Notice
 
 Severity = Literal["severe", "warning", "info"]
 
@@ -17,134 +15,405 @@ class Finding(NamedTuple):
 
 
 class Kind(NamedTuple):
+    """The reference of findings is made from these."""
+
     code: str
     severity: Severity
+    meaning: str
+    advice: str = ""
 
     def saying(self, message: str) -> Finding:
-        return Finding(self.code, self.severity, message)
+        return Finding(str(self.code), self.severity, message)
 
 
-NO_VERDICT = Kind("no_verdict", "severe")
-NO_EXPLORATION = Kind("no_exploration", "severe")
-LITTLE_EXPLORATION = Kind("little_exploration", "severe")
-FEW_CLICKS = Kind("few_clicks", "severe")
-BIASED_WEIGHTS = Kind("biased_weights", "severe")
-NOTHING_EVALUATED = Kind("nothing_evaluated", "severe")
-MANY_REJECTS = Kind("many_rejects", "severe")
-SOME_REJECTS = Kind("some_rejects", "warning")
-CONFLICTS = Kind("conflicting_duplicates", "warning")
-MANY_CONFLICTS = Kind("many_conflicts", "severe")
-BARELY_TRAINED = Kind("barely_trained", "severe")
-SMALL_SAMPLE = Kind("small_sample", "warning")
-TOO_CLOSE = Kind("too_close", "warning")
-HIGH_REJECTION_FLOOR = Kind("high_rejection_floor", "warning")
-UNSPLIT_SWEEP = Kind("unsplit_sweep", "warning")
-IGNORED_FEATURES = Kind("ignored_features", "warning")
-MANY_UNSUPPORTED = Kind("many_unsupported_choices", "severe")
-UNSUPPORTED_CHOICES = Kind("unsupported_choices", "warning")
-FAULTY_CHOICES = Kind("faulty_choices", "warning")
-EQUAL_SCORES = Kind("equal_scores", "warning")
-LOSES_IN_SLICES = Kind("loses_in_slices", "warning")
-LOWER_OUTCOME = Kind("lower_outcome", "warning")
-UNKNOWN_ATTENTION = Kind("unknown_position_bias", "warning")
-STRAY_POSITION = Kind("stray_position", "warning")
-REPEATED_CHOICES = Kind("repeated_choices", "severe")
-UNEVEN_SPLIT = Kind("uneven_split", "severe")
-LOST_AB_TESTS = Kind("lost_ab_tests", "warning")
-NO_RATIOS = Kind("no_ratios", "info")
-OTHER_NOTICE = Kind("other_notice", "warning")  # From a later release, or from a user's own policy.
+NO_VERDICT = Kind("no_verdict", "severe", "The report has `few_clicks`, `little_exploration` or `biased_weights`")
+NO_EXPLORATION = Kind(
+    "no_exploration",
+    "severe",
+    "Every propensity is above 0.5, so only the logging policy's favourite or only candidate was ever shown",
+    "Explore when logging",
+)
+LITTLE_EXPLORATION = Kind(
+    "little_exploration",
+    "severe",
+    "A few large weights decide an estimate. After weighting, the policy's matches are worth under a tenth of"
+    " their number, and also under 100 matches or 30 clicks",
+    "A longer log, or more exploration",
+)
+FEW_CLICKS = Kind(
+    "few_clicks",
+    "severe",
+    "A policy has under 30 matched clicks after weighting, counted as (Σy)²/Σy² with replay's y. At 30, a CTR"
+    " is known to about ±40%",
+    "A longer log",
+)
+BIASED_WEIGHTS = Kind(
+    "biased_weights",
+    "severe",
+    "A policy's mean weight differs from 1 by over 2% and over 4 standard errors",
+    "Check the propensities and the candidates",
+)
+NOTHING_EVALUATED = Kind(
+    "nothing_evaluated", "severe", "No event has arrived, or all fall within `pretrain_days`", "A longer log"
+)
+MANY_REJECTS = Kind(
+    "many_rejects",
+    "severe",
+    "Over 10% of the rows were rejected, duplicates aside. The message gives the commonest reason",
+    "Read `run.rejects`",
+)
+SOME_REJECTS = Kind(
+    "some_rejects",
+    "warning",
+    "Over 1%, and at most 10%, of the rows were rejected, duplicates aside",
+    "Read `run.rejects`",
+)
+MANY_CONFLICTS = Kind(
+    "many_conflicts",
+    "severe",
+    "Over 10% of the rows are duplicates that differ from the row that was kept",
+    "Check that `event_id` identifies events",
+)
+BARELY_TRAINED = Kind(
+    "barely_trained",
+    "severe",
+    "A learner has 30 or more matches, and rejection sampling keeps under a quarter of them. The kept events "
+    "also number under 10,000, and under any limit of the policy's own, such as `explore_updates`",
+    "Raise `rejection_floor`, or change `learn_from`",
+)
+SMALL_SAMPLE = Kind(
+    "small_sample",
+    "warning",
+    "The effective sample size, (Σw)²/Σw², is under 1,000 events. That is about 30 clicks at a CTR of 3%",
+    "A longer log, or more exploration",
+)
+TOO_CLOSE = Kind(
+    "too_close",
+    "warning",
+    "The interval of the best policy's lead over another includes zero, or the lead may come from events that"
+    " cannot be judged",
+    "A longer log",
+)
+HIGH_REJECTION_FLOOR = Kind(
+    "high_rejection_floor",
+    "warning",
+    "`rejection_floor` is above the smallest propensity, which biases the rejection-sampled estimate",
+    "Read the other estimators",
+)
+UNSPLIT_SWEEP = Kind(
+    "unsplit_sweep",
+    "warning",
+    "The log has one period, so a sweep cannot be chosen on one part and judged on another",
+    "A lower `metric_period`",
+)
+IGNORED_FEATURES = Kind(
+    "ignored_features",
+    "warning",
+    "A policy that is neither `random` nor fixed never reads the log's user features, or its item features. "
+    "Features that pick a user's cluster count as read by any policy with state for each user",
+    "Another policy",
+)
+MANY_UNSUPPORTED = Kind(
+    "many_unsupported_choices",
+    "severe",
+    "The log could never have shown over 10% of a fixed policy's choices",
+    "Log traffic that explores those items",
+)
+UNSUPPORTED_CHOICES = Kind(
+    "unsupported_choices", "warning", "The log could never have shown up to 10% of a fixed policy's choices"
+)
+FAULTY_CHOICES = Kind(
+    "faulty_choices",
+    "warning",
+    "A fixed policy's column or model has no usable value on some rows. The message names them",
+    "Mend those rows",
+)
+EQUAL_SCORES = Kind(
+    "equal_scores",
+    "warning",
+    "A fixed policy gives all candidates one score on most events",
+    "Check the ids that its model knows",
+)
+LOSES_IN_SLICES = Kind("loses_in_slices", "warning", "The best policy loses in a slice", "Serve another policy there")
+LOWER_OUTCOME = Kind(
+    "lower_outcome",
+    "warning",
+    "With the best policy, a further outcome is clearly lower than in the log",
+    "Weigh it against the reward",
+)
+UNKNOWN_ATTENTION = Kind(
+    "unknown_position_bias",
+    "warning",
+    "The log cannot tell how much a position is seen. No item earned rewards both there and in a position "
+    "that can be compared with the first",
+    "Shuffle some pages",
+)
+STRAY_POSITION = Kind(
+    "stray_position",
+    "warning",
+    "Position 0 has too few rows to be the first slot",
+    "Leave out rows whose position is unknown",
+)
+REPEATED_CHOICES = Kind(
+    "repeated_choices",
+    "severe",
+    "In a carousel, a fixed policy puts one item in several slots of a page, on over a quarter of the rows",
+    "Give each row its own slot's choice",
+)
+UNEVEN_SPLIT = Kind(
+    "uneven_split",
+    "severe",
+    "The users of an A/B test are not split among its arms, the variants that it compares, as planned (p < "
+    "0.001). No arm is then called better or worse",
+    "Look for lost or rejected records of one arm",
+)
+LOST_AB_TESTS = Kind(
+    "lost_ab_tests",
+    "warning",
+    "The log's table `arm_sums` is gone or was changed, so no A/B test can be judged",
+    "Restore the table",
+)
+NO_RATIOS = Kind("no_ratios", "info", "The log's mean reward is not positive", "Compare the means")
 
-# By the message of a `Notice`. Runs store that text, so a reworded message needs a new line beside its old one.
-NOTICES = {
-    DUPLICATES: Kind("duplicates", "warning"),
-    "a few rewards outweigh all others, and so decide the estimates": Kind("dominant_rewards", "severe"),
-    "Kafka had deleted messages before they were read, so they were never learnt": Kind("lost_offsets", "severe"),
-    "a Kafka partition was deleted or cut back, so messages may never have been learnt": Kind(
-        "reset_offsets", "severe"
+# A notice's `meaning` opens its message.
+_OF_NOTICES = [
+    Kind(Code.DUPLICATES, "warning", "Rows that repeat an earlier event were counted once"),
+    Kind(
+        Code.DOMINANT_REWARDS,
+        "severe",
+        "A few rewards outweigh all others, and so decide the estimates",
+        "Check the lines that it names. These ten or fewer rewards make up a third of the total",
     ),
-    "a file was changed after it had been read, and was not read again (new messages need a new name)": Kind(
-        "rewritten_file", "severe"
+    Kind(
+        Code.LOST_OFFSETS,
+        "severe",
+        "Kafka had deleted messages before they were read, so they were never learnt",
+        "A longer retention",
     ),
-    "a file was older than maxFileAge allows, and was not read": Kind("old_file", "severe"),
-    "a file was removed before it could be read": Kind("removed_file", "severe"),
-    "an impression carried a reward, which was ignored because rewards have a stream of their own": Kind(
-        "ignored_reward", "warning"
+    Kind(
+        Code.RESET_OFFSETS,
+        "severe",
+        "A Kafka partition was deleted or cut back, so messages may never have been learnt",
     ),
-    "a file holds the same rows as another, and was left out": Kind("copied_file", "warning"),
-    (
-        "rows that were counted as one event differ in their other values. "
-        'If their ids do not identify events, set table.event_id = ""'
-    ): CONFLICTS,
-    "different users share values of the column event_id, so it was not used to find duplicates": Kind(
-        "not_event_ids", "warning"
+    Kind(
+        Code.REWRITTEN_FILE,
+        "severe",
+        "A file was changed after it had been read, and was not read again (new messages need a new name)",
+        "Give new messages a new file name",
     ),
-    "some rows have no event id, so their duplicates could not be found": Kind("some_without_ids", "warning"),
-    (
-        "many rows without an event id are identical to another, and all were kept. If an export or a join "
-        "repeated them, give the log a column event_id, or remove them"
-    ): Kind("identical_rows", "warning"),
-    "all times are multiples of 10,000 seconds, so a spreadsheet may have rounded them and lost their order": Kind(
-        "round_times", "warning"
+    Kind(
+        Code.OLD_FILE,
+        "severe",
+        "A file was older than maxFileAge allows, and was not read",
+        "Send it again under a new name",
     ),
-    "an event id was rounded as a number, so its duplicates could not be found; save it as text": Kind(
-        "rounded_event_id", "warning"
+    Kind(Code.REMOVED_FILE, "severe", "A file was removed before it could be read"),
+    Kind(
+        Code.IGNORED_REWARD,
+        "warning",
+        "An impression carried a reward, which was ignored because rewards have a stream of their own",
+        "Send it on that stream",
     ),
-    "an id that may stand for no one was taken as one person's; if it does, list it in table.anonymous": Kind(
-        "placeholder_user", "warning"
+    Kind(Code.COPIED_FILE, "warning", "A file holds the same rows as another, and was left out"),
+    Kind(
+        Code.CONFLICTING_DUPLICATES,
+        "warning",
+        "Rows that were counted as one event differ in their other values. If their ids do not identify events, "
+        'set table.event_id = ""',
     ),
-    "this log was begun when 101.0 and 101 were different ids, so it keeps them apart; a new --out joins them": Kind(
-        "float_ids", "warning"
+    Kind(
+        Code.NOT_EVENT_IDS,
+        "warning",
+        "Different users share values of the column event_id, so it was not used to find duplicates",
+        "Name the right column. Over 10% of the rows shared an id, item and time",
     ),
-    "a date that could have the day or the month first was read like the log's other dates": Kind(
-        "date_order", "warning"
+    Kind(Code.SOME_WITHOUT_IDS, "warning", "Some rows have no event id, so their duplicates could not be found"),
+    Kind(
+        Code.IDENTICAL_ROWS,
+        "warning",
+        "Many rows without an event id are identical to another, and all were kept. If an export or a join "
+        "repeated them, give the log a column event_id, or remove them",
+        "It takes over 1% of the rows, or of the rewarded ones",
     ),
-    "a mark that could set off decimals or thousands was read like the file's other numbers": Kind(
-        "number_marks", "warning"
+    Kind(
+        Code.ROUND_TIMES,
+        "warning",
+        "All times are multiples of 10,000 seconds, so a spreadsheet may have rounded them and lost their order",
+        "Export them as text",
     ),
-    "visits without a user id were each taken as a new user's": Kind("anonymous_visits", "info"),
-    "times such as 2024030112 were read as year, month, day and clock, and not as counting from 1970": Kind(
-        "compact_times", "info"
+    Kind(
+        Code.ROUNDED_EVENT_ID,
+        "warning",
+        "An event id was rounded as a number, so its duplicates could not be found; save it as text",
+        "Export ids as text",
     ),
-    "a propensity was just above 1, and was taken as 1": Kind("rounded_propensity", "info"),
-    "Kafka messages without a value (tombstones) were skipped": Kind("tombstones", "info"),
-    "a reward had no timestamp, and was given the time of its arrival": Kind("untimed_reward", "info"),
-    "the log has no propensity column, so uniform logging over the candidates was assumed": Kind(
-        "uniform_assumed", "warning"
+    Kind(
+        Code.PLACEHOLDER_USER,
+        "warning",
+        "An id that may stand for no one was taken as one person's; if it does, list it in table.anonymous",
+        "List it in `table.anonymous`",
     ),
-    "the log has no user ids and no user features, so all events count as one user's": Kind("one_user", "warning"),
-    "lines above a file's header were skipped": Kind("skipped_lines", "info"),
-    "a feature had no value, and counted as its mean or as no category": Kind("missing_feature", "info"),
-    "a value was not among its feature's commonest at the start of the log, and counted as no category": Kind(
-        "rare_category", "info"
+    Kind(
+        Code.FLOAT_IDS,
+        "warning",
+        "This log was begun when 101.0 and 101 were different ids, so it keeps them apart; a new --out joins them",
     ),
-    "categories that differ only in letter case or a full stop were kept apart": Kind("alike_categories", "warning"),
-    "a feature index outside the format was ignored": Kind("ignored_index", "warning"),
-    "an item is not in the items table, and got average features": Kind("unlisted_item", "warning"),
-    "an item's features changed, and its first ones were kept": Kind("first_features_kept", "warning"),
-    "the items table changed an item's features, and the new ones were used from then on": Kind(
-        "changed_features", "info"
+    Kind(
+        Code.DATE_ORDER,
+        "warning",
+        "A date that could have the day or the month first was read like the log's other dates",
+        "`table.time_format`",
     ),
-    "the items table was changed and could not be read, so the one before it was used": Kind(
-        "unreadable_items", "warning"
+    Kind(
+        Code.NUMBER_MARKS,
+        "warning",
+        "A mark that could set off decimals or thousands was read like the file's other numbers",
+        "`table.decimal`",
     ),
-    "a reward far beyond all others was clipped for a policy's learning; the estimates use its true value": Kind(
-        "clipped_reward", "info"
+    Kind(Code.ANONYMOUS_VISITS, "info", "Visits without a user id were each taken as a new user's"),
+    Kind(
+        Code.COMPACT_TIMES,
+        "info",
+        "Times such as 2024030112 were read as year, month, day and clock, and not as counting from 1970",
+        '`time_format = "s"`, if they are not',
     ),
-    ROLLED_BACK: Kind("rolled_back", "warning"),
-    UNKNOWN_ARM: Kind("unknown_arm", "warning"),
-    UNLISTED_POOL: Kind("unlisted_pool", "warning"),
-    RETIRED_ITEMS: Kind("retired_items", "info"),
-    COMBINED_REWARDS: Kind("combined_rewards", "info"),
-    "rows of an event that was already stored were left out, so any new reward in them was not counted": Kind(
-        "rewards_after_storing", "warning"
+    Kind(Code.ROUNDED_PROPENSITY, "info", "A propensity was just above 1, and was taken as 1"),
+    Kind(Code.TOMBSTONES, "info", "Kafka messages without a value (tombstones) were skipped"),
+    Kind(Code.UNTIMED_REWARD, "info", "A reward had no timestamp, and was given the time of its arrival"),
+    Kind(
+        Code.UNIFORM_ASSUMED,
+        "warning",
+        "The log has no propensity column, so uniform logging over the candidates was assumed",
+        "Log them, unless it was uniform",
     ),
-    "a reward was beyond table.reward_min or table.reward_max, and was taken as that limit": Kind(
-        "limited_reward", "info"
+    Kind(
+        Code.ONE_USER,
+        "warning",
+        "The log has no user ids and no user features, so all events count as one user's",
+        "Name their columns",
     ),
-    "a file lacks a kept column that others have, so its rows have no value there": Kind("absent_column", "warning"),
-    "an outcome had no value, and counted as 0": Kind("missing_outcome", "info"),
-    (
-        "a column looks like a position on a page, but each row was taken as a page's only item, so items in prominent "
-        'slots look better than they are. Name it in table.position, or set that to "" if it is none'
-    ): Kind("unused_position", "warning"),
+    Kind(Code.SKIPPED_LINES, "info", "Lines above a file's header were skipped"),
+    Kind(Code.MISSING_FEATURE, "info", "A feature had no value, and counted as its mean or as no category"),
+    Kind(
+        Code.RARE_CATEGORY,
+        "info",
+        "A value was not among its feature's commonest at the start of the log, and counted as no category",
+    ),
+    Kind(
+        Code.ALIKE_CATEGORIES,
+        "warning",
+        "Categories that differ only in letter case or a full stop were kept apart",
+        "Spell them alike",
+    ),
+    Kind(Code.IGNORED_INDEX, "warning", "A feature index outside the format was ignored"),
+    Kind(Code.UNLISTED_ITEM, "warning", "An item is not in the items table, and got average features", "Add it"),
+    Kind(
+        Code.FIRST_FEATURES_KEPT,
+        "warning",
+        "An item's features changed, and its first ones were kept",
+        "Use an items table",
+    ),
+    Kind(
+        Code.CHANGED_FEATURES,
+        "info",
+        "The items table changed an item's features, and the new ones were used from then on",
+    ),
+    Kind(
+        Code.UNREADABLE_ITEMS,
+        "warning",
+        "The items table was changed and could not be read, so the one before it was used",
+        "Mend the table",
+    ),
+    Kind(
+        Code.CLIPPED_REWARD,
+        "info",
+        "A reward far beyond all others was clipped for a policy's learning; the estimates use its true value",
+    ),
+    Kind(
+        Code.ROLLED_BACK,
+        "warning",
+        "The model was rolled back to an earlier segment, and the figures still include the events after it",
+    ),
+    Kind(
+        Code.UNKNOWN_ARM,
+        "warning",
+        "A record's ab_test or arm could not be understood, so it was learnt but is in no A/B test",
+        "Pass on the service's records unchanged",
+    ),
+    Kind(
+        Code.UNLISTED_POOL,
+        "warning",
+        "A decision among a whole catalogue was learnt, but cannot tell policies apart, since that catalogue had "
+        "over 1,000 items or was not one of this run's latest",
+        "Send a list of candidates with each request",
+    ),
+    Kind(Code.RETIRED_ITEMS, "info", "Items that had not been candidates for live.retire_hours were retired"),
+    Kind(Code.COMBINED_REWARDS, "info", "Rows with a further reward for an event were combined with its first row"),
+    Kind(
+        Code.REWARDS_AFTER_STORING,
+        "warning",
+        "Rows of an event that was already stored were left out, so any new reward in them was not counted",
+        "Give all files to a new `--out`",
+    ),
+    Kind(
+        Code.LIMITED_REWARD,
+        "info",
+        "A reward was beyond table.reward_min or table.reward_max, and was taken as that limit",
+    ),
+    Kind(
+        Code.ABSENT_COLUMN,
+        "warning",
+        "A file lacks a kept column that others have, so its rows have no value there",
+        "Export the file again",
+    ),
+    Kind(Code.MISSING_OUTCOME, "info", "An outcome had no value, and counted as 0"),
+    Kind(
+        Code.UNUSED_POSITION,
+        "warning",
+        "A column looks like a position on a page, but each row was taken as a page's only item, so items in "
+        'prominent slots look better than they are. Name it in table.position, or set that to "" if it is none',
+    ),
+    Kind(
+        Code.OTHER_NOTICE,
+        "warning",
+        "The run holds a notice that this release does not know, or one from a policy of your own",
+    ),
+]
+NOTICES = {kind.code: kind for kind in _OF_NOTICES}
+
+
+def kind_of(notice: Notice) -> Kind:
+    return NOTICES.get(notice.code, NOTICES[Code.OTHER_NOTICE])
+
+
+def opening(notice: Notice) -> str:
+    """The sentence that its subjects follow."""
+    if notice.code != Code.OTHER_NOTICE:
+        return kind_of(notice).meaning
+    message: str = notice.facts["message"]
+    return message[:1].upper() + message[1:].rstrip(".")
+
+
+def subject_of(notice: Notice) -> str:
+    """With the notice's further facts."""
+    if notice.code in _SUBJECTS and notice.data:
+        return _SUBJECTS[notice.code](subject=notice.subject, **notice.facts)
+    return notice.subject if notice.code in NOTICES else f"{notice.code} {notice.subject}".strip()
+
+
+def _reset(subject: str, partition: int, before: int, after: int | None, skipped: int = 0) -> str:
+    if after is None:
+        return f"topic {subject} partition {partition} is gone from offset {before} on"
+    loss = f", and its offsets 0 to {skipped - 1} are skipped" if skipped else ""
+    return f"topic {subject} partition {partition} went back from offset {before} to {after}{loss}"
+
+
+_SUBJECTS: Mapping[str, Callable[..., str]] = {
+    Code.ALIKE_CATEGORIES: "{subject}: '{first}' and '{second}'".format,
+    Code.COPIED_FILE: "{subject} repeats {original}".format,
+    Code.DATE_ORDER: "{first} first".format,
+    Code.DOMINANT_REWARDS: "{reward:,.10g} on line {line} of {subject}".format,
+    Code.LOST_OFFSETS: "topic {subject} partition {partition} offsets {first} to {last}".format,
+    Code.NUMBER_MARKS: "'{subject}' with '{mark}' for decimals".format,
+    Code.RESET_OFFSETS: _reset,
 }

@@ -106,10 +106,10 @@ class Ingester:
         by_name = {source.name: source for source in sources}
         touched = {}
         for marker in self._log.segments:
-            given = [by_name[file.name] for file in marker.files if file.name in by_name]
-            unchanged = set(marker.files)
-            if any(_stored_form(source) not in unchanged and source not in self._verified for source in given):
-                touched[marker.segment] = given
+            given = {by_name[file.name]: file for file in marker.files if file.name in by_name}
+            changed = {source for source, file in given.items() if not file.matches(source.size, source.modified)}
+            if changed - self._verified:
+                touched[marker.segment] = list(given)
         return touched
 
     def _commit(self, groups: list[list[Source]], on_share: Callable[[float], None]) -> None:

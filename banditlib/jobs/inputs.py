@@ -72,7 +72,7 @@ class Inputs:
         items = ItemTable(backend, settings, given_items)
 
         # The items table may move and change, so only whether there is one is kept.
-        identity["table"] = settings.model_dump(mode="json") | {"items": given_items is not None}
+        identity["table"] = settings.as_compared() | {"items": given_items is not None}
         log = LogWriter(backend, tables, identity, config, inherits_items=given_items is not None)
         if log.segments and log.encoding:
             items.encoded(log.encoding)  # A faulty table is an error even if there is nothing new.

@@ -30,7 +30,7 @@ def with_kept_columns(table: TableSettings, config: Config, is_live: bool = Fals
 
 def refuse_without_table(config: Config) -> None:
     """For Yahoo's format."""
-    if config.slices or fixed_policies(config) or config.table.needs_version_3:
+    if config.slices or fixed_policies(config) or config.table.needs_columns:
         raise BanditError(
             "slices, fixed policies, positions and the rules for rewards need a table with named columns, "
             "and this log is in Yahoo's format"

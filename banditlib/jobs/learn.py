@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -13,11 +13,11 @@ from banditlib.core.errors import PassingError
 from banditlib.core.live_settings import LiveSettings
 from banditlib.jobs.chores import Chores
 from banditlib.jobs.learning.trainer import Trainer
-from banditlib.jobs.live.checkpoint import CHECKPOINT
-from banditlib.jobs.live.log import Added, LiveLog, LostMessagesError, check_finished_batches_are_learnt
+from banditlib.jobs.live.log import Added, LiveLog, LostMessagesError
 from banditlib.jobs.versions.snapshots import Snapshots
 from banditlib.store.tables import Tables
 
+IDLE_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 64
 
 logger = logging.getLogger(__name__)
@@ -30,18 +30,17 @@ class Learn:
         self._live = live
         self._stop = stop
         self._failures = 0  # Since the last micro-batch that succeeded.
-        self._attempt: _Attempt | None = None
 
     def run(self, root: str, drain: bool) -> None:
-        poll_seconds = None if drain else self._config.poll_seconds
-        name = f"banditlib learn {root}"
-        stream = Stream(name, self._live, f"{root}/{CHECKPOINT}", poll_seconds, self._stop, self._look_around)
+        for source, name in zip(self._live.streams, ("impressions", "rewards"), strict=False):
+            self._backend.check_source(source)
+            for setting in source.without_effect:
+                logger.warning("live.%s.%s has no effect; remove it", name, setting)
         with self._backend.sole_writer(root) as run:
             while True:
                 try:
                     with self._backend.failures_passing(self._live.secrets), ExitStack() as chores:
-                        self._backend.stream(stream, partial(self._recover, run, chores))
-                        self._look_around()
+                        self._follow(_Attempt(self._backend, run, self._config, self._live, chores, drain), root, drain)
                     break
                 except PassingError as error:
                     self._failures += 1
@@ -50,43 +49,48 @@ class Learn:
                     logger.warning("Starting again after a failure: %s", error)
                     self._stop.wait(min(2**self._failures, _LONGEST_PAUSE_SECONDS))
 
-    def _look_around(self) -> None:
-        if self._attempt is not None:
-            self._attempt.look_around()
+    def _follow(self, attempt: "_Attempt", root: str, drain: bool) -> None:
+        def learn(batch: MicroBatch) -> None:
+            if attempt.learn(batch):
+                self._failures = 0
+            elif time.monotonic() - attempt.last_active > IDLE_SECONDS:
+                attempt.look_around()
 
-    def _recover(self, run: Tables, chores: ExitStack) -> Callable[[MicroBatch], None]:
-        """Start from the tables alone, as after a crash, and return what learns each micro-batch."""
-        self._attempt = attempt = _Attempt(self._backend, run, self._config, self._live, chores)
-
-        def learn_batch(batch: MicroBatch) -> None:
-            attempt.learn(batch)
+        name, poll_seconds = f"banditlib learn {root}", None if drain else self._config.poll_seconds
+        self._backend.stream(
+            Stream(name, self._live, attempt.start, poll_seconds, self._stop, learn, attempt.look_around)
+        )
+        while drain and not self._stop.is_set() and attempt.learn(MicroBatch()):  # The rest of a folder's backlog.
             self._failures = 0
-
-        return learn_batch
+        attempt.look_around()
 
 
 class _Attempt:
-    """The job from one start until it ends or fails.
+    """The job from one start until it ends or fails. It starts from the tables alone, as after a crash.
 
-    A micro-batch ends once it is stored. It is then learnt while Spark plans and parses the next.
+    A micro-batch ends once it is stored. It is then learnt while the next is planned and parsed.
     """
 
-    def __init__(self, backend: LiveBackend, run: Tables, config: Config, live: LiveSettings, stack: ExitStack) -> None:
-        check_finished_batches_are_learnt(backend, run)
+    def __init__(
+        self, backend: LiveBackend, run: Tables, config: Config, live: LiveSettings, stack: ExitStack, drains: bool
+    ) -> None:
         # The index has a thread of its own, since upkeep can be slow. Learning asks for upkeep, so it ends first.
         self._upkeep, indexing, self._learning = (stack.enter_context(Chores(run.is_direct)) for _ in range(3))
         self._run = run
         with run.in_use:
             self._trainer = Trainer(backend, run, run, config, chores=self._upkeep)
-            self._log = LiveLog(backend, run, config, live, self._upkeep, indexing)
+            self._log = LiveLog(backend, run, config, live, self._upkeep, indexing, drains)
             self._snapshots = Snapshots(backend, run, live.snapshot_hours, config.keep_seconds)
             self._log.begin()
             self._trainer.catch_up()
             if config.start_from and not self._snapshots.kept:  # That run may move on, or be deleted.
                 self._take_snapshot(for_good=True)
+        self.start = self._log.position
+        self.last_active = time.monotonic()
         logger.info("Ready: %s has a model to serve", run.root)
 
-    def learn(self, batch: MicroBatch) -> None:
+    def learn(self, batch: MicroBatch) -> bool:
+        """Whether the sources had anything new."""
         started = time.monotonic()
         try:
             added = self._log.add(batch, self._turn)
@@ -96,12 +100,15 @@ class _Attempt:
             raise
         if added is not None:
             self._learning.add("learning", partial(self._learn_stored, added, started))
+            self.last_active = time.monotonic()
+        return added is not None
 
     def look_around(self) -> None:
         with self._turn():
             self._upkeep.raise_failure()
             self._log.look_around()
             self._trainer.catch_up()
+        self.last_active = time.monotonic()
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from banditlib.jobs.ingest import Ingester
 from banditlib.jobs.inputs import Inputs
 from banditlib.jobs.learning.trainer import Trainer
 from banditlib.jobs.widths import check_widths
-from banditlib.readers.table.settings import LATER_SETTINGS, with_later_defaults
+from banditlib.readers.table.settings import EVENT_SETTINGS, TableSettings
 from banditlib.store.listing import Source
 from banditlib.store.paths import literal_glob
 from banditlib.store.tables import Tables
@@ -82,11 +82,11 @@ class Replay(NamedTuple):
     def _check_fixed_settings(self, log: Tables) -> None:
         """These would change the results, and are not applied to a log that is stored already."""
         stored = log.segments()[0].settings or {}
-        table = with_later_defaults(self.config.table.model_dump(mode="json"))
-        named = self.config.table.model_fields_set & set(LATER_SETTINGS) - {"keep"}
+        table = self.config.table.as_compared()
+        named = self.config.table.model_fields_set & set(EVENT_SETTINGS) - {"keep"}
         given = self.config.model_dump(include={"clusters"}, exclude_unset=True)
         given["table"] = {key: table[key] for key in named}
-        difference = first_difference(stored | {"table": with_later_defaults(stored.get("table", {}))}, given)
+        difference = first_difference({"table": TableSettings().as_compared()} | stored, given)
         if difference:
             raise BanditError(f"{log.root} was ingested with {difference}; ingest again")
 

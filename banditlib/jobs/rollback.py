@@ -10,13 +10,14 @@ from banditlib.backends.base import Backend
 from banditlib.backends.outcome import Outcome
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import ROLLED_BACK, Notice, SegmentMarker
+from banditlib.core.markers import SegmentMarker
+from banditlib.core.notices import Code, Notice
 from banditlib.jobs.ingestion.log import LogWriter
 from banditlib.jobs.ingestion.summary import Summary
 from banditlib.jobs.learning.identity import stored_config
 from banditlib.jobs.learning.integrity import check_run, clear_unfinished
 from banditlib.jobs.learning.trainer import Trainer
-from banditlib.jobs.live.log import check_finished_batches_are_learnt, clear_unfinished_messages
+from banditlib.jobs.live.log import clear_unfinished_messages
 from banditlib.jobs.versions.rebuild import lineage
 from banditlib.jobs.versions.restore import earlier_version, restore
 from banditlib.store.history import LogHistory, RunHistory
@@ -40,7 +41,6 @@ def rollback(backend: Backend, root: str, to: int | datetime) -> None:
         target = _target(root, learnt, to)
         if learnt.last.settings["learn_from"] == "all":
             run.uncompressed.update(STATE_KEYS)
-        check_finished_batches_are_learnt(backend, run)
         check_run(backend, run, learnt, run, logged)
         log = LogWriter(backend, run, logged.first.settings or {}, Config())
         clear_unfinished(run, learnt)
@@ -79,7 +79,7 @@ def _finish_pending(backend: Backend, run: Tables, learnt: RunHistory) -> RunHis
         with earlier_version(backend, run, run, learnt.last, pending[0].rollback_to) as version:
             restore(backend, run, learnt.last, pending[0], version)
     else:
-        config = stored_config(learnt.last.settings).model_copy(update={"upkeep_commits": sys.maxsize})
+        config = stored_config(learnt.last).model_copy(update={"upkeep_commits": sys.maxsize})
         Trainer(backend, run, run, config).catch_up()
     return RunHistory(run)
 
@@ -91,13 +91,14 @@ def _record(log: LogWriter, learnt: RunHistory, target: int) -> SegmentMarker:
     events = int(learnt.column("events")[undone].sum())
     name = f"rollback to {target}"
     summary = Summary(log.count, name, Outcome([]))
-    summary.notice(Notice(ROLLED_BACK, str(target), events))
+    summary.notice(Notice(Code.ROLLED_BACK, str(target), events))
 
     then = read_items(log.tables, target)[0].by_id()
     differing = {id_: row for id_, row in then.items() if not np.array_equal(row, log.items.get(id_, ()))}
     resets = differing | dict.fromkeys(log.items.keys() - then.keys())
     assert log.encoding is not None
     marker = log.mark(summary, name, log.encoding, [], stream=log.history.last.stream, resets=resets)
+    marker = marker.model_copy(update={"rollback_to": target})
     log.commit(Outcome([]), [marker])
     logger.info("Segment %d has the model of segment %d, without %s events", marker.segment, target, f"{events:,}")
     return marker

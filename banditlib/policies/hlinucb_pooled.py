@@ -13,14 +13,13 @@ from threadpoolctl import threadpool_limits
 
 from banditlib.compiled.draws import normals
 from banditlib.compiled.tiles import as_square
+from banditlib.core.notices import Code
 from banditlib.policies.base import Layout, Policy, Shape
 from banditlib.policies.calibration import Sample
 from banditlib.policies.pooled import bases, common, learning, rewards, scoring
 from banditlib.policies.pooled import penalties as kinds
 from banditlib.policies.pooled import users as user_side
 from banditlib.policies.pooled.sizes import Sizes, layout_of
-
-CLIPPED_REWARD = "a reward far beyond all others was clipped for a policy's learning; the estimates use its true value"
 
 _SIZED_SETTINGS = ("context_components", "landmarks", "curves", "full_width")
 _FEW_ITEMS = 16
@@ -116,7 +115,7 @@ class PooledHLinUCB(Policy):
         return self.early_merges
 
     def notices(self, shared: np.void) -> dict[str, int]:
-        return {CLIPPED_REWARD: int(shared["clipped"])}
+        return {Code.CLIPPED_REWARD: int(shared["clipped"])}
 
     def start_users(self, users: np.ndarray, keys: np.ndarray) -> None:
         users["fold_salt"] = keys % 2**52  # Exact as a float.

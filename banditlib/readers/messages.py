@@ -19,27 +19,24 @@ import pyarrow.compute as pc
 
 from banditlib.core.encoding import Encoding, Numeric
 from banditlib.core.errors import BanditError, is_passing
-from banditlib.core.extras import KEPT, OUTCOME, POSITION
-from banditlib.core.markers import Notice
+from banditlib.core.extras import KEPT, OUTCOME, conformed
 from banditlib.core.messages import NO_ITEM, PARSED
+from banditlib.core.notices import Code, Notice
 from banditlib.readers.lines import GZIP_MAGIC, MAX_LINE_BYTES, open_bytes
+from banditlib.readers.message_columns import SERVED_KEYS, Carried, served_columns
 from banditlib.readers.message_files import Lines, line_chunks
 from banditlib.readers.records import REJECT_TEXT_LENGTH, Reject
 from banditlib.readers.regular_messages import FRAME_BYTES, MessageLines, regular_messages, unframed
-from banditlib.readers.served import SERVED_KEYS, with_served
 from banditlib.readers.table.columns import FEATURE, HINT, Raw, Wanted, log_columns
 from banditlib.readers.table.files import is_table, read_file
 from banditlib.readers.table.ids import NO_USER, R_NULL, event_id_text, whole_ids, without
 from banditlib.readers.table.json_lines import read_json_lines, unaltered_columns
-from banditlib.readers.table.lists import as_list_text
 from banditlib.readers.table.mending import mend
-from banditlib.readers.table.positions import LIKE_A_POSITION, position_evidence
+from banditlib.readers.table.positions import position_evidence
 from banditlib.readers.table.rows import Faults, check_rows, checked_ids
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.spelling import Evidence, Habits, Spelling
 from banditlib.readers.table.values import as_mask, as_numbers, as_text
-
-IGNORED_REWARD = "an impression carried a reward, which was ignored because rewards have a stream of their own"
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SPOOL_BYTES = 2**26  # What a file gives beyond this waits on disk.
@@ -59,12 +56,6 @@ def table_encoding(encoding: Encoding) -> Encoding:
 
 def _numbered_features(width: int) -> tuple[Numeric, ...]:
     return tuple(Numeric(name=str(index), mean=0.0, scale=1.0) for index in range(2, width + 1))
-
-
-def extra_keys(settings: TableSettings) -> list[str]:
-    """What a message's list `features` holds after the user's features, in order."""
-    keys = [OUTCOME + name for name in settings.outcomes] + [KEPT + name for name in settings.keep]
-    return [*keys, POSITION] if settings.position else keys
 
 
 @dataclass(frozen=True)
@@ -265,7 +256,7 @@ class MessageParser:
         for key, column in columns.items():
             is_unused = key.startswith(HINT) and key.removeprefix(HINT) not in self.feature_names
             if is_unused and position_evidence(column).get("later slot"):
-                yield Notice(LIKE_A_POSITION, key.removeprefix(HINT))
+                yield Notice(Code.UNUSED_POSITION, key.removeprefix(HINT))
         join_keys = {}
         if self.joined:
             for key in [] if is_reward else [key for key in columns if key.startswith(("reward", OUTCOME))]:
@@ -303,17 +294,17 @@ class MessageParser:
         faults.add(times.to_numpy() > self.latest_time, "the timestamp is in the future", times)
         yield from (reject._replace(file=file) for reject in faults.rejects())
 
-        features = _side_by_side(rows, _carried(self.feature_names, extra_keys(self.settings)))
         parsed = {name: rows[name] for name in PARSED.names if name in rows.column_names} | {
             "time": pa.nulls(len(rows)) if untimed else times,
             "event_id": event_id,
             "is_reward": pa.repeat(is_reward, len(rows)),
             "file": pa.repeat(file, len(rows)),
-            "features": with_served(features, kept.columns),
+            "is_learnt": pa.repeat(False, len(rows)),
         }
+        parsed |= Carried.of(self.encoding, self.settings).packed(rows) | served_columns(kept.columns, len(rows))
         if named_cluster is not None:
             parsed["user_id"] = self._unless_features(as_text(named_cluster.take(places)), rows)
-        messages = pa.table(parsed).select(PARSED.names).cast(PARSED)
+        messages = conformed(pa.table(parsed), PARSED)
         yield messages.filter(~faults.bad) if faults.bad.any() else messages
 
     def _fillers(self, count: int, is_reward: bool) -> dict[str, pa.Array]:
@@ -360,7 +351,7 @@ def _ignored_rewards(rewards: pa.Array) -> Iterator[Notice]:
     if not pa.types.is_nested(rewards.type):
         ignored = as_mask(as_text(rewards).is_valid()) & (as_numbers(rewards) != 0)
     if ignored.any():
-        yield Notice(IGNORED_REWARD, events=int(ignored.sum()))
+        yield Notice(Code.IGNORED_REWARD, events=int(ignored.sum()))
 
 
 def _with_true_files(part: Part, files: pa.Array) -> Part:
@@ -380,31 +371,3 @@ def _with_true_lines(part: Part, lines: np.ndarray) -> Part:
         return part._replace(line=int(lines[part.line]))
     true_lines = lines[part["line"].to_numpy()]
     return part.set_column(PARSED.get_field_index("line"), "line", pa.array(true_lines))
-
-
-def to_checked_rows(messages: pa.Table, feature_names: Sequence[str], extras: Sequence[str] = ()) -> pa.Table:
-    """Parsed impressions as `check_rows` would have given them, but with their lists of numbers as text."""
-    keys = _carried(feature_names, extras)
-    features = messages["features"].combine_chunks()
-    columns = {name: messages[name] for name in ("file", "line", "user_id", "item_id", "reward", "propensity")}
-    columns |= {"candidates": messages["candidates"], "time": messages["time"].cast(pa.int64())}
-    for place, key in enumerate(keys):
-        columns[key] = pc.list_element(features, place)
-        if key == POSITION or key.startswith(OUTCOME):
-            columns[key] = columns[key].cast(pa.int32() if key == POSITION else pa.float64())
-    return pa.table(columns)
-
-
-def _carried(feature_names: Sequence[str], extras: Sequence[str]) -> list[str]:
-    return [*(FEATURE + name for name in feature_names), *extras]
-
-
-def _side_by_side(rows: pa.Table, keys: Sequence[str]) -> pa.Array:
-    """For each row, a list of its value in each of these columns, as text. It is null where there is no such column."""
-    count = len(rows)
-    columns = [rows[key].combine_chunks() if key in rows.column_names else pa.nulls(count) for key in keys]
-    arrays = [as_list_text(column).cast(pa.string()) for column in columns]
-    by_column = pa.concat_arrays([pa.array([], pa.string()), *arrays])
-    row_order = np.arange(len(by_column)).reshape(len(columns), count).T.reshape(-1)
-    offsets = np.arange(count + 1, dtype=np.int32) * len(columns)
-    return pa.ListArray.from_arrays(offsets, by_column.take(row_order))

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.core.events import Events, Items
-from banditlib.core.markers import DUPLICATE_ROW, Notice
+from banditlib.core.markers import DUPLICATE_ROW
+from banditlib.core.notices import Notice
 
 # Larger values would lose λ to rounding once they are squared and summed.
 MAX_FEATURE = 1e6
 REJECT_TEXT_LENGTH = 2_000
-CHANGED_FEATURES = "an item's features changed, and its first ones were kept"
 
 
 class Reject(NamedTuple):

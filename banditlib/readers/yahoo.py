@@ -9,15 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.core.events import MAX_POOL_SIZE, MICROSECONDS, Events, Items
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Code, Notice
 from banditlib.readers.clusters import FIT_EVENTS
 from banditlib.readers.lines import BLOCK_BYTES, line_blocks
 from banditlib.readers.pools import distinct_pools, places_in_pools
-from banditlib.readers.records import CHANGED_FEATURES, REJECT_TEXT_LENGTH, Parsed, Reject
+from banditlib.readers.records import REJECT_TEXT_LENGTH, Parsed, Reject
 from banditlib.readers.yahoo_line import R6A, R6B, Article, BadLineError, Dialect, parse_article, parse_line
 from banditlib.readers.yahoo_scan import Scan, scan
 
-IGNORED_INDEX = "a feature index outside the format was ignored"
 _ANONYMOUS = pa.array([""])
 _DIALECT_LINES = 1_000
 
@@ -42,8 +41,8 @@ class YahooReader:
             if self._dialect is None and block.max() > ord(" "):
                 self._dialect = _guess_dialect(block, ends)
             yield from self._read_block(first_line, block, ends)
-        for (message, subject), events in sorted(self._notices.items()):
-            yield Notice(message, subject, events)
+        for (code, subject), events in sorted(self._notices.items()):
+            yield Notice(code, subject, events)
 
     def first_contexts(self, stream: Any) -> np.ndarray:
         """The user features that clusters are fitted on, from a bounded start of the file."""
@@ -125,7 +124,7 @@ class YahooReader:
         found.click[row] = line.click
         found.context[row] = line.context
         if line.ignored_index:
-            self._notices[IGNORED_INDEX, "a user"] += 1
+            self._notices[Code.IGNORED_INDEX, "a user"] += 1
         return line.shown
 
     def _new_items(self, found: Scan, rows: np.ndarray, articles: list[Article | None]) -> Iterator[Items]:
@@ -145,9 +144,9 @@ class YahooReader:
                 self._features[article.id] = article.features
                 new[article.id] = article.features
             if article.ignored_index:
-                self._notices[IGNORED_INDEX, f"article {article.id}"] += int(uses[text])
+                self._notices[Code.IGNORED_INDEX, f"article {article.id}"] += int(uses[text])
             if article.features != self._features[article.id]:
-                self._notices[CHANGED_FEATURES, article.id] += int(uses[text])
+                self._notices[Code.FIRST_FEATURES_KEPT, article.id] += int(uses[text])
         if new:
             yield Items(pa.array(list(new)), np.array(list(new.values())))
 

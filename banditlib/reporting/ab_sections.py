@@ -22,7 +22,7 @@ def ab_answer(summary: Summary) -> str:
 
 def ab_sections(summary: Summary) -> Iterator[Section]:
     quantity = reward_name(summary)
-    for test in reversed(summary.get("ab_tests", [])):  # A summary that an earlier release saved has none.
+    for test in reversed(summary["ab_tests"]):
         rows = [[name, *_online(arm)] for name, arm in test["arms"].items()]
         header = ["arm", "share", "users", "decisions", quantity, "lift", "95% interval, at any look"]
         yield Section(f"A/B test {test['name']}, against {test['control']}", header, rows)

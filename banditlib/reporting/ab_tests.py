@@ -1,6 +1,5 @@
 """The A/B tests in a run's log, as the report's `ab_tests` and its findings on them."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,16 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import acero
 
-from banditlib.core.markers import AB_DECISIONS, ROLLED_BACK
+from banditlib.core.notices import Code
 from banditlib.core.served import CONTROL, ABTest
 from banditlib.core.training import digests
 from banditlib.evaluation import findings, online
 from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.online import Users
 from banditlib.reporting.cells import Summary
-from banditlib.reporting.run import Run, snapshot_of
+from banditlib.reporting.run import Run, notices_of, snapshot_of
 from banditlib.store.history import undone_segments
-from banditlib.store.schemas import ARM_SUMS, STARTS
+from banditlib.store.schemas import ARM_SUMS
 from banditlib.store.snapshot import Snapshot, open_table, reading
 
 _OFFLINE_CODES = {
@@ -44,16 +43,15 @@ class Recorded(NamedTuple):
 
 
 def recorded_tests(run: Run) -> Recorded:
-    progress = run.progress
-    notices = [(row.segment, notice) for row in progress[["segment", "notices"]].itertuples() for notice in row.notices]
-    rollbacks = {segment: int(notice["subject"]) for segment, notice in notices if notice["message"] == ROLLED_BACK}
+    rolling_back = run.progress.dropna(subset="rollback_to")
+    rollbacks = dict(zip(rolling_back["segment"], rolling_back["rollback_to"].astype(int), strict=True))
     recorded = Recorded(Counter(), Counter(), undone_segments(rollbacks, snapshot_of(run).last_segment))
-    for segment, notice in notices:
-        if notice["message"] == AB_DECISIONS:
-            text = notice["subject"]
+    for segment, notice in notices_of(run):
+        if notice.code == Code.AB_DECISIONS:
+            text = notice.subject
             recorded.standing[text] = recorded.standing.pop(text, 0)
             is_undone = any(segment in stretch for stretch in recorded.undone_segments)
-            (recorded.undone if is_undone else recorded.standing)[text] += notice["events"]
+            (recorded.undone if is_undone else recorded.standing)[text] += notice.events
     return recorded
 
 
@@ -81,8 +79,7 @@ def judge_tests(
 
 def began_with(run: Snapshot, start: Snapshot) -> bool:
     """Whether the latest model of `start` is the one that `run` copied."""
-    (settings,) = run.scan("progress", ["settings"], pc.field("segment") == 0).to_table()["settings"].to_pylist()
-    copied = json.loads(settings).get(STARTS)
+    copied = run.first.starts
     latest = start.scan("progress", ["shared_state"], pc.field("segment") == start.last_segment).to_table()
     shared = {entry["policy"]: entry["state"] for entry in latest["shared_state"][0].as_py() or ()}
     return bool(copied) and copied.items() <= digests(shared).items()

@@ -22,7 +22,7 @@ _SHARE_WORTH_SAYING = 0.001
 
 def answer(summary: Summary) -> str:
     """What was measured online comes before what is estimated."""
-    if not summary.get("ab_tests"):
+    if not summary["ab_tests"]:
         return _offline_answer(summary)
     if summary["best"] is None:
         return ab_answer(summary)
@@ -54,7 +54,7 @@ def _offline_answer(summary: Summary) -> str:
 
 def next_step(summary: Summary, log: str, run: str) -> list[str]:
     """A sentence, and then any command."""
-    training = summary.get("training")
+    training = summary["training"]
     if training is None:
         return []
     label = training["policy"]

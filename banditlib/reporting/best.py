@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from banditlib.core.markers import ProgressMarker
 from banditlib.core.training import learns_from_everything, training_options
-from banditlib.core.traits import Traits
 from banditlib.evaluation import findings
 from banditlib.evaluation.breakdowns import Breakdown
 from banditlib.evaluation.comparison import Comparison
@@ -85,11 +85,13 @@ def shortfalls(label: str, losses: list[Loss], breakdown: Breakdown) -> Iterator
             )
 
 
-def training(label: str | None, settings: Mapping[str, Any], traits: Mapping[str, Traits]) -> dict[str, Any] | None:
+def training(label: str | None, run: ProgressMarker) -> dict[str, Any] | None:
     """None if there is nothing to train. `label` is the best policy's, if the log can name one."""
+    settings, traits = run.settings, run.traits
     learners = [one for one in settings["policies"] if one not in traits or traits[one].reward_limit != 0]
     if label is None and len(learners) == 1:
         label = learners[0]
     if label is None or label not in learners:
         return None
-    return {"policy": label, "options": None if learns_from_everything(settings) else training_options(settings, label)}
+    options = training_options(settings["policies"][label], run.recipes[label])
+    return {"policy": label, "options": None if learns_from_everything(settings) else options}

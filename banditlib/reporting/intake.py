@@ -1,64 +1,52 @@
 """Findings on what became of the input: what the readers noticed, and what they rejected."""
 
-import itertools
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-import pandas as pd
-
-from banditlib.core import fixed_faults
-from banditlib.core.large_rewards import dominant_in_whole
-from banditlib.core.markers import (
-    AB_DECISIONS,
-    COMBINED_REWARDS,
-    DOMINANT_REWARDS,
-    DUPLICATE_MESSAGE,
-    DUPLICATE_ROW,
-    DUPLICATES,
-    FURTHER_REWARD,
-)
+from banditlib.core.markers import DUPLICATE_MESSAGE, DUPLICATE_ROW, FURTHER_REWARD
+from banditlib.core.notices import DOMINANT_SHARE, FEW_REWARDS, Code, Notice, added_up
 from banditlib.evaluation import findings
 from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.wording import listing
-from banditlib.reporting.run import Run, reject_reasons
+from banditlib.reporting.run import Run, notices_of, reject_reasons
 
 SOME_REJECTS_SHARE = 0.01  # What `max_reject_share` allows by default.
 MANY_REJECTS_SHARE = 0.1
 _SUBJECTS_SHOWN = 10
+_TOLD_OTHERWISE = (Code.FLAWED_CHOICES, Code.AB_DECISIONS, Code.DOMINANT_REWARDS)
 _DUPLICATE_REASONS = (DUPLICATE_ROW, DUPLICATE_MESSAGE, FURTHER_REWARD)
 
 
 def intake_findings(run: Run) -> list[Finding]:
-    noticed = _noticed(run.progress)
-    for message in (*fixed_faults.MESSAGES.values(), AB_DECISIONS):  # The report has more to say of these.
-        noticed.pop(message, None)
-    in_segments = noticed.pop(DOMINANT_REWARDS, Counter())
-    if dominant := dominant_in_whole(list(in_segments.elements()), run.progress["logged_reward"].sum()):
-        noticed[DOMINANT_REWARDS] = Counter(dominant)
-    return [
-        *_notices(noticed, int(run.progress["events"].sum())),
-        *_rejects(run, duplicates=sum(noticed.get(kind, Counter()).total() for kind in (DUPLICATES, COMBINED_REWARDS))),
-    ]
+    notices = [notice for _, notice in notices_of(run)]
+    large = [notice for notice in notices if notice.code == Code.DOMINANT_REWARDS]
+    shown = [notice for notice in notices if notice.code not in _TOLD_OTHERWISE]
+    shown += _dominant_in_whole(large, run.progress["logged_reward"].sum())
+    duplicates = sum(notice.events for notice in notices if notice.code in (Code.DUPLICATES, Code.COMBINED_REWARDS))
+    return [*_findings(added_up(shown), int(run.progress["events"].sum())), *_rejects(run, duplicates)]
 
 
-def _noticed(progress: pd.DataFrame) -> dict[str, Counter[str]]:
-    """By message, how often each subject was seen in all segments."""
-    noticed: dict[str, Counter[str]] = defaultdict(Counter)
-    for notice in itertools.chain.from_iterable(progress["notices"]):
-        noticed[notice["message"]][notice["subject"] or ""] += notice["events"] or 0
-    return noticed
+def _dominant_in_whole(in_segments: Sequence[Notice], total: float) -> list[Notice]:
+    """The largest few, or none if they are a small part of the whole log's `total`."""
+    largest = sorted(in_segments, key=lambda notice: -abs(notice.facts["reward"]))[:FEW_REWARDS]
+    held = math.fsum(abs(notice.facts["reward"]) for notice in largest)
+    return largest if held >= DOMINANT_SHARE * abs(total) else []
 
 
-def _notices(noticed: dict[str, Counter[str]], all_events: int) -> Iterator[Finding]:
-    for message, subjects in sorted(noticed.items()):
-        named = sorted(filter(None, subjects))
-        events = subjects.total()
+def _findings(notices: Sequence[Notice], all_events: int) -> Iterator[Finding]:
+    by_opening = defaultdict(list)
+    for notice in notices:
+        by_opening[findings.opening(notice)].append(notice)
+    for opening, alike in sorted(by_opening.items()):
+        named = sorted(set(filter(None, map(findings.subject_of, alike))))
+        events = sum(notice.events for notice in alike)
         details = f": {listing(named, _SUBJECTS_SHOWN)}" if named else ""
         count = f" (seen {events:,} time{'s' * (events > 1)})" if events else ""
-        kind = findings.NOTICES.get(message, findings.OTHER_NOTICE)
-        if kind == findings.CONFLICTS and _share(events, all_events) > MANY_REJECTS_SHARE:
+        kind = findings.kind_of(alike[0])
+        if kind.code == Code.CONFLICTING_DUPLICATES and _share(events, all_events) > MANY_REJECTS_SHARE:
             kind = findings.MANY_CONFLICTS
-        yield kind.saying(f"{message[:1].upper()}{message[1:].rstrip('.')}{details}{count}.")
+        yield kind.saying(f"{opening}{details}{count}.")
 
 
 def _rejects(run: Run, duplicates: int) -> Iterator[Finding]:
@@ -70,8 +58,7 @@ def _rejects(run: Run, duplicates: int) -> Iterator[Finding]:
 
     reasons = reject_reasons(run)
     faults = Counter({reason: count for reason, count in reasons.items() if reason not in _DUPLICATE_REASONS})
-    # A live run of the first release stored its duplicates without a notice.
-    lost = rejected - max(duplicates, reasons.total() - faults.total())
+    lost = faults.total() if reasons else rejected - duplicates  # The log may be gone.
     share = _share(lost, events)
     if share <= SOME_REJECTS_SHARE:
         return

@@ -61,7 +61,7 @@ def ctr_over_time(run: Run, policies: Sequence[str] | None = None, cumulative: b
     """The CTR ratio with its 95% band: of all events so far, or of each twentieth of the log on its own."""
     if run.metrics.empty:
         raise BanditError(f"{run.path} has evaluated no event yet")
-    minimise = run.settings.get("minimise", False)
+    minimise = run.settings["minimise"]
     whole = Comparison(totals(run.metrics), {}, minimise=minimise)
     labels = _labels_to_plot(policies, whole)
     metrics = run.metrics[run.metrics["policy"].isin(labels)]

@@ -1,10 +1,9 @@
-"""The traits of a run's policies, and the findings on features that a policy never reads."""
+"""The findings on features that a policy never reads."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from banditlib.core.encoding import Encoding, Feature
-from banditlib.core.traits import FIXED, TRAITS, Traits
+from banditlib.core.encoding import Feature
+from banditlib.core.traits import FIXED
 from banditlib.evaluation import findings
 from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.wording import listing
@@ -13,37 +12,13 @@ from banditlib.store.snapshot import Snapshot
 _YARDSTICK = "random"  # It is run to check the log, and nobody expects it to read anything.
 
 
-def policy_traits(run: Snapshot) -> dict[str, Traits]:
-    """By label. Nothing is known of a user's own policy in a run that stored no traits."""
-    if TRAITS not in run.settings:
-        return _built_in_traits(run.settings, run.encoding)
-    stored = run.settings[TRAITS]
-    return {label: Traits(*(own[field] for field in Traits._fields)) for label, own in stored.items()}
-
-
-def _built_in_traits(settings: Mapping[str, Any], encoding: Encoding) -> dict[str, Traits]:
-    from banditlib.config import Config  # Only such a run waits for Numba to load.
-    from banditlib.policies.base import Shape
-    from banditlib.policies.traits import traits_of
-
-    shape = Shape(encoding.item_features, encoding.user_features)
-    traits = {}
-    for label, stored in settings["policies"].items():
-        if ":" in stored["type"]:  # A report must not import a module because a table names it.
-            continue
-        section = {key: value for key, value in stored.items() if key not in ("group", "swept")}
-        (variant,) = Config(policies={label: section}).inheriting({label: section}).variants()
-        traits[label] = traits_of(variant.policy, shape, deploys=settings["learning_share"] < 1)
-    return traits
-
-
-def ignored_features(run: Snapshot, traits: Mapping[str, Traits]) -> Iterator[Finding]:
+def ignored_features(run: Snapshot) -> Iterator[Finding]:
     encoding = run.encoding
     policies = run.settings["policies"]
     clustered = encoding.centres is not None  # The features then pick the user, and so reach whatever is kept by user.
     ignoring_users = []
     ignoring_items = []
-    for label, own in traits.items():
+    for label, own in run.last.traits.items():
         stored = policies[label]
         if stored["type"] in (_YARDSTICK, FIXED):
             continue

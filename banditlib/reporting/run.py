@@ -12,20 +12,17 @@ import pyarrow.compute as pc
 
 from banditlib.backends.opening import open_stored_run
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import STATE_BASE
-from banditlib.core.training import RECIPES
-from banditlib.core.traits import TRAITS
+from banditlib.core.notices import Notice
 from banditlib.reporting.frames import outcome_frame, slice_frame
 from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.paths import PathLike, is_local
 from banditlib.store.s3_access import is_lent
-from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS, REJECTS, STARTS, STATE_KEYS
+from banditlib.store.schemas import OF_POLICIES, REJECTS, STATE_KEYS
 from banditlib.store.snapshot import Snapshot, open_table, reading
 
 MAX_FRAME_EVENTS = 20_000_000  # About 6 GB in pandas.
 _SYNTHETIC_PREFIX = "synthetic-clicks."
-_INTERNAL_SETTINGS = (LAYOUTS, TRAITS, RECIPES, MODELS, CAROUSEL, STATE_BASE, STARTS)
-_BULKY = ("state", "shared_state", "encoding", "settings", "pairs")
+_LEFT_OUT = ("state", "shared_state", "encoding", "settings", "pairs", *OF_POLICIES, "carousel", "state_base")
 
 
 class Run:
@@ -111,7 +108,7 @@ class Run:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """The configuration, with defaults spelt out and sweeps expanded under `policies`."""
-        return {key: value for key, value in self._snapshot.settings.items() if key not in _INTERNAL_SETTINGS}
+        return self._snapshot.settings
 
     @property
     def synthetic(self) -> bool:
@@ -131,7 +128,7 @@ class Run:
         return self._opened
 
     def _columns(self, name: str) -> list[str]:
-        return [column for column in self._snapshot.schema(name).names if column not in _BULKY]
+        return [column for column in self._snapshot.schema(name).names if column not in _LEFT_OUT]
 
     def _frame(self, name: str, order: list[str]) -> pd.DataFrame:
         return _sorted_frame(self._snapshot.read(name, self._columns(name)), order)
@@ -186,6 +183,12 @@ def busiest_users(run: Run, count: int) -> list[str]:
     return list(busiest["user_id"])
 
 
+def notices_of(run: Run) -> list[tuple[int, Notice]]:
+    """Each with its segment, in order."""
+    by_segment = run.progress[["segment", "notices"]].itertuples()
+    return [(row.segment, Notice(**notice)) for row in by_segment for notice in row.notices]
+
+
 def reject_reasons(run: Run) -> Counter[str]:
     """How many lines were rejected for each reason. It is empty if the run's log can no longer be read."""
     snapshot = run._snapshot
@@ -204,7 +207,7 @@ def breakdown_rows(run: Run) -> pd.DataFrame | None:
     """None for a run without slices, positions or further outcomes."""
     snapshot = run._snapshot
     if not snapshot.has("breakdowns"):
-        if snapshot.settings.get("slices") or CAROUSEL in snapshot.settings:
+        if snapshot.settings["slices"] or snapshot.last.carousel:
             raise BanditError(f"{run.path} has lost its table breakdowns")
         return None
     rows = snapshot.read("breakdowns", snapshot.schema("breakdowns").names)

@@ -19,7 +19,7 @@ def ranked(summary: Summary) -> list[str]:
     if not summary["verdict"]["supported"]:
         return list(summary["policies"])
     values = {label: result["ctr"] for label, result in summary["policies"].items()}
-    sign = 1 if summary.get("minimise") else -1
+    sign = 1 if summary["minimise"] else -1
     return sorted(values, key=lambda label: (math.inf if values[label] is None else sign * values[label], label))
 
 
@@ -57,8 +57,7 @@ def sections(summary: Summary, everything: bool) -> list[Section]:
     """Without `everything`, what adds nothing on a uniformly logged file is left out, and so are the users."""
     found = [*ab_sections(summary), _policies(summary), *_sweep(summary), _seeds(summary), *_differences(summary)]
     found.append(_buckets(summary))
-    if summary.get("answer"):  # A summary that an earlier release saved has no such parts.
-        found += part_sections(summary, _labels_in_parts(summary, everything))
+    found += part_sections(summary, _labels_in_parts(summary, everything))
     if summary["evaluated"] and (everything or _is_skewed(summary)):
         found += [_estimates(summary), _weights(summary)]
     if everything:
@@ -100,7 +99,7 @@ def _differences(summary: Summary) -> Iterator[Section]:
         return
     best, *others = shortlist(ranked(summary))
     style = cells.format_for(summary["policies"][best]["ctr"] or 0)
-    minimise = bool(summary.get("minimise"))
+    minimise = summary["minimise"]
     rows = []
     for pair in summary["differences"]:
         if pair["policy"] == best and pair["other"] in others:

@@ -10,10 +10,8 @@ import pandas as pd
 
 from banditlib.core.errors import BanditError
 from banditlib.core.fixed_faults import flawed_in
-from banditlib.core.markers import Notice
-from banditlib.core.profile import position_name
-from banditlib.core.training import RECIPES
-from banditlib.core.traits import FIXED, Traits
+from banditlib.core.profile import Carousel, position_name
+from banditlib.core.traits import FIXED
 from banditlib.evaluation import findings, sweeps
 from banditlib.evaluation.breakdowns import Breakdown, break_down
 from banditlib.evaluation.cautions import cautions
@@ -30,10 +28,18 @@ from banditlib.reporting.best import best_policy, shortfalls, training
 from banditlib.reporting.figures import differences, part_figures, policy_figures, replayed, whole
 from banditlib.reporting.fixed import Choices, fixed_findings, judge_choices
 from banditlib.reporting.intake import intake_findings
-from banditlib.reporting.policy_traits import ignored_features, policy_traits
-from banditlib.reporting.run import Run, breakdown_rows, busiest_users, current_users, open_run, pair_sums, snapshot_of
+from banditlib.reporting.policy_traits import ignored_features
+from banditlib.reporting.run import (
+    Run,
+    breakdown_rows,
+    busiest_users,
+    current_users,
+    notices_of,
+    open_run,
+    pair_sums,
+    snapshot_of,
+)
 from banditlib.store.paths import PathLike
-from banditlib.store.schemas import CAROUSEL
 
 _USERS_SHOWN = 10
 
@@ -82,7 +88,7 @@ def _summarise(run: Run, choose_share: float) -> dict[str, Any]:
         "logged_ctr": None,
         "synthetic": run.synthetic,
         "rewards": "clicks",
-        "minimise": run.settings.get("minimise", False),
+        "minimise": run.settings["minimise"],
         "verdict": {"supported": False, "winner": None},
         "best": None,
         "policies": dict.fromkeys(run.settings["policies"], _UNEVALUATED),
@@ -97,13 +103,12 @@ def _summarise(run: Run, choose_share: float) -> dict[str, Any]:
         "users": {},
         "ab_tests": [],
     }
-    traits = policy_traits(snapshot_of(run))
-    found = [*intake_findings(run), *ignored_features(snapshot_of(run), traits)]
+    found = [*intake_findings(run), *ignored_features(snapshot_of(run))]
     if run.metrics.empty:
         cause = "all of them fall within pretrain_days" if summary["events"] else "none has arrived"
         found.append(findings.NOTHING_EVALUATED.saying(f"No event has been evaluated yet: {cause}."))
     else:
-        figures, doubts = _evaluate(run, traits, choose_share)
+        figures, doubts = _evaluate(run, choose_share)
         summary |= figures
         found += doubts
     summary["warnings"] = [finding.message for finding in found]
@@ -129,8 +134,7 @@ def _with_ab_tests(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
 
 def _summary_of_start(run: Run) -> dict[str, Any] | None:
     """Of the run that `start_from` named, if that is still as it was, and was itself no mixture of arms."""
-    recipes = snapshot_of(run).settings.get(RECIPES, {})
-    path = next((recipe["run"].get("start_from") for recipe in recipes.values()), None)
+    path = next(iter(snapshot_of(run).last.recipes.values())).run.get("start_from")
     if path is None:
         return None
     with suppress(BanditError):
@@ -140,10 +144,11 @@ def _summary_of_start(run: Run) -> dict[str, Any] | None:
     return None
 
 
-def _evaluate(run: Run, traits: Mapping[str, Traits], choose_share: float) -> tuple[dict[str, Any], list[Finding]]:
+def _evaluate(run: Run, choose_share: float) -> tuple[dict[str, Any], list[Finding]]:
     """The keys of the report that need evaluated events, and the findings on them."""
-    settings = snapshot_of(run).settings
-    minimise = settings.get("minimise", False)
+    last = snapshot_of(run).last
+    settings = last.settings
+    minimise = settings["minimise"]
     propensities = run.progress["min_propensity"]
     kappa = np.maximum(propensities.to_numpy(), settings["rejection_floor"])
     metrics = with_kept_weights(run.metrics, kappa)
@@ -157,7 +162,7 @@ def _evaluate(run: Run, traits: Mapping[str, Traits], choose_share: float) -> tu
     choices, of_choices = _fixed_choices(run, comparison)
     unjudged = {label: own.faulty + own.outside_pool for label, own in choices.items()}
     verdict = judge(comparison, groups, propensities.min(), unjudged)
-    found = [*verdict.findings, *cautions(comparison, settings, traits, propensities.min())]
+    found = [*verdict.findings, *cautions(comparison, settings, last.traits, propensities.min())]
 
     points = sweeps.grid_points(settings["policies"])
     sweep = None
@@ -181,9 +186,10 @@ def _evaluate(run: Run, traits: Mapping[str, Traits], choose_share: float) -> tu
     for label, own in choices.items():
         policies[label]["choices"] = own._asdict()
     found += of_choices
-    positions = _positions(settings)
+    positions = _positions(last.carousel)
     found += _unknown_attention(positions)
-    found += _stray_zeros(positions, breakdown.slices.get(settings.get(CAROUSEL, {}).get("column"), {}))
+    if last.carousel:
+        found += _stray_zeros(positions, breakdown.slices.get(last.carousel.column, {}))
 
     log = next(iter(sums.values()))
     without_robust = [name for name in estimators if name != "dr"]  # The reward model knows only the reward.
@@ -204,7 +210,7 @@ def _evaluate(run: Run, traits: Mapping[str, Traits], choose_share: float) -> tu
         "losses": [loss._asdict() for loss in losses],
         "positions": positions,
         "outcomes": {name: part_figures(part, without_robust) for name, part in breakdown.outcomes.items()},
-        "training": training(best["policy"] if best else None, settings, traits),
+        "training": training(best["policy"] if best else None, last),
         "users": _users(run),
     }
     return figures, found
@@ -221,9 +227,9 @@ def _break_down(run: Run, by_rows: Comparison, kappa: np.ndarray) -> Breakdown:
     rows = breakdown_rows(run)
     if rows is None:
         return Breakdown(by_rows, {}, {})
-    settings = snapshot_of(run).settings
-    position = settings.get(CAROUSEL, {}).get("column")
-    return break_down(with_kept_weights(rows, kappa), by_rows, settings["max_slice_values"], position)
+    last = snapshot_of(run).last
+    position = last.carousel.column if last.carousel else None
+    return break_down(with_kept_weights(rows, kappa), by_rows, last.settings["max_slice_values"], position)
 
 
 def _policies(metrics: pd.DataFrame, comparison: Comparison, estimators: Sequence[str], split: bool) -> dict[str, Any]:
@@ -243,7 +249,7 @@ def _fixed_choices(run: Run, comparison: Comparison) -> tuple[dict[str, Choices]
     fixed = [label for label, stored in run.settings["policies"].items() if stored["type"] == FIXED]
     if not fixed:
         return {}, []
-    flawed = flawed_in(Notice(**notice) for notices in run.progress["notices"] for notice in notices)
+    flawed = flawed_in(notice for _, notice in notices_of(run))
     events = int(run.progress["events"].sum())
     choices = {}
     for label in fixed:
@@ -252,9 +258,9 @@ def _fixed_choices(run: Run, comparison: Comparison) -> tuple[dict[str, Choices]
     return choices, list(fixed_findings(choices, flawed, events))
 
 
-def _positions(settings: Mapping[str, Any]) -> dict[str, Any]:
-    stored = settings.get(CAROUSEL, {}).get("positions", [])
-    return {position_name(one["position"]): {key: one[key] for key in ("seen", "low", "high")} for one in stored}
+def _positions(carousel: Carousel | None) -> dict[str, Any]:
+    stored = carousel.positions if carousel else ()
+    return {position_name(one.position): {"seen": one.seen, "low": one.low, "high": one.high} for one in stored}
 
 
 def _unknown_attention(positions: Mapping[str, Any]) -> Iterator[Finding]:

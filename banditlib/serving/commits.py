@@ -1,5 +1,6 @@
 """Reading one policy's state from a run, a whole commit at a time."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
@@ -8,17 +9,20 @@ from banditlib.config import Config, Variant
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.settings import suggestion
+from banditlib.core.training import learns_from_everything, training_command, training_options
 from banditlib.core.traits import FIXED
 from banditlib.engine.records import Records
 from banditlib.policies.base import Shape
-from banditlib.store.editions import Conversion
 from banditlib.store.latest import without_retired
-from banditlib.store.layouts import check_layout, outdated
-from banditlib.store.migrate import conversion_of, converted_users
+from banditlib.store.layouts import check_layout
+from banditlib.store.migrate.editions import Conversion
+from banditlib.store.migrate.markers import outdated
+from banditlib.store.migrate.state import conversion_of, converted_users
 from banditlib.store.schemas import COPIED
 from banditlib.store.snapshot import Snapshot
 
 BEFORE_ALL = COPIED - 1  # Before the segment of any row.
+_ENOUGH_SHARE = 0.9
 
 
 class Mark(NamedTuple):
@@ -37,7 +41,7 @@ class Description(NamedTuple):
 
     def check_layout(self, run: Snapshot) -> None:
         records = Records.of(self.variant.policy, self.shape, self.variant.models_context)
-        check_layout(run.root, run.settings, self.variant.label, records)
+        check_layout(run.root, run.last, self.variant.label, records)
 
 
 class Users:
@@ -73,6 +77,21 @@ def describe(run: Snapshot, policy: str | None) -> Description:
     return description
 
 
+def warn_if_undertrained(run: Snapshot, label: str, learnt: int) -> None:
+    """Of a model that a replay taught only a small part of its log."""
+    if learns_from_everything(run.settings):
+        return
+    limit = run.last.traits[label].reward_limit if label in run.last.traits else None
+    events = pc.sum(run.read("progress", ["events"])["events"], min_count=0).as_py()
+    if learnt < _ENOUGH_SHARE * events and (limit is None or learnt < limit):
+        options = training_options(run.settings["policies"][label], run.last.recipes[label])
+        warnings.warn(
+            f"{label} has learnt from {learnt:,} of the {events:,} events of {run.root}, as evaluation needs. "
+            f"Before you serve it, train it on all of them: {training_command(options, run.log_root, run.root)}",
+            stacklevel=4,  # The caller of `load_model`.
+        )
+
+
 def marks_from(run: Snapshot, segment: int) -> list[Mark]:
     """The rows of `progress` from this segment on, in order."""
     rows = run.scan("progress", Mark._fields, pc.field("segment") >= segment).to_table()
@@ -95,7 +114,7 @@ def read_conversion(run: Snapshot, description: Description) -> Conversion | Non
     if label not in outdated(run.settings):
         return None
     items = read_records(run, "item", label, BEFORE_ALL)
-    return conversion_of(run.settings, label, description.shape, read_shared(run, label) or b"", items)
+    return conversion_of(run.last, label, description.shape, read_shared(run, label) or b"", items)
 
 
 def read_shared(run: Snapshot, label: str) -> bytes | None:

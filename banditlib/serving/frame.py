@@ -20,7 +20,7 @@ from banditlib.serving.features import Features
 from banditlib.serving.scorer import Scorer
 from banditlib.serving.undertrained import warn_if_undertrained
 from banditlib.store.editions import Conversion
-from banditlib.store.migrate import converted_users
+from banditlib.store.migrate.state import converted_users
 from banditlib.store.paths import PathLike
 
 if TYPE_CHECKING:

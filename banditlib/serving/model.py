@@ -30,13 +30,13 @@ from banditlib.serving.commits import (
     read_conversion,
     read_records,
     read_shared,
+    warn_if_undertrained,
 )
 from banditlib.serving.decisions import Decision, ExplainedDecision, Request, Slate
 from banditlib.serving.earlier import earlier_commit
 from banditlib.serving.neighbours import Directions, Neighbour
 from banditlib.serving.scorer import Ranked, Scorer, Visit
 from banditlib.serving.slates import fill_slots
-from banditlib.serving.undertrained import warn_if_undertrained
 from banditlib.store.paths import PathLike
 from banditlib.store.snapshot import Snapshot, open_snapshot
 
@@ -85,7 +85,7 @@ class Model:
             with earlier_commit(run, self._scorer.label, segment) as (run, shared):
                 self._load_changes(run, shared)
         self._compile()
-        warn_if_undertrained(run, self._description, self._shared, depth=3)
+        warn_if_undertrained(run, self._scorer.label, int(self._shared["updates"][0]))
 
     def __repr__(self) -> str:
         return f"<Model {self._scorer.label} at segment {self.segment} of {self._path}>"

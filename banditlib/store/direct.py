@@ -22,6 +22,7 @@ from deltalake.exceptions import DeltaError
 from deltalake.transaction import create_table_with_add_actions
 
 from banditlib.core.errors import BanditError, PassingError, first_line, is_passing
+from banditlib.core.extras import conformed
 from banditlib.store import table_rules
 from banditlib.store.lookup import StateFiles
 from banditlib.store.open_log import DataFile, OpenLog, OutdatedLogError, add_action
@@ -127,7 +128,8 @@ class DirectTables(Tables):
         if table is None:
             return schema.empty_table()
         with reading(self.root):
-            return table.to_table(schema.names, Selection(first_segment, last_segment).filter).cast(schema)
+            stored = [column for column in schema.names if column in table.schema.names]
+            return conformed(table.to_table(stored, Selection(first_segment, last_segment).filter), schema)
 
     def any_block(self, segment: int) -> bytes:
         table = self._table("events")
@@ -154,7 +156,7 @@ class DirectTables(Tables):
         with self._writing(name), self.in_use:
             new = self._stored(name, rows)
             if self.exists(name):
-                self._commit_files(name, new.files, [])
+                self._commit_files(name, new.files, [], schema=self._widened(name, new.schema))
             else:
                 self._create(name, new)
 
@@ -165,6 +167,15 @@ class DirectTables(Tables):
                 self._replace(name, Selection(None, last_segment), new.files)
             else:
                 self._create(name, new)
+
+    def rewrite(self, name: str, schema: pa.Schema, convert: Callable[[pa.Table], pa.Table]) -> None:
+        def attempt() -> bool:
+            old = self.files(name)
+            parts = (convert(pa.table(batch)) for batch in _batches(self._open(name, old), None))
+            new = self._written(name, schema, (batch for part in parts for batch in part.to_batches()))
+            return self._commit_files(name, new, old, schema=schema)
+
+        self._until_committed(name, attempt)
 
     def discard(self, name: str, first_segment: int, last_segment: int | None) -> None:
         self._replace(name, Selection(first_segment, last_segment), [])
@@ -237,15 +248,23 @@ class DirectTables(Tables):
         if not files:
             return []
         old = self._open(name, files)
-        batches = old.to_batches(filter=keep, batch_size=_BATCH_ROWS, batch_readahead=1, fragment_readahead=1)
-        return self._written(name, old.schema, batches)
+        return self._written(name, old.schema, _batches(old, keep))
+
+    def _widened(self, name: str, schema: pa.Schema) -> pa.Schema | None:
+        """The table's schema with these columns too. None if it has them all."""
+        stored = self._log(name).schema
+        missing = [field for field in schema if field.name not in stored.names]
+        return pa.schema([*stored, *missing]) if missing else None
 
     def _replace(self, name: str, unwanted: Selection, added: Sequence[StagedFile]) -> None:
+        self._until_committed(name, partial(self._try_to_replace, name, unwanted, added))
+
+    def _until_committed(self, name: str, attempt: Callable[[], bool]) -> None:
         with self._writing(name):
-            if self._try_to_replace(name, unwanted, added):
+            if attempt():
                 return
             with self.in_use:  # While our appends wait, another program runs out of files to merge.
-                if not any(self._try_to_replace(name, unwanted, added) for _ in range(_ATTEMPTS)):
+                if not any(attempt() for _ in range(_ATTEMPTS)):
                     raise self._too_busy(name)
 
     def _try_to_replace(self, name: str, unwanted: Selection, added: Sequence[StagedFile]) -> bool:
@@ -271,7 +290,12 @@ class DirectTables(Tables):
             return table_rules.is_on(self._log(name).properties, "delta.enableChangeDataFeed")
 
     def _commit_files(
-        self, name: str, added: Sequence[StagedFile], removed: Sequence[str], data_change: bool = True
+        self,
+        name: str,
+        added: Sequence[StagedFile],
+        removed: Sequence[str],
+        data_change: bool = True,
+        schema: pa.Schema | None = None,
     ) -> bool:
         """False, with nothing committed, if another program has replaced one of the `removed` files."""
 
@@ -279,7 +303,7 @@ class DirectTables(Tables):
             if not log.files.keys() >= set(removed):
                 return False
             self._note_replaced(removed)
-            log.commit(added, removed, data_change)
+            log.commit(added, removed, data_change, schema)
             return True
 
         return self._commit(name, commit)
@@ -387,6 +411,10 @@ def _failing_as(what: str) -> Iterator[None]:
     except (OSError, DeltaError, pa.ArrowInvalid) as error:
         kind = PassingError if is_passing(error) else BanditError
         raise kind(f"{what}: {first_line(error)}") from error
+
+
+def _batches(files: ds.Dataset, keep: pc.Expression | None) -> Iterator[pa.RecordBatch]:
+    yield from files.to_batches(filter=keep, batch_size=_BATCH_ROWS, batch_readahead=1, fragment_readahead=1)
 
 
 def _checkpoint_round(name: str, version: int) -> int:

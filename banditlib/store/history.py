@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.markers import ROLLED_BACK, Marker, ProgressMarker, SegmentMarker, Totals
+from banditlib.core.markers import Marker, ProgressMarker, SegmentMarker, Totals
+from banditlib.core.notices import Code
 from banditlib.store.schemas import PROGRESS, SEGMENTS
 from banditlib.store.tables import Tables
 
 _AnyMarker = TypeVar("_AnyMarker", bound=Marker)
-_COLUMNS = ("segment", "format_version", "events", "rejected", "logged_reward", "checksum", "notices")
+_COLUMNS = ("segment", "format_version", "events", "rejected", "logged_reward", "checksum", "notices", "rollback_to")
 
 
 class History(Generic[_AnyMarker]):
@@ -58,24 +59,25 @@ class History(Generic[_AnyMarker]):
         """In order."""
         if not segments:
             return []
-        rows = self._tables.collect(self._name, self._schema, min(segments), max(segments))
+        rows = self._tables.read_markers(self._name, self._schema, min(segments), max(segments))
         rows = rows.filter(pc.is_in(rows["segment"], pa.array(segments))).sort_by("segment")
-        return [self._kind.model_validate(row) for row in rows.to_pylist()]
+        return [self._kind.of_row(row) for row in rows.to_pylist()]
 
     def stored(self, column: str) -> pa.ChunkedArray:
         """A further column, by segment."""
         schema = pa.schema(map(self._schema.field, ("segment", column)))
-        return self._tables.collect(self._name, schema, 0, len(self) - 1).sort_by("segment")[column]
+        return self._tables.read_markers(self._name, schema, 0, len(self) - 1).sort_by("segment")[column]
 
-    def noticed(self, message: str) -> pa.Table:
-        """The `segment`, `subject` and `events` of each notice with this message."""
+    def noticed(self, code: Code) -> pa.Table:
+        """The `segment`, `subject` and `events` of each notice with this code."""
         notices = self.rows["notices"].combine_chunks()
         found = pa.Table.from_struct_array(notices.flatten()).append_column("segment", pc.list_parent_indices(notices))
-        return found.filter(pc.equal(found["message"], message))
+        return found.filter(pc.equal(found["code"], str(code)))
 
     def rollbacks(self) -> dict[int, int]:
         """By the segment of each, the one that it went back to."""
-        return {row["segment"]: int(row["subject"]) for row in self.noticed(ROLLED_BACK).to_pylist()}
+        rows = self.rows.select(["segment", "rollback_to"]).drop_null().to_pylist()
+        return {row["segment"]: row["rollback_to"] for row in rows}
 
     def undone(self) -> list[range]:
         """The segments that the latest model does not come from."""
@@ -100,9 +102,9 @@ class LogHistory(History[SegmentMarker]):
         """Those before `stop` from which the log's profile follows, and the first that has events."""
         if not stop:
             return []
-        settings = self.stored("settings")[:stop].fill_null("")
-        adds_values = pc.match_substring(settings, '"values"').to_numpy()
-        has_positions = pc.match_substring(settings, '"positions"').to_numpy()
+        profiles = self.stored("profile")[:stop].fill_null("")
+        adds_values = pc.match_substring(profiles, '"values": {"').to_numpy()
+        has_positions = pc.match_substring(profiles, '"positions": [{').to_numpy()
         with_events = np.flatnonzero(self.column("events")[:stop])
         chosen = np.concatenate([[0], with_events[:1], np.flatnonzero(adds_values), np.flatnonzero(has_positions)[-1:]])
         return self.markers(np.unique(chosen).tolist())

@@ -5,17 +5,13 @@ each commit records the fields' names and shapes in order, and state is refused 
 """
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from banditlib.core.errors import BanditError
+from banditlib.core.markers import Fingerprint, ProgressMarker
 from banditlib.engine.records import Records
-from banditlib.policies.registry import DEFAULT_POLICY
-from banditlib.store.schemas import LAYOUTS
-
-Fingerprint = dict[str, str]  # By kind of record, such as {"user": "updates theta[11] gram[11,11]"}.
+from banditlib.store.migrate.markers import outdated
 
 
 def fingerprint(records: Records) -> Fingerprint:
@@ -27,24 +23,11 @@ def fingerprint(records: Records) -> Fingerprint:
     }
 
 
-def edition_of(stored_policy: Mapping[str, Any]) -> int | None:
-    """Which of its two earlier forms the default policy was stored in, if it was. Format version 1 named none."""
-    if stored_policy["type"] != DEFAULT_POLICY:
-        return None
-    edition: int | None = stored_policy.get("edition", None if "memory" in stored_policy else 1)
-    return edition
-
-
-def outdated(stored_settings: Mapping[str, Any]) -> list[str]:
-    """The labels of the policies whose state a commit has in an earlier format."""
-    return [label for label, own in stored_settings["policies"].items() if edition_of(own)]
-
-
-def check_layout(root: str, stored_settings: Mapping[str, Any], label: str, records: Records) -> None:
-    """A run that has no fingerprints has the layouts of format version 1, and only its records' sizes are checked."""
-    if label in outdated(stored_settings):  # Its records are converted as they are read.
+def check_layout(root: str, marker: ProgressMarker, label: str, records: Records) -> None:
+    """Where the marker has no fingerprint, only the records' sizes can be checked."""
+    if label in outdated(marker.settings):  # Its records are converted as they are read.
         return
-    stored = stored_settings.get(LAYOUTS, {}).get(label, {})
+    stored = marker.layouts.get(label, {})
     for kind, fields in fingerprint(records).items():
         pairs = itertools.zip_longest(stored.get(kind, fields).split(), fields.split(), fillvalue="nothing")
         for old, new in pairs:

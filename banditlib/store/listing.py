@@ -1,6 +1,7 @@
 """Expanding files, folders and globs."""
 
 import glob
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +35,7 @@ class Source(NamedTuple):
 
 
 class Files:
-    """The local file system. A backend that reaches others overrides the first five methods."""
+    """The local file system. A backend that reaches others overrides the first seven methods."""
 
     def matches(self, pattern: str) -> list[Source]:
         """What a normalised path or glob names."""
@@ -63,6 +64,13 @@ class Files:
         """A small file."""
         return Path(path).read_bytes()
 
+    def delete(self, path: str) -> None:
+        Path(path).unlink(missing_ok=True)
+
+    def move(self, path: str, target: str) -> None:
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).rename(target)
+
     def all_matches(self, patterns: Sequence[str]) -> list[Source]:
         return [match for pattern in patterns for match in self.matches(pattern)]
 
@@ -86,6 +94,25 @@ class Files:
         log = f"{folder}/_delta_log"
         entries = self.children(log) if self.exists(log) else []
         return max((entry for entry in entries if _DELTA_COMMIT.fullmatch(entry.name)), default=None)
+
+
+def files_below(folder: str) -> list[str]:
+    """Of a local folder, at any depth. It passes over the names that Spark's readers do."""
+    paths = []
+    for parent, folders, names in os.walk(folder, onerror=_raise_unless_gone, followlinks=True):
+        folders[:] = filter(_holds_data, folders)
+        paths += [f"{parent}/{name}" for name in filter(_holds_data, names)]
+    return paths
+
+
+def _holds_data(name: str) -> bool:
+    is_partition = name.startswith("_") and "=" in name
+    return (is_partition or not is_hidden(name)) and not name.endswith("._COPYING_")
+
+
+def _raise_unless_gone(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError):
+        raise BanditError(f"cannot list {error.filename}: {error.strerror}")
 
 
 def require_local(path: str) -> None:

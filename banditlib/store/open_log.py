@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
-from deltalake import DeltaTable
+from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction
 
 from banditlib.core.errors import BanditError
@@ -87,8 +87,13 @@ class OpenLog:
     def properties(self) -> Mapping[str, str]:
         return dict(self._metadata["configuration"])
 
-    def commit(self, added: Sequence[StagedFile], removed: Sequence[str], data_change: bool) -> None:
-        """The `added` files are in the table's folder already, and the `removed` ones are in the table."""
+    def commit(
+        self, added: Sequence[StagedFile], removed: Sequence[str], data_change: bool, schema: pa.Schema | None = None
+    ) -> None:
+        """The `added` files are in the table's folder already, and the `removed` ones are in the table.
+
+        A `schema` replaces the table's.
+        """
         if removed and data_change and is_on(self.properties, "delta.appendOnly"):
             raise BanditError(
                 f"cannot delete rows of {self._folder}, because its property delta.appendOnly is set; "
@@ -103,8 +108,13 @@ class OpenLog:
             facts = {"path": self._spellings.get(path, _name(path)), "deletionTimestamp": now}
             facts |= {"extendedFileMetadata": True, "size": self.files[path].size}  # A change data feed needs these.
             actions.append({"remove": facts | {"partitionValues": {}, "dataChange": data_change}})
+        metadata = self._metadata
+        if schema is not None:
+            metadata = metadata | {"schemaString": Schema.from_arrow(schema).to_json()}
+            actions.append({"metaData": metadata})
         self._write(actions, "WRITE" if data_change else "OPTIMIZE")
 
+        self._metadata, self.schema = metadata, schema or self.schema
         for path in removed:
             del self.files[path]
             self._spellings.pop(path, None)

@@ -40,6 +40,12 @@ def is_local(path: str) -> bool:
     return path.startswith("/")
 
 
+def from_hadoop(path: str) -> str:
+    """A normalised path. Hadoop spells a URI that has no host with one slash or with three."""
+    spelt_out = re.sub(r"^([\w+.-]+):/(?!/)", r"\1:///", path)
+    return spelt_out.removeprefix("file://")
+
+
 def for_spark(path: str) -> str:
     """Spark would look for a bare path on the cluster's default file system."""
     return f"file://{path}" if is_local(path) else path

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import FORMAT_VERSION
+from banditlib.core.markers import FORMAT_VERSION, StateBase
 from banditlib.core.messages import PARSED
 
 _TEXT, _COUNT, _NUMBER, _BYTES = pa.string(), pa.int64(), pa.float64(), pa.binary()
@@ -31,22 +31,27 @@ SEGMENT_FACTS = {
     "min_propensity": _NUMBER,
     "max_propensity": _NUMBER,
     "checksum": _COUNT,
-    "notices": pa.list_(pa.struct({"message": _TEXT, "subject": _TEXT, "events": _COUNT})),
+    "notices": pa.list_(pa.struct({"code": _TEXT, "subject": _TEXT, "events": _COUNT, "data": _TEXT})),
     "encoding": _TEXT,
+    "rollback_to": _COUNT,
 }
 SEGMENTS = pa.schema(
     SEGMENT_FACTS
-    | {"files": pa.list_(pa.struct({"name": _TEXT, "size": _COUNT, "modified": _COUNT})), "settings": _TEXT}
-    | {"items": _COUNT, "stream": _TEXT}
+    | {"files": pa.list_(pa.struct({"name": _TEXT, "size": _COUNT, "modified": _COUNT, "checksum": _COUNT}))}
+    | {"settings": _TEXT, "profile": _TEXT, "items": _COUNT, "stream": _TEXT}
 )
 MESSAGES = PARSED.insert(0, pa.field("segment", _COUNT))
 
+OF_POLICIES = ("layouts", "traits", "recipes", "models", "starts")
 _PAIR = {"policy": _TEXT, "other": _TEXT, "weight2": _NUMBER, "weight2_reward": _NUMBER, "weight2_reward2": _NUMBER}
 PROGRESS = pa.schema(
     SEGMENT_FACTS
     | {
         "log": _TEXT,
         "settings": _TEXT,
+        **dict.fromkeys(OF_POLICIES, _TEXT),
+        "carousel": _TEXT,
+        "state_base": pa.struct(dict.fromkeys(StateBase._fields, _COUNT)),
         "pairs": pa.list_(pa.struct(_PAIR)),
         "shared_state": pa.list_(pa.struct({"policy": _TEXT, "state": _BYTES})),
         "committed_at": _TIME,
@@ -93,13 +98,6 @@ SNAPSHOTS_OF = {"user_state": "user_snapshots", "item_state": "item_snapshots"}
 ID_COLUMNS = STATE_KEYS | {SNAPSHOTS_OF[name]: key for name, key in STATE_KEYS.items()}
 # The segment of state that `start_from` copied from another run.
 COPIED = -1
-# The key, among the `settings` of `progress`, of each policy's fingerprint.
-LAYOUTS = "layouts"
-# Likewise: of what each fixed policy's model chose on the first events, and of a carousel's column and its positions.
-MODELS = "models"
-CAROUSEL = "carousel"
-# In the first commit of a run with `start_from`: a digest of each shared record that was copied.
-STARTS = "starts"
 
 CHECKPOINT_INTERVAL = 50  # Commits.
 TABLE_PROPERTIES = {

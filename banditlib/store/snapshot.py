@@ -1,6 +1,5 @@
 """Reading a run as of one commit, without a JVM, and safely while its job is writing."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,13 +15,15 @@ from pyarrow import fs
 
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, PassingError, first_line, is_passing
-from banditlib.core.markers import StateBase
+from banditlib.core.extras import conformed
+from banditlib.core.markers import ProgressMarker, StateBase
 from banditlib.store import delta_log
 from banditlib.store.delta_access import ForkedError, delta_runtime, table_uri
 from banditlib.store.latest import scan_latest
+from banditlib.store.migrate.markers import OldMarkers, is_old
 from banditlib.store.paths import PathLike, is_local, normalise, require_text
 from banditlib.store.s3_access import storage_options
-from banditlib.store.schemas import RUN_TABLES, STATE_KEYS, check_version
+from banditlib.store.schemas import PROGRESS, RUN_TABLES, STATE_KEYS, check_version
 from banditlib.store.tables import check_unbroken
 
 _ATTEMPTS = 20
@@ -87,20 +88,31 @@ class Snapshot:
         self.root = root
         self.last_segment = last_segment
         self._tables = tables
-        self._marker_fields: dict[str, Any] = {}  # In Python 3.11 `cached_property` has a lock that a fork may copy.
+        self._markers: dict[
+            int, ProgressMarker
+        ] = {}  # In Python 3.11 `cached_property` has a lock that a fork may copy.
+
+    @property
+    def first(self) -> ProgressMarker:
+        return self._marker(0)
+
+    @property
+    def last(self) -> ProgressMarker:
+        return self._marker(self.last_segment)
 
     @property
     def settings(self) -> dict[str, Any]:
-        return dict(json.loads(self._marker_field("settings", self.last_segment)))
+        return self.last.settings
 
     @property
     def encoding(self) -> Encoding:
-        return Encoding.from_json(self._marker_field("encoding", 0))
+        assert self.first.encoding is not None
+        return self.first.encoding
 
     @property
     def log_root(self) -> str:
         """The folder of the log that the run has learnt from."""
-        return self._marker_field("log", self.last_segment) or self.root
+        return self.last.log or self.root
 
     @property
     def committed(self) -> pc.Expression:
@@ -108,9 +120,7 @@ class Snapshot:
 
     @property
     def base(self) -> StateBase:
-        if self._base is None:
-            self._base = StateBase.of(self.settings)
-        return self._base
+        return self._base or self.last.state_base
 
     def as_of(self, segment: int, state: dict[str, ds.Dataset]) -> "Snapshot":
         """An earlier version, whose state tables were made again elsewhere."""
@@ -120,7 +130,7 @@ class Snapshot:
         return name in self._tables
 
     def schema(self, name: str) -> pa.Schema:
-        return self._tables[name].schema
+        return PROGRESS if name == "progress" else self._tables[name].schema
 
     def scan(self, name: str, columns: Sequence[str], where: pc.Expression | None = None) -> ds.Scanner:
         """The committed rows of a table. A state table may hold several of one user or item."""
@@ -128,7 +138,14 @@ class Snapshot:
 
     def read(self, name: str, columns: Sequence[str], where: pc.Expression | None = None) -> pa.Table:
         with reading(self.root):
-            return self.scan(name, columns, where).to_table()
+            if name != "progress":
+                return self.scan(name, columns, where).to_table()
+            wanted, stored = pa.schema(map(PROGRESS.field, columns)), self._tables[name].schema.names
+            if is_old(stored):
+                encodings = self.scan(name, ["encoding"], pc.field("segment") == 0).to_table()["encoding"]
+                old = OldMarkers(wanted, encodings[0].as_py())
+                return old.converted(self.scan(name, old.stored_schema.names, where).to_table())
+            return conformed(self.scan(name, [one for one in columns if one in stored], where).to_table(), wanted)
 
     def current(
         self, name: str, columns: Sequence[str], where: pc.Expression | None = None
@@ -146,11 +163,13 @@ class Snapshot:
             counted &= pc.field("segment") >= self.base.first_segment
         return counted if where is None else counted & where
 
-    def _marker_field(self, column: str, segment: int) -> Any:
-        if column not in self._marker_fields:
-            row = self.read("progress", [column], pc.field("segment") == segment)
-            self._marker_fields[column] = row[column][0].as_py()
-        return self._marker_fields[column]
+    def _marker(self, segment: int) -> ProgressMarker:
+        """Without its bulk."""
+        if segment not in self._markers:
+            columns = [name for name in PROGRESS.names if name not in ("shared_state", "pairs")]
+            (row,) = self.read("progress", columns, pc.field("segment") == segment).to_pylist()
+            self._markers[segment] = ProgressMarker.of_row(row)
+        return self._markers[segment]
 
 
 def open_snapshot(path: PathLike, known_segment: int = 0) -> Snapshot:

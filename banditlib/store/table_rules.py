@@ -44,7 +44,7 @@ def is_on(properties: Mapping[str, str], name: str) -> bool:
 
 
 def short_retention(properties: Mapping[str, str], keep_seconds: float) -> dict[str, str]:
-    """The changes that make Delta forget a live run's commits and replaced files soon. None once the user has set one."""
+    """What makes Delta forget a live run's commits and replaced files soon. None once the user has set one."""
     interval = f"interval {max(math.ceil(keep_seconds), LEAST_LOG_SECONDS)} seconds"
     wanted = dict.fromkeys((LOG_RETENTION, FILE_RETENTION, _OUR_RETENTION), interval)
     is_users = _is_users(properties, LOG_RETENTION) or _is_users(properties, FILE_RETENTION)

@@ -19,9 +19,11 @@ import pyarrow as pa
 
 from banditlib.core.errors import BanditError
 from banditlib.core.markers import Marker, ProgressMarker, SegmentMarker
+from banditlib.store.migrate.markers import OldMarkers, is_old
 from banditlib.store.schemas import COPIED, PROGRESS, SEGMENTS, check_version
 
 _MARKER_SCHEMAS = {"segments": SEGMENTS, "progress": PROGRESS}
+_TELLING_COLUMNS = 6
 
 
 class Staged(Protocol):
@@ -45,6 +47,7 @@ class Tables(ABC):
         self.uncompressed = {"events", "event_keys"}  # Their blocks are compressed already.
         # Held while a step needs the files that it has listed. Upkeep on another thread changes nothing meanwhile.
         self.in_use = threading.RLock()
+        self._current_markers: set[str] = set()  # The marker tables that are known to have the present format.
 
     @abstractmethod
     def exists(self, name: str) -> bool: ...
@@ -57,7 +60,7 @@ class Tables(ABC):
     def collect(
         self, name: str, schema: pa.Schema, first_segment: int = COPIED, last_segment: int | None = None
     ) -> pa.Table:
-        """Some columns of a small table, which may not exist."""
+        """Some columns of a small table, which may not exist. Those that it lacks are null."""
 
     @abstractmethod
     def finder(self, name: str, ids: pa.Array, record_bytes: Mapping[str, int]) -> Callable[[], pa.Table]:
@@ -85,7 +88,12 @@ class Tables(ABC):
         """How many rows these segments have in a table, which may not exist."""
 
     @abstractmethod
-    def append(self, name: str, rows: NewRows) -> None: ...
+    def append(self, name: str, rows: NewRows) -> None:
+        """The table gains any columns that it lacks."""
+
+    @abstractmethod
+    def rewrite(self, name: str, schema: pa.Schema, convert: Callable[[pa.Table], pa.Table]) -> None:
+        """Give a table another schema, in one commit. Its rows are converted a part at a time."""
 
     @abstractmethod
     def overwrite(self, name: str, rows: NewRows, last_segment: int | None = None) -> None:
@@ -134,17 +142,13 @@ class Tables(ABC):
                     raise restored_error(self.root, name, marker)
             self._write_receipt(marker, segments)  # All went back together, and from here a crash must resume.
 
-    def has_receipt(self, marker: str) -> bool:
-        """The first release wrote none."""
-        return bool(self.read_file(_receipt(marker)))
-
     def append_all(self, rows: Mapping[str, NewRows]) -> None:
         for name, new_rows in rows.items():
             self.append(name, new_rows)
 
     def check_ours(self, name: str, schema: pa.Schema) -> None:
         """Refuse to touch someone else's table that has the name of one of ours."""
-        if self.exists(name) and self.columns(name) != schema.names:
+        if self.exists(name) and not _begins_alike(self.columns(name), schema.names):
             raise BanditError(f"{self.root}/{name} is a table that banditlib did not write; choose another --out")
 
     def compression(self, name: str) -> str:
@@ -152,19 +156,23 @@ class Tables(ABC):
 
     def commit_segments(self, rows: Mapping[str, NewRows], markers: Sequence[SegmentMarker]) -> None:
         self.append_all(rows)
-        self.append("segments", _as_table(markers, SEGMENTS))
-        self._write_receipt("segments", markers[-1].segment + 1)
+        self._append_markers("segments", markers)
 
     def commit_progress(self, rows: Mapping[str, NewRows], markers: Callable[[], Sequence[ProgressMarker]]) -> None:
         """`markers` is called once the rows are written, since they say how long that took."""
         self.append_all(rows)
-        finished = markers()
-        self.append("progress", _as_table(finished, PROGRESS))
-        self._write_receipt("progress", finished[-1].segment + 1)
+        self._append_markers("progress", markers())
+
+    def _append_markers(self, name: str, markers: Sequence[Marker]) -> None:
+        schema = _MARKER_SCHEMAS[name]
+        if old := self._old_markers(name, schema):
+            self.rewrite(name, schema, old.converted)
+        self.append(name, pa.Table.from_pylist([marker.model_dump() for marker in markers], schema))
+        self._write_receipt(name, markers[-1].segment + 1)
 
     def segments(self, first: int = 0) -> list[SegmentMarker]:
         """The log's markers from segment `first` on, in order."""
-        return [SegmentMarker.model_validate(row) for row in self.marker_rows("segments", SEGMENTS, first).to_pylist()]
+        return list(map(SegmentMarker.of_row, self.marker_rows("segments", SEGMENTS, first).to_pylist()))
 
     def _write_receipt(self, marker: str, segments: int) -> None:
         """A crash can leave it short or empty, which refuses nothing."""
@@ -173,22 +181,37 @@ class Tables(ABC):
     def marker_rows(self, name: str, schema: pa.Schema, first: int = 0) -> pa.Table:
         """Some columns of a marker table, checked and in order."""
         if first == 0:  # A newer format may have other columns, so its version is read alone.
-            if self.exists(name) and "format_version" not in self.columns(name):
-                self.check_ours(name, _MARKER_SCHEMAS[name])
-            versions = self.collect(name, pa.schema([schema.field("format_version")]))
-            check_version(versions, self.root)
-        rows = self.collect(name, schema, first)
+            self.check_ours(name, _MARKER_SCHEMAS[name])
+            check_version(self.collect(name, pa.schema([schema.field("format_version")])), self.root)
+        rows = self.read_markers(name, schema, first)
         check_version(rows, self.root)  # A newer release may have added to a log that is being followed.
         check_unbroken(rows["segment"].to_numpy(), first, f"{self.root}/{name}")
         return rows.sort_by("segment")
+
+    def read_markers(self, name: str, schema: pa.Schema, first: int, last: int | None = None) -> pa.Table:
+        """As `collect`, for a marker table of any format version."""
+        if old := self._old_markers(name, schema):
+            return old.converted(self.collect(name, old.stored_schema, first, last))
+        return self.collect(name, schema, first, last)
+
+    def _old_markers(self, name: str, wanted: pa.Schema) -> OldMarkers | None:
+        if name in self._current_markers or not self.exists(name):
+            return None
+        if not is_old(self.columns(name)):
+            self._current_markers.add(name)
+            return None
+        encodings = self.collect(name, pa.schema([SEGMENTS.field("encoding")]), 0, 0)["encoding"]
+        return OldMarkers(wanted, encodings[0].as_py())
 
 
 def _receipt(marker: str) -> str:
     return f"_{marker}_receipt"
 
 
-def _as_table(markers: Sequence[Marker], schema: pa.Schema) -> pa.Table:
-    return pa.Table.from_pylist([marker.model_dump() for marker in markers], schema)
+def _begins_alike(stored: Sequence[str], ours: Sequence[str]) -> bool:
+    """Columns are only ever added, by a later release or by the user."""
+    telling = min(len(ours), _TELLING_COLUMNS)
+    return stored[:telling] == ours[:telling]
 
 
 def check_unbroken(segments: np.ndarray, first: int, table: str) -> None:

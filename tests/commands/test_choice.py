@@ -1,14 +1,7 @@
-import gzip
-import os
-import subprocess
-import sys
-
-import pandas as pd
 import pytest
 
 import banditlib
 from banditlib.commands import choice
-from banditlib.commands.sizing import holds_more_than
 from banditlib.config import load_config
 from banditlib.jobs.inputs import Inputs
 from tests.readers.test_table import clicks
@@ -63,32 +56,15 @@ def test_a_running_session_is_used(spark, tmp_path):
         banditlib.replay(spark.range(1), engine="embedded")
 
 
-def test_learn_is_never_embedded(tmp_path):
-    with pytest.raises(banditlib.BanditError, match="learn needs Spark"):
-        banditlib.learn({"engine": "embedded", "live": {"impressions": {"folder": "in"}}}, tmp_path)
-
-
-@pytest.mark.parametrize("kind", ["csv", "gzip", "gzip members", "parquet folder", "frames", "log"])
-def test_the_size_is_guessed_within_a_fifth(tmp_path, kind):
-    given, text = tmp_path / "clicks", ROWS.to_csv().encode()
-    if kind == "csv":
-        given.write_bytes(text)
-    elif kind.startswith("gzip"):
-        step = 50_000 if kind == "gzip members" else len(text)
-        given.write_bytes(b"".join(gzip.compress(text[at : at + step]) for at in range(0, len(text), step)))
-    elif kind == "parquet folder":
-        ROWS.to_parquet(given, partition_cols=["device"])
-    elif kind == "log":
-        banditlib.ingest(ROWS, given, engine="embedded")
-    inputs = Inputs([ROWS[:5], ROWS[5:]] if kind == "frames" else given, None, None)
-    assert (holds_more_than(inputs, 16_000), holds_more_than(inputs, 24_000)) == (True, False)
-
-
-def test_the_command_needs_neither_java_nor_pyspark_and_says_which_engine_it_picked(tmp_path):
-    pd.DataFrame(ROWS[:300]).to_csv(tmp_path / "clicks.csv")
-    script = "import sys; sys.modules['pyspark'] = None; from banditlib.cli import main; sys.exit(main())"
-    command = [sys.executable, "-c", script, "replay", tmp_path / "clicks.csv", "--out", tmp_path / "run"]
-    no_java = os.environ | {"PATH": "", "JAVA_HOME": ""}
-    done = subprocess.run([*command, "--policy", "random"], env=no_java, capture_output=True, text=True, check=True)
-    assert done.stderr.startswith("Using the embedded engine")
-    assert "\n300 events, 0 rejected" in done.stdout
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ({"kafka": "127.0.0.1:1", "topic": "t"}, "a source is Kafka"),
+        ({"delta": "table"}, "a source is a Delta table"),
+        ({"folder": "s3a://bucket/in"}, "is not on the local file system"),
+        ({"folder": "in", "options": {"pathGlobFilter": "*.json"}}, "has options for Spark's reader"),
+    ],
+)
+def test_learn_is_embedded_only_for_local_folders(tmp_path, source, cause):
+    with pytest.raises(banditlib.BanditError, match=cause):
+        banditlib.learn({"engine": "embedded", "live": {"impressions": source}}, tmp_path)

@@ -14,9 +14,8 @@ import pytest
 import banditlib
 from banditlib import BanditError
 from banditlib.backends.spark import query
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Code, Notice
 from banditlib.jobs.ingestion.log import LogWriter
-from banditlib.readers.records import CHANGED_FEATURES
 from banditlib.store import schemas
 from banditlib.store.local import LocalTables
 from tests.logs import assert_same_tables, stored
@@ -218,7 +217,7 @@ def test_a_segment_of_a_release_that_kept_the_first_features_is_recognised(tmp_p
             shop.set_prices(prices)
             shop.add_day(day)
             shop.replay()
-    assert Notice(CHANGED_FEATURES, "e") in LocalTables(str(shop.run)).segments()[1].notices
+    assert Notice(Code.FIRST_FEATURES_KEPT, "e") in LocalTables(str(shop.run)).segments()[1].notices
 
     shop.touch()
     shop.add_day(2)

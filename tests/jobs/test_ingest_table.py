@@ -161,7 +161,7 @@ def test_files_one_at_a_time_equal_all_at_once_and_what_cannot_follow_is_refused
     assert [row["checksum"] for row in stored(log, "segments")] == [summary.checksum for summary in summaries]
     assert sorted(summaries[1].items) == ["a", "b", "c", "d", "e", "new"]
     assert [(row["file"], row["line"]) for row in stored(log, "rejects")] == [(str(folder / "a.csv"), 102)]
-    assert "uniform logging" in stored(log, "segments")[0]["notices"][0]["message"]
+    assert "uniform_assumed" in [notice["code"] for notice in stored(log, "segments")[0]["notices"]]
 
     with pytest.raises(BanditError, match=r"was ingested with table\.user_features"):
         ingest(folder, log)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from confluent_kafka import Producer, TopicPartition
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 from banditlib.backends.spark.jars import package_jars
 
@@ -79,6 +79,9 @@ class Broker:
         topic = f"topic-{uuid.uuid4().hex[:8]}"
         self._admin.create_topics([NewTopic(topic, partitions)])[topic].result(60)
         return topic
+
+    def add_partitions(self, topic, total):
+        self._admin.create_partitions([NewPartitions(topic, total)])[topic].result(60)
 
     def expire(self, topic, partition, before_offset):
         """What retention does."""

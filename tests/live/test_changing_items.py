@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import banditlib
-from banditlib.backends.spark import query
+from banditlib.jobs import learn as learn_job
 from tests.jobs.test_changing_items import WAITS, wait_until
 from tests.live.traffic import drop_file, visits
 
@@ -45,7 +45,7 @@ def test_edits_are_followed_served_and_replayed(spark, tmp_path, caplog, monkeyp
     banditlib.learn(config, run, drain=True)
     assert caplog.text.count(WAITS) == 1
 
-    monkeypatch.setattr(query, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(learn_job, "IDLE_SECONDS", 0.2)
     stop = threading.Event()
     set_prices(items, {0: 5, 2: 5})
     with ThreadPoolExecutor(1) as pool:

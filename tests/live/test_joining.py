@@ -58,7 +58,7 @@ def slow_join(batches):
 
 def parsed(batch):
     keys = ("event_id", "is_reward", "time", "reward", "line", "item_id")
-    rows = [{"item_id": "-", "file": "f", "features": []} | dict(zip(keys, row, strict=False)) for row in batch]
+    rows = [{"item_id": "-", "file": "f", "is_learnt": False} | dict(zip(keys, row, strict=False)) for row in batch]
     return pa.RecordBatch.from_pylist([row | {"time": row["time"] * 10**6} for row in rows], PARSER_OUTPUT)
 
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import banditlib
-from banditlib.jobs.live.kafka_watcher import LOST_OFFSETS
-from banditlib.jobs.live.parsing import TOMBSTONES
-from tests.live.traffic import as_learnt, as_sent, impression, learn, notices, split_rewards, visits
+from banditlib.core.notices import Code
+from tests.live.traffic import as_learnt, as_sent, impression, learn, split_rewards, visits
+from tests.live.versions import notices
 
 
 def test_backlogs_with_transactions_tombstones_frames_and_a_stray_time_keep_every_click(spark, broker, tmp_path):
@@ -34,7 +34,7 @@ def test_backlogs_with_transactions_tombstones_frames_and_a_stray_time_keep_ever
         rewards={"kafka": broker.address, "topic": clicked, "max_per_batch": 2 * len(clicks)},
     )
     assert as_learnt(run) == as_sent(sent)
-    assert (len(run.rejects), notices(run)) == (0, {(TOMBSTONES, ""): 2})
+    assert (len(run.rejects), notices(run)) == (0, {(Code.TOMBSTONES, ""): 2})
     assert run.progress["events"][1] > 0  # It learns while it catches up.
 
 
@@ -61,4 +61,19 @@ def test_lost_offsets_are_named_and_recorded_once(spark, broker, tmp_path):
     run = learn(tmp_path, impressions=going_on | {"max_per_batch": 40})
     assert as_learnt(run) == as_sent(sent[:20] + sent[51:80:2])
     second_loss = f"topic {topic} partition 0 offsets 10 to 39"
-    assert notices(run) == {(LOST_OFFSETS, first_loss): 15, (LOST_OFFSETS, second_loss): 30}
+    assert notices(run) == {(Code.LOST_OFFSETS, first_loss): 15, (Code.LOST_OFFSETS, second_loss): 30}
+
+
+def test_a_job_goes_on_from_its_markers_and_finds_a_partition_that_came_meanwhile(spark, broker, tmp_path):
+    sent, topic = list(visits(60)), broker.create_topic(1)
+    source = {"kafka": broker.address, "topic": topic, "options": {"startingOffsets": "latest"}}
+    broker.send(topic, sent[:10], partitions=1)
+    learn(tmp_path, impressions=source)
+    broker.send(topic, sent[10:30], partitions=1)
+    learn(tmp_path, impressions=source)
+    assert len(learn(tmp_path, impressions=source).progress) == 3  # Nothing new makes no segment.
+
+    broker.add_partitions(topic, 2)
+    broker.send(topic, sent[30:])
+    run = learn(tmp_path, impressions=source)
+    assert (as_learnt(run), len(run.rejects), notices(run)) == (as_sent(sent[10:]), 0, {})

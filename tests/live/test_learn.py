@@ -1,21 +1,23 @@
 import shutil
 
 import pandas as pd
+import pyarrow as pa
 import pytest
-from deltalake import DeltaTable
+from deltalake import DeltaTable, write_deltalake
 
 import banditlib
 from banditlib.core.markers import DUPLICATE_MESSAGE
 from banditlib.jobs.live.join import ORPHAN
 from banditlib.store.local import LocalTables
-from tests.live.traffic import drop_file, impression, reward, split_rewards, visits
+from tests.live.traffic import as_learnt, as_sent, drop_file, impression, learn, part, reward, split_rewards, visits
+from tests.live.versions import state
 from tests.logs import stored
 
 POLICY = {"policies": {"ucb1": {}}}
 
 
 @pytest.fixture(scope="module")
-def folder_run(spark, tmp_path_factory):
+def folder_run(tmp_path_factory):
     """Two micro-batches of one stream with upkeep after the second, and a copy of the run after the first."""
     root = tmp_path_factory.mktemp("live")
     config = POLICY | {"live": {"impressions": {"folder": str(root / "in")}}, "upkeep_commits": 3, "keep_seconds": 0}
@@ -48,8 +50,6 @@ def test_upkeep_leaves_one_file_and_one_row_for_each_user(folder_run):
 @pytest.mark.parametrize(
     ("restored", "message"),
     [
-        ("", "checkpoint .* is missing"),
-        ("_checkpoint", "checkpoint .* is stale"),
         ("user_state", "user_state does not agree with progress"),
         ("item_state", "item_state does not agree with progress"),
         ("metrics", "metrics does not agree with progress"),
@@ -58,29 +58,28 @@ def test_upkeep_leaves_one_file_and_one_row_for_each_user(folder_run):
         ("rejects", "rejects does not agree with segments"),
         ("messages", "messages does not agree with segments"),
         ("segments", "which the log .* does not hold"),
-        ("user_state item_state metrics progress events items rejects messages segments", "they were restored"),
     ],
 )
 def test_parts_from_another_moment_are_refused_before_anything_changes(folder_run, tmp_path, restored, message):
     root, config = folder_run
     run = shutil.copytree(root / "run", tmp_path / "run")
-    for name in restored.split() or ["_checkpoint"]:
-        shutil.rmtree(run / name)
-        if restored:
-            shutil.copytree(root / "earlier" / name, run / name)
+    shutil.rmtree(run / restored)
+    shutil.copytree(root / "earlier" / restored, run / restored)
     before = sorted(run.rglob("*.json"))
     with pytest.raises(banditlib.BanditError, match=message):
         banditlib.learn(config, run, drain=True)
     assert sorted(run.rglob("*.json")) == before
 
 
-@pytest.mark.parametrize("has_receipts", [True, False])
-def test_progress_restored_by_one_commit_is_refused_though_it_looks_like_a_crash(folder_run, tmp_path, has_receipts):
-    """Runs of the first release have no receipts."""
+def test_a_run_that_was_restored_whole_reads_its_sources_again_from_there(folder_run, tmp_path):
+    root, config = folder_run
+    run = banditlib.learn(config, shutil.copytree(root / "earlier", tmp_path / "run"), drain=True)
+    assert state(run) == state(root / "run")
+
+
+def test_progress_restored_by_one_commit_is_refused_though_it_looks_like_a_crash(folder_run, tmp_path):
     root, config = folder_run
     run = shutil.copytree(root / "earlier", tmp_path / "run")
-    for receipt in () if has_receipts else list(run.glob("_*_receipt")):
-        receipt.unlink()
     progress = DeltaTable(run / "progress")
     progress.restore(progress.version() - 1)
     with pytest.raises(banditlib.BanditError, match="does not agree with progress"):
@@ -149,7 +148,22 @@ def test_a_delta_table_continues_a_replays_model_as_if_the_replay_had_gone_on(sp
     assert latest[0] == latest[1]
 
 
-def test_user_features_need_a_replay_to_start_from(spark, tmp_path):
+def test_a_delta_table_is_read_on_from_its_version_and_refused_once_it_is_made_anew(spark, tmp_path):
+    sent, table = list(visits(400)), tmp_path / "table"
+    for numbers, events in (((3, 1, 2, 0), 200), ((), 200), ((4, 6, 7, 5), 400)):
+        for number in numbers:
+            write_deltalake(table, pa.Table.from_pylist(part(sent, number)), mode="append")
+        run = learn(tmp_path, wait_seconds=5, impressions={"delta": str(table)})
+        assert as_learnt(run) == as_sent(sent[:events])
+    assert len(run.progress) == 3
+
+    shutil.rmtree(table)
+    write_deltalake(table, pa.Table.from_pylist(sent))
+    with pytest.raises(banditlib.BanditError, match="was made anew"):
+        learn(tmp_path, wait_seconds=5, impressions={"delta": str(table)})
+
+
+def test_user_features_need_a_replay_to_start_from(tmp_path):
     config = {"table": {"user_features": ["age"]}, "live": {"impressions": {"folder": str(tmp_path)}}}
     with pytest.raises(banditlib.BanditError, match="user_features need start_from"):
         banditlib.learn(config, tmp_path / "run")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Notice
 from banditlib.jobs.live import id_index, tasks
 from banditlib.readers import message_files, regular_messages
 from banditlib.readers.message_files import Lines, line_chunks
@@ -84,9 +84,9 @@ def test_any_two_spans_of_a_file_have_its_lines_once(content, monkeypatch):
         assert lines(range(cut)) + lines(range(cut, len(content))) == expected
 
 
-def test_files_and_joins_that_tasks_share_give_every_event_in_order(spark, tmp_path, monkeypatch):
+def test_files_and_joins_that_tasks_share_give_every_event_in_order(engine, tmp_path, monkeypatch):
     """Each batch adds a file to the index of ids, and the last repeats ids from files that have been merged."""
-    monkeypatch.setattr("banditlib.backends.spark.folders._LEAST_SPAN_BYTES", 500)
+    monkeypatch.setattr("banditlib.backends.spool._LEAST_SPAN_BYTES", 500)
     monkeypatch.setattr("banditlib.jobs.live.log.CHUNK_MESSAGES", 10)
     monkeypatch.setattr(id_index, "_FILES_MERGED", 2)
     sent = list(visits(250))
@@ -97,7 +97,7 @@ def test_files_and_joins_that_tasks_share_give_every_event_in_order(spark, tmp_p
     drop_file(tmp_path / "rewards", "all.jsonl", [])
     (tmp_path / "rewards" / "all.jsonl").write_bytes(gzip.compress("\n".join(map(json.dumps, clicks * 9)).encode(), 0))
     folders = {"impressions": {"folder": str(tmp_path / "in"), "max_per_batch": 1}}
-    run = learn(tmp_path, wait_seconds=100, rewards={"folder": str(tmp_path / "rewards")}, **folders)
+    run = learn(tmp_path, engine, wait_seconds=100, rewards={"folder": str(tmp_path / "rewards")}, **folders)
     assert as_learnt(run) == as_sent(sent)
     assert run.rejects["reason"].tolist() == ["a duplicate of an earlier message"] * (25 + 8 * len(clicks))
 

@@ -5,16 +5,16 @@ import pyarrow as pa
 import pytest
 
 from banditlib.core.encoding import Encoding, Numeric
-from banditlib.core.markers import Notice
 from banditlib.core.messages import PAYLOADS
-from banditlib.jobs.live.kafka_watcher import lost_ranges
+from banditlib.core.notices import Code, Notice
+from banditlib.jobs.live.kafka_source import lost_ranges
 from banditlib.jobs.live.lanes import Lane
-from banditlib.jobs.live.parsing import UNTIMED_REWARDS, parse_payloads
+from banditlib.jobs.live.parsing import parse_payloads
 from banditlib.readers import message_files
 from banditlib.readers import messages as reader
-from banditlib.readers.messages import IGNORED_REWARD, PARSED, MessageParser, table_encoding, to_checked_rows
+from banditlib.readers.message_columns import Carried
+from banditlib.readers.messages import PARSED, MessageParser, table_encoding
 from banditlib.readers.records import Reject
-from banditlib.readers.table.delimited import SKIPPED_TITLE
 from banditlib.readers.table.encoding import to_events
 from banditlib.readers.table.settings import TableSettings
 from tests.live.traffic import START, impression, reward
@@ -82,7 +82,7 @@ def test_a_reward_needs_no_time_and_an_id_may_be_a_number():
 def test_a_yahoo_models_context_is_read_as_features():
     encoding = table_encoding(Encoding(dialect="R6A", centres=[[1, 0, 0]], user_features=3, item_features=1))
     (row,), _ = parse([impression("a", 0, context=[1, 0.25, 0.75])], encoding=encoding)
-    assert ([float(value) for value in row["features"]], row["user_id"]) == ([0.25, 0.75], None)
+    assert ([float(one["value"]) for one in row["features"]], row["user_id"]) == ([0.25, 0.75], None)
 
 
 def test_a_decision_for_a_cluster_is_learnt_by_that_cluster_unless_features_say_otherwise():
@@ -90,7 +90,9 @@ def test_a_decision_for_a_cluster_is_learnt_by_that_cluster_unless_features_say_
     encoding = Encoding(item_features=1, user_features=2, user_columns=columns, centres=[[1, 0], [1, 5], [1, 9]])
     given = [("2", None), ("2", 5), ("3", None), ("visitor", None)]
     rows, _ = parse([impression("e", 0, user=user, age=age) for user, age in given], encoding=encoding)
-    *_, events = to_events(to_checked_rows(pa.Table.from_pylist(rows, PARSED), ["age"]), encoding)
+    *_, events = to_events(
+        Carried.of(encoding, TableSettings()).checked_rows(pa.Table.from_pylist(rows, PARSED)), encoding
+    )
     assert events.user_ids.take(events.user).to_pylist() == ["2", "1", "0", "0"]
 
 
@@ -118,7 +120,7 @@ def parse_lane(messages, offsets):
 def test_a_reward_without_a_time_takes_that_of_its_arrival_and_is_counted():
     rows, lane = parse_lane([reward("a", 3), {"event_id": "b", "reward": 1}], [8, 9])
     assert {row["event_id"]: row["time"].timestamp() - START for row in rows} == {"a": 3, "b": 9}
-    assert lane.notices == [Notice(UNTIMED_REWARDS, "", 1)]
+    assert lane.notices == [Notice(Code.UNTIMED_REWARD, "", 1)]
 
 
 @pytest.mark.parametrize(
@@ -149,7 +151,7 @@ def test_what_a_file_has_but_is_not_used_is_noticed():
     text = "\n".join(["An export", "event_id,timestamp,user_id,item_id,Reward", *rows])
     parts = list(parser().parse_file("in/a.csv", text.encode(), False))
     found = [part for part in parts if isinstance(part, Notice)]
-    assert found == [Notice(SKIPPED_TITLE, "a.csv"), Notice(IGNORED_REWARD, "", 3)]
+    assert found == [Notice(Code.SKIPPED_LINES, "a.csv"), Notice(Code.IGNORED_REWARD, "", 3)]
     assert [row["reward"] for row in sort_out(parts)[0]] == [0] * 6
 
 

@@ -19,7 +19,7 @@ def hour(number, stories):
 
 
 @pytest.mark.parametrize("upkeep_commits", [1, 50])
-def test_items_retire_come_back_as_new_and_stay_under_the_limit(spark, tmp_path, monkeypatch, upkeep_commits):
+def test_items_retire_come_back_as_new_and_stay_under_the_limit(tmp_path, monkeypatch, upkeep_commits):
     monkeypatch.setattr(log, "MAX_ITEMS", 35)
     write_items(tmp_path / "items.csv", [1, 2])
     live = {"impressions": {"folder": str(tmp_path / "in"), "max_per_batch": 1}, "retire_hours": 1.5}

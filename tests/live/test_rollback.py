@@ -29,7 +29,7 @@ def learn(config, run):
 
 
 @pytest.fixture(scope="module")
-def history(spark, tmp_path_factory):
+def history(tmp_path_factory):
     """With a copy of the run after each segment. Upkeep drops all replaced state at once."""
     root = tmp_path_factory.mktemp("versions")
     live = {"impressions": {"folder": str(root / "in")}, "snapshot_hours": 150 / 3600}
@@ -201,7 +201,7 @@ def test_a_snapshot_that_has_lost_rows_is_refused(run):
         banditlib.rollback(run, GOOD)
 
 
-def test_impressions_of_the_undone_segments_that_still_wait_are_not_learnt(spark, tmp_path):
+def test_impressions_of_the_undone_segments_that_still_wait_are_not_learnt(tmp_path):
     (tmp_path / "rewards").mkdir()
     sources = {name: {"folder": str(tmp_path / name)} for name in ("impressions", "rewards")}
     config = {"policies": {"ucb1": {}}, "live": sources | {"wait_seconds": 100}}

@@ -28,7 +28,7 @@ def codes(summary):
 
 
 @pytest.fixture(scope="module")
-def tested(spark, tmp_path_factory):
+def tested(tmp_path_factory):
     """Two jobs, between which decisions wait. The run starts from a replay, and has a feature and a kept column."""
     root, rng = tmp_path_factory.mktemp("ab"), np.random.default_rng(0)
     shown = rng.choice(["a", "b"], 2_000)
@@ -116,7 +116,7 @@ def test_a_lost_table_is_said_and_gives_no_lift(tested, tmp_path):
     assert "lost_ab_tests" in codes(summary)
 
 
-def test_a_record_that_refers_to_the_catalogue_is_learnt_as_if_it_listed_it(spark, tmp_path):
+def test_a_record_that_refers_to_the_catalogue_is_learnt_as_if_it_listed_it(tmp_path):
     config = {"policies": {"ucb1": {}}, "live": {"impressions": {"folder": str(tmp_path / "in")}}}
     drop_file(tmp_path / "in", "0.jsonl", [impression("first", 0, candidates=list("abcd"), reward=1)])
     model = banditlib.load_model(banditlib.learn(config, tmp_path / "run", drain=True), exploration=0.5)

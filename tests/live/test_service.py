@@ -87,7 +87,7 @@ def test_each_answered_request_is_learnt_once_across_a_refresh_a_rollback_and_a_
     assert len(learnt.rejects) == 2
 
 
-def test_a_job_that_is_not_given_the_rewards_rejects_the_decisions_and_learns_no_zeros(spark, tmp_path):
+def test_a_job_that_is_not_given_the_rewards_rejects_the_decisions_and_learns_no_zeros(tmp_path):
     traffic = tmp_path / "traffic"
     with served(make_run(tmp_path), "--log", traffic) as service:
         answer = service.rank().json()

@@ -9,12 +9,13 @@ import pytest
 import banditlib
 from banditlib.core.encoding import Encoding
 from banditlib.core.events import ANONYMOUS
+from banditlib.core.notices import Code
 from banditlib.readers.messages import MessageParser
-from banditlib.readers.table.duplicates import COPIED_FILE, IDENTICAL_ROWS
 from banditlib.readers.table.settings import TableSettings
 from tests.jobs.test_exports import EXPORTS
 from tests.live.test_messages import sort_out
-from tests.live.traffic import START, drop_file, impression, learn, notices
+from tests.live.traffic import START, drop_file, impression, learn
+from tests.live.versions import notices
 
 NEW_RUN = Encoding(item_features=1, user_features=1, whole_ids=True)
 NOON = datetime(2023, 3, 13, 12, tzinfo=UTC)
@@ -81,7 +82,7 @@ def test_a_file_is_judged_by_its_whole_columns():
     assert [row["time"].month for row in sort_out(read("days.csv", text.encode(), False))[0]] == [3, 3]
 
 
-def test_learn_counts_an_export_as_replay_does(spark, tmp_path):
+def test_learn_counts_an_export_as_replay_does(tmp_path):
     rows = pd.read_csv(EXPORTS / "null-users.csv", dtype=str, keep_default_na=False)
     rows = rows.drop(columns="event_id", errors="ignore").rename_axis("request").reset_index()
     rows["item_id"] += ".0"
@@ -101,13 +102,13 @@ def test_learn_counts_an_export_as_replay_does(spark, tmp_path):
     assert sorted(run.item_state["item_id"]) == ["101", "102", "103", "104"]
 
 
-def test_without_ids_learn_leaves_out_a_copied_file_and_warns_of_identical_messages(spark, tmp_path):
+def test_without_ids_learn_leaves_out_a_copied_file_and_warns_of_identical_messages(tmp_path):
     sent = [impression(None, second, reward=second % 2) for second in (0, 1, 1, 2)]
     for names in (["a (1).jsonl", "a.jsonl"], ["a (2).jsonl"]):
         for name in names:
             drop_file(tmp_path / "in", name, sent)
         run = learn(tmp_path, impressions={"folder": str(tmp_path / "in")})
     assert (len(run.events), len(run.rejects)) == (4, 8)
-    copies = [subject for message, subject in notices(run) if message == COPIED_FILE]
+    copies = [subject for message, subject in notices(run) if message == Code.COPIED_FILE]
     assert copies == [f"{tmp_path}/in/a ({copy}).jsonl repeats {tmp_path}/in/a.jsonl" for copy in (1, 2)]
-    assert (IDENTICAL_ROWS, "") in notices(run)
+    assert (Code.IDENTICAL_ROWS, "") in notices(run)

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections import Counter
 
 import numpy as np
 
@@ -52,8 +51,8 @@ def drop_file(folder, name, messages):
     unfinished.replace(folder / name)
 
 
-def learn(root, **live):
-    return banditlib.learn({"policies": {"ucb1": {}}, "live": live}, root / "run", drain=True)
+def learn(root, engine=None, **live):
+    return banditlib.learn({"policies": {"ucb1": {}}, "live": live}, root / "run", drain=True, engine=engine)
 
 
 def as_sent(events):
@@ -66,10 +65,3 @@ def as_learnt(run):
     assert run.user_state["updates"].sum() == len(events)
     seconds = [time.timestamp() for time in events["timestamp"]]
     return list(zip(seconds, events["user_id"], events["item_id"], events["reward"], strict=True))
-
-
-def notices(run):
-    counts = Counter()
-    for notice in run.progress["notices"].explode().dropna():
-        counts[notice["message"], notice["subject"]] += notice["events"]
-    return dict(counts)

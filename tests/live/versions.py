@@ -1,8 +1,12 @@
 """Comparing the models of runs."""
 
+from collections import Counter
+
 import pandas as pd
 
 import banditlib
+from banditlib.core.notices import Notice
+from banditlib.evaluation.findings import subject_of
 from banditlib.store.snapshot import open_snapshot
 
 CANDIDATES = [*(f"item-{number}" for number in range(14)), "spam"]
@@ -33,3 +37,10 @@ def state(run):
 
 def write_items(file, prices):
     pd.DataFrame({"item_id": [f"item-{n}" for n in range(len(prices))], "price": prices}).to_csv(file, index=False)
+
+
+def notices(run):
+    counts = Counter()
+    for notice in (Notice(**stored) for stored in run.progress["notices"].explode().dropna()):
+        counts[notice.code, subject_of(notice)] += notice.events
+    return dict(counts)

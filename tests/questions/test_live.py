@@ -16,7 +16,7 @@ def learn(root, two_streams=False, **config):
     return banditlib.learn({"policies": {"ucb1": {}}, "live": live} | config, root / "run", drain=True)
 
 
-def test_fixed_policies_slices_positions_and_outcomes(spark, tmp_path):
+def test_fixed_policies_slices_positions_and_outcomes(tmp_path):
     log = Shop(seen=(1.0, 0.5)).log(1_000, first_second=START - 1_740_000_000)
     config = {"policies": POLICIES, "slices": ["device"], "table": {"position": "position", "outcomes": ["revenue"]}}
     for number, part in enumerate((log[:600], log[600:])):
@@ -29,7 +29,7 @@ def test_fixed_policies_slices_positions_and_outcomes(spark, tmp_path):
     assert report["positions"]["2"] == pytest.approx(banditlib.report(replayed)["positions"]["2"])
 
 
-def test_the_records_of_slates_are_learnt_with_their_own_rewards(spark, tmp_path):
+def test_the_records_of_slates_are_learnt_with_their_own_rewards(tmp_path):
     for folder in ("shown", "earned"):
         (tmp_path / folder).mkdir()
     config = {"two_streams": True, "table": {"position": "position"}}
@@ -42,7 +42,7 @@ def test_the_records_of_slates_are_learnt_with_their_own_rewards(spark, tmp_path
     assert [(part["events"], part["logged_ctr"]) for part in positions.values()] == [(20, 0), (20, 1), (20, 0)]
 
 
-def test_a_position_that_is_not_named_earns_a_finding_and_limits_reject(spark, tmp_path):
+def test_a_position_that_is_not_named_earns_a_finding_and_limits_reject(tmp_path):
     drop_file(tmp_path / "shown", "1.jsonl", [impression(f"e{n}", n, position=n, reward=10 * n) for n in (1, 2, 3)])
     run = learn(tmp_path, table={"reward_max": 25, "beyond_limits": "reject"})
     assert run.events["reward"].tolist() == [10, 20]
@@ -54,7 +54,7 @@ def test_a_position_that_is_not_named_earns_a_finding_and_limits_reject(spark, t
     ("rule", "rewards", "revenue"),
     [("first", [2, 1, 0], 10), ("last", [3, 1, 0], 5), ("sum", [9, 2, 0], 45), ("max", [7, 1, 0], 30)],
 )
-def test_several_rewards_combine_across_micro_batches(spark, tmp_path, rule, rewards, revenue):
+def test_several_rewards_combine_across_micro_batches(tmp_path, rule, rewards, revenue):
     """One reward comes before its impression, one comes twice, and one too late. The limit clips the sum of 12."""
     config = {"two_streams": True, "table": {"combine_rewards": rule, "outcomes": "revenue", "reward_max": 9}}
     seven = reward("a", 4, 7) | {"revenue": 30}
@@ -72,7 +72,7 @@ def test_several_rewards_combine_across_micro_batches(spark, tmp_path, rule, rew
     assert pd.Series(run.rejects["reason"]).str.extract("(duplicate|after)")[0].tolist() == ["duplicate", "after"]
 
 
-def test_one_stream_cannot_combine_rewards(spark, tmp_path):
+def test_one_stream_cannot_combine_rewards(tmp_path):
     (tmp_path / "shown").mkdir()
     with pytest.raises(banditlib.BanditError, match=r"needs a \[live.rewards\] stream"):
         learn(tmp_path, table={"combine_rewards": "sum"})

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.events import Events, Items
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Notice
 from banditlib.readers.records import Parsed, Reject
 from banditlib.readers.table.catalogue import Catalogue, item_rows
 from banditlib.readers.table.columns import Raw, Wanted, item_columns, log_columns

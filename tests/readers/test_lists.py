@@ -15,12 +15,13 @@ from banditlib import BanditError
 from banditlib.backends.reading import PandasFrames
 from banditlib.config import load_config
 from banditlib.core.encoding import Categorical, Embedding, Encoding, Numeric
-from banditlib.readers.messages import PARSED, MessageParser, to_checked_rows
+from banditlib.core.notices import Code, Notice
+from banditlib.readers.message_columns import Carried
+from banditlib.readers.messages import PARSED, MessageParser
 from banditlib.readers.records import Reject
 from banditlib.readers.table import order
 from banditlib.readers.table.columns import FEATURE, log_columns
 from banditlib.readers.table.encoding import to_events
-from banditlib.readers.table.faults import MISSING_FEATURE
 from banditlib.readers.table.features import Encoder
 from banditlib.readers.table.files import read_pandas, read_text
 from banditlib.readers.table.values import as_text, python_text
@@ -97,10 +98,14 @@ def test_every_route_gives_the_references_context(route, tmp_path):
     (feature,) = log.encoding.user_columns
     means, scale = fit_list(lists[1:])
     assert (*feature.means, feature.scale) == pytest.approx((*means, scale), rel=1e-12)
-    assert log.encoding == read_log([log_of(lists)], CONFIG).encoding == Encoding.from_json(log.encoding.to_json())
+    assert (
+        log.encoding
+        == read_log([log_of(lists)], CONFIG).encoding
+        == Encoding.model_validate_json(log.encoding.model_dump_json())
+    )
     expected = np.array([encode_user(log.encoding, {"taste": one}) for one in lists])
     assert log.events.context.tobytes() == expected.tobytes()
-    assert (log.rejects, log.notices) == ([], [(MISSING_FEATURE, "taste", 1)])
+    assert (log.rejects, log.notices) == ([], [Notice(Code.MISSING_FEATURE, "taste", 1)])
 
 
 def test_a_list_is_centred_by_position_and_scaled_as_a_whole():
@@ -257,7 +262,7 @@ def test_messages_and_frames_to_score_give_the_references_context():
         assert rejected == list(range(len(good), len(values)))
         messages = pa.concat_tables(part for part in parsed if isinstance(part, pa.Table)).sort_by("line")
         assert messages.schema == PARSED
-        *_, events = to_events(to_checked_rows(messages, ["age", "taste"]), ENCODING)
+        *_, events = to_events(Carried(["age", "taste"], (), (), False).checked_rows(messages), ENCODING)
         assert events.context.tobytes() == expected[: 4 * 5 * (len(values) - len(rejected))]
 
     features = Features.of(ENCODING)

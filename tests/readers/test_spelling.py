@@ -18,7 +18,7 @@ from banditlib.compiled.hashes import mixed_with_texts
 from banditlib.config import load_config
 from banditlib.core.encoding import Categorical
 from banditlib.core.events import ANONYMOUS, DAY
-from banditlib.readers.table.encoding import PLACEHOLDER_USER
+from banditlib.core.notices import Code
 from banditlib.readers.table.ids import whole_id, whole_ids
 from banditlib.readers.table.strays import believable_period
 from banditlib.serving.features import Features
@@ -218,13 +218,15 @@ def test_na_is_no_user_among_numbered_ids_and_a_noticed_one_among_words(read):
     assert users(read(user_id=["u1", "NA", "None", "\\N"]).events) == ["u1", ANONYMOUS, ANONYMOUS, ANONYMOUS]
     log = read(user_id=["AB", "NA", "guest"])
     assert users(log.events) == ["AB", "NA", "guest"]
-    assert [notice.subject for notice in log.notices if notice.message == PLACEHOLDER_USER] == ["NA", "guest"]
+    assert [notice.subject for notice in log.notices if notice.code == Code.PLACEHOLDER_USER] == ["NA", "guest"]
     assert users(read(table={"anonymous": [0, "guest"]}, user_id=["0.0", "guest", "1"]).events)[1:] == [ANONYMOUS, "1"]
 
 
 def test_the_user_0_is_noticed_only_if_it_is_far_busier_than_all_others(read):
     for ids, noticed in [([0] * 20 + [1, 2], ["0"]), ([0, 1, 2] * 9, [])]:
-        assert [notice.subject for notice in read(user_id=ids).notices if notice.message == PLACEHOLDER_USER] == noticed
+        assert [
+            notice.subject for notice in read(user_id=ids).notices if notice.code == Code.PLACEHOLDER_USER
+        ] == noticed
 
 
 def test_a_visitors_features_may_be_spelt_as_the_logs(read):

@@ -15,12 +15,11 @@ from banditlib import BanditError
 from banditlib.config import load_config
 from banditlib.core.encoding import Categorical, Encoding
 from banditlib.core.events import ANONYMOUS
+from banditlib.core.notices import Code, Notice
 from banditlib.readers.checksum import events_checksum
 from banditlib.readers.records import Reject
 from banditlib.readers.table import order, text
 from banditlib.readers.table.columns import Raw, log_columns
-from banditlib.readers.table.encoding import ONE_USER, UNIFORM_ASSUMED, UNLISTED_ITEM
-from banditlib.readers.table.features import ALIKE_CATEGORIES, MISSING_FEATURE, RARE_CATEGORY
 from banditlib.readers.table.files import read_text
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.values import NO_TIME, as_id_lists, as_times
@@ -315,7 +314,10 @@ def test_the_barest_log_has_one_user_one_pool_and_says_what_was_assumed(read):
     log = read("timestamp,item_id,reward\n1,b,-2.5\n2,a,0\n3,b,1\n")
     assert (log.events.pool_offsets.tolist(), log.events.propensity.tolist()) == ([0, 2], [0.5] * 3)
     assert (users(log.events), log.events.context.tolist()) == (["0"] * 3, [[1.0]] * 3)
-    assert [(notice.message, notice.events) for notice in log.notices] == [(UNIFORM_ASSUMED, 3), (ONE_USER, 3)]
+    assert [(notice.code, notice.events) for notice in log.notices] == [
+        (Code.UNIFORM_ASSUMED, 3),
+        (Code.ONE_USER, 3),
+    ]
 
 
 def test_users_without_ids_are_clustered_by_their_features(read):
@@ -335,7 +337,7 @@ def test_features_are_fitted_on_the_start_of_the_log(monkeypatch):
     log = read_log([rows[::-1]], load_config(FEATURES))
     age, device = log.encoding.user_columns
     assert (age.mean, device.categories) == (rows["age"][:300].mean(), ("desk top", "phone", "tv"))
-    assert log.notices == [(RARE_CATEGORY, "device", 1_700)]
+    assert log.notices == [Notice(Code.RARE_CATEGORY, "device", 1_700)]
 
 
 def test_missing_features_are_noticed_and_bad_ones_rejected(read):
@@ -346,7 +348,7 @@ def test_missing_features_are_noticed_and_bad_ones_rejected(read):
     )
     assert log.events.context[:, 1].tolist() == [-1, 1, 0, 0, -1, 1]
     assert [(reject.line, reject.detail) for reject in log.rejects] == [(6, "12%"), (7, "1e16")]
-    assert log.notices == [(MISSING_FEATURE, "x", 2)]
+    assert log.notices == [Notice(Code.MISSING_FEATURE, "x", 2)]
 
 
 def test_numbers_with_units_are_not_taken_for_categories_unless_the_settings_say_so(read):
@@ -360,7 +362,7 @@ def test_categories_that_read_the_same_are_one_and_near_misses_are_noticed():
     rows = clicks(5).assign(device=["é tv", "e\u0301\xa0tv ", "phone", "Phone.", "phone"])
     log = read_log([rows], load_config(FEATURES))
     assert log.encoding.user_columns[1].categories == ("Phone.", "phone", "é tv")
-    assert log.notices == [(ALIKE_CATEGORIES, "device: 'Phone.' and 'phone'", 2)]
+    assert log.notices == [Notice.of(Code.ALIKE_CATEGORIES, "device", 2, first="Phone.", second="phone")]
 
 
 def test_features_wider_than_the_limit_are_refused(read):
@@ -372,7 +374,7 @@ def test_features_wider_than_the_limit_are_refused(read):
 def test_one_user_is_encoded_as_in_the_log():
     rows = clicks()
     log = read_log([rows], load_config(FEATURES))
-    features = Features.of(Encoding.from_json(log.encoding.to_json()))
+    features = Features.of(Encoding.model_validate_json(log.encoding.model_dump_json()))
     assert np.array_equal([features.encode(row)[0] for row in rows[:9].to_dict("records")], log.events.context[:9])
     assert features.encode({"Device": "tv"})[0].tolist() == [1, 0, 0, 0, 1]
     with pytest.raises(BanditError, match="'age' is not a number"):
@@ -384,7 +386,7 @@ def test_the_items_table_gives_features_and_the_pool(read, tmp_path):
     log = read("timestamp,user_id,item_id,reward\n1,u,a,1\n2,u,b,0\n", items=tmp_path / "items.csv")
     assert pools(log.events) == [["a", "b", "c"]] * 2
     assert log.items.features.tolist() == [[1, 1, 0, -1], [1, 0, 0, 0], [1, 0, 1, 1]]
-    assert (UNLISTED_ITEM, "b", 1) in log.notices
+    assert Notice(Code.UNLISTED_ITEM, "b", 1) in log.notices
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Events, Items
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Code, Notice
 from banditlib.readers.lines import MAX_LINE_BYTES, open_bytes
-from banditlib.readers.records import CHANGED_FEATURES, Reject
-from banditlib.readers.yahoo import IGNORED_INDEX, YahooReader
+from banditlib.readers.records import Reject
+from banditlib.readers.yahoo import YahooReader
 from banditlib.readers.yahoo_line import R6A, R6B, BadLineError, parse_line
 from tests.logs import only, parse, plain
 from tests.worlds import DATA
@@ -83,14 +83,14 @@ def test_first_line_is_read_field_by_field():
 
 def test_an_index_outside_the_format_is_one_notice():
     parsed = read_file(DATA / "r6a-odd-article.txt")
-    assert [notice[:2] for notice in only(Notice, parsed)] == [(IGNORED_INDEX, "article 900102")]
+    assert [notice[:2] for notice in only(Notice, parsed)] == [(Code.IGNORED_INDEX, "article 900102")]
     assert items_of(parsed)["900102"] == (0,) * 6
 
 
 def test_an_article_keeps_its_first_features():
     parsed = parse(b"1 a 0 |user 1:1.0 |a 1:1.0\n2 a 0 |user 1:1.0 |a 1:2.0\n")
     assert items_of(parsed)["a"][0] == 1
-    assert only(Notice, parsed) == [Notice(CHANGED_FEATURES, "a", 1)]
+    assert only(Notice, parsed) == [Notice(Code.FIRST_FEATURES_KEPT, "a", 1)]
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,6 @@ def test_the_encoding_has_the_widths_of_what_is_read(name, dialect):
 
 def test_a_start_without_a_good_line_gives_no_centres_and_later_events_are_refused():
     encoding = fit_encoding("log", partial(io.BytesIO, b"not: a line\n"), clusters=4)
-    assert Encoding.from_json(encoding.to_json()).centres == ()
+    assert Encoding.model_validate_json(encoding.model_dump_json()).centres == ()
     with pytest.raises(BanditError, match="too many bad lines"):
         list(read_clustered("log", partial(open_bytes, DATA / "r6a-clean.20090501"), encoding))

@@ -11,6 +11,8 @@ import numpy as np
 
 import banditlib
 from banditlib.store.blocks import decode_block
+from banditlib.store.local import LocalTables
+from banditlib.store.schemas import PROGRESS, SEGMENTS
 from tests.logs import LOG_ORDER, ORDER, TIMINGS, plain, stored
 
 
@@ -74,12 +76,13 @@ def without_converted(by_label):
 
 def comparable_rows(run, name):
     """Without what depends on the machine, the moment or the release, and with packed values unpacked."""
-    rows = stored(run, name).to_pylist()
+    schema = {"segments": SEGMENTS, "progress": PROGRESS}.get(name)
+    rows = (LocalTables(str(run)).marker_rows(name, schema) if schema else stored(run, name)).to_pylist()
     for row in rows:
-        for column in (*TIMINGS, "files", "stream", "format_version"):
+        for column in (*TIMINGS, "files", "stream", "recipes", "traits"):
             row.pop(column, None)
-        for column in {"settings", "encoding"} & row.keys():
-            row[column] = json.loads(row[column] or "null")
+        for column in {"settings", "encoding", "profile", "layouts", "models", "starts", "carousel"} & row.keys():
+            row[column] = json.loads(row[column] or "{}")
         for record in [row, *(row.get("shared_state") or ())]:
             if "state" in record:
                 record["state"] = np.frombuffer(record["state"])
@@ -107,7 +110,7 @@ def without_upgrade(rows, name):
     if name == "progress":
         for row in rows:
             row["shared_state"] = [one for one in row["shared_state"] or () if not is_converted(one["policy"])]
-            del row["settings"], row["pairs"]
+            del row["settings"], row["pairs"], row["layouts"], row["state_base"]
         return rows
     rows = [row for row in rows if not is_converted(row["policy"])]
     if name == "metrics":
@@ -118,9 +121,10 @@ def without_upgrade(rows, name):
 def assert_upgraded_whole(before, after):
     """The earlier rows of metrics and progress are as they were, and no user, item or count of theirs is lost."""
     old, new = banditlib.open_run(before), banditlib.open_run(after)
-    for name in ("metrics", "progress"):
-        rows = stored(after, name)
-        assert rows.filter(rows["segment"].to_numpy() < len(old.progress)).equals(stored(before, name)), name
+    metrics = stored(after, "metrics")
+    assert metrics.filter(metrics["segment"].to_numpy() < len(old.progress)).equals(stored(before, "metrics"))
+    markers = [LocalTables(str(run.path)).marker_rows("progress", PROGRESS) for run in (old, new)]
+    assert markers[1][: len(old.progress)].equals(markers[0])
     assert stored(after, "progress")["format_version"][-1].as_py() == 5
     assert not any("edition" in own for own in new.settings["policies"].values())
     then, now = (run.user_state.set_index(["policy", "user_id"])[["updates", "events"]] for run in (old, new))

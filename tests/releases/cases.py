@@ -6,13 +6,15 @@ and its tables in `folder/out`. `begin` stores the first part of the input, and 
 
 import json
 import shutil
+import threading
+import time
 
 import numpy as np
 import pandas as pd
 from pyspark.sql import SparkSession
 
 import banditlib
-from tests.live.traffic import drop_file, impression, split_rewards, visits
+from tests.live.traffic import START, drop_file, impression, split_rewards, visits
 from tests.worlds import DATA
 
 YAHOO = {"clusters": 4, "window": 150, "metric_period": 100}
@@ -273,7 +275,10 @@ class LiveRun:
         self._learn(folder)
         return folder / "out"
 
-    def _learn(self, folder):
+    def _config(self, folder):
+        return self.config
+
+    def _learn(self, folder, stop=None):
         """A checkpoint names its files in full. Hadoop's view file system gives them one name on every machine."""
         spark = SparkSession.active()
         view = {
@@ -282,7 +287,7 @@ class LiveRun:
         }
         for key, value in view.items():
             spark.conf.set(key, value)
-        banditlib.learn(self.config, folder / "out", drain=True)
+        banditlib.learn(self._config(folder), folder / "out", drain=stop is None, stop=stop)
 
 
 class UndoneRun(LiveRun):
@@ -346,6 +351,83 @@ class UndoneDefault(UndoneRun):
     config = UndoneRun.config | {"policies": {"hlinucb-pooled": {}}}
 
 
+class ServedPages(LiveRun):
+    """Its waiting messages have features, outcomes, kept columns, positions and arms. A fixed policy has flaws."""
+
+    name = "served-pages"
+    table = {"user_features": ["age", "plan"], "outcomes": ["revenue"], "position": "slot"}  # noqa: RUF012
+    visitors = (("user-3", {"age": 30, "plan": "pro"}),)
+
+    def make_input(self, folder):
+        impressions, clicks = split_rewards(visits(160))
+        for number, shown in enumerate(impressions):
+            shown |= {"age": 20 + number % 50, "plan": ["free", "pro"][number % 2], "slot": 1 + number % 2}
+            shown |= {"device": ["phone", "tablet"][number % 3 == 0], "mine": "item-1" if number % 7 else None}
+            shown |= {"ab_test": "main: control=0.5; new=0.5", "ab_unit": shown["user_id"]}
+            shown["arm"] = ["control", "new"][int(shown["user_id"][5:]) % 2]
+        clicks = [click | {"revenue": 2.5} for click in clicks]
+        (folder / "input").mkdir()
+        pd.DataFrame(impressions[:40]).assign(revenue=0).to_parquet(folder / "input" / "sample.parquet")
+        drop_file(folder / "input" / "impressions", "1.jsonl", impressions[40:])
+        drop_file(folder / "input" / "rewards", "1.jsonl", clicks)
+        later = {"impressions": [impressions[-1] | {"event_id": "last", "timestamp": START + 1_000}]}
+        (folder / "input" / "later.json").write_text(json.dumps(later))
+
+    def begin(self, folder):
+        config = {"policies": self._config(folder)["policies"], "table": self.table, "max_reject_share": 0.5}
+        banditlib.replay(folder / "input" / "sample.parquet", folder / "source", config=config)
+        super().begin(folder)
+
+    def _config(self, folder):
+        policies = {"linucb-disjoint": {}, "mine": {"type": "fixed", "choice": "mine"}}
+        own = {"policies": policies, "table": self.table, "slices": ["device"], "start_from": str(folder / "source")}
+        return self.config | own
+
+
+class DeltaBacklog(LiveRun):
+    """It was stopped within the table's initial contents. No message has an id by which a repeat could be told."""
+
+    name = "delta-backlog"
+    source = {"delta": "viewfs://released/input/table", "max_per_batch": 2}  # noqa: RUF012
+    config = {"policies": {"ucb1": {}}, "live": {"impressions": source}, "poll_seconds": 5}  # noqa: RUF012
+
+    def make_input(self, folder):
+        self._add_five_files(folder, first=0)
+
+    def begin(self, folder):
+        before = len(banditlib.open_run(folder / "out").progress) if (folder / "out").exists() else 1
+        stop = threading.Event()
+
+        def stop_after_a_batch():
+            while not (folder / "out" / "segments" / "_delta_log" / f"{before:020}.json").exists():
+                time.sleep(0.01)
+            stop.set()
+
+        threading.Thread(target=stop_after_a_batch).start()
+        self._learn(folder, stop)
+
+    def resume(self, folder):
+        self._learn(folder)
+        return folder / "out"
+
+    def _add_five_files(self, folder, first):
+        rows = pd.DataFrame(visits(100, first=first)).drop(columns="event_id")
+        writer = SparkSession.active().createDataFrame(rows).repartition(5).write
+        writer.format("delta").mode("append").save(str(folder / "input" / "table"))
+
+
+class DeltaCommit(DeltaBacklog):
+    """It was stopped within a later commit."""
+
+    name = "delta-commit"
+
+    def begin(self, folder):
+        self._learn(folder)
+        self._add_five_files(folder, first=100)
+        super().begin(folder)
+
+
+LIVE_CASES = [ServedPages(), DeltaBacklog(), DeltaCommit()]
 CASES = [IngestedLog(), YahooReplay(), TableReplay(), EveryPolicy(), LiveRun()]
 FORMAT_2_CASES = [ChangedItems(), Exports()]
 FORMAT_3_CASES = [Questions(), Costs()]
@@ -354,16 +436,17 @@ FLOAT_IDS = FloatIds()
 EDITION_CASES = [Editions(), Started()]
 UNDONE_DEFAULT = UndoneDefault()
 EVERY_CASE = [*CASES, FLOAT_IDS, *FORMAT_2_CASES, *FORMAT_3_CASES, UNDONE_RUN, *EDITION_CASES, UNDONE_DEFAULT]
+EVERY_CASE += LIVE_CASES
 
 
 def answers(case, run):
     """The run's report, and for each of the case's visitors each policy's ranking and its best guess at each reward."""
     opened = banditlib.open_run(run)
     candidates = [*sorted(set(opened.item_state["item_id"]))[:6], "a new item"]
-    rankings, guesses = {}, {}
+    rankings, guesses, top = {}, {}, min(len(candidates), 4)
     for label in [label for label, own in opened.settings["policies"].items() if own["type"] != "fixed"]:
         model = banditlib.load_model(run, label, seed=0)
-        decisions = [model.rank(user, candidates, 4, features=features) for user, features in case.visitors]
+        decisions = [model.rank(user, candidates, top, features=features) for user, features in case.visitors]
         rankings[label] = [[one.items, one.scores, one.probability] for one in decisions]
         guesses[label] = [[guess(model, *visitor, item) for item in candidates] for visitor in case.visitors]
     return {"report": banditlib.report(run), "rankings": rankings, "guesses": guesses}

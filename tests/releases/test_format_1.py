@@ -7,7 +7,6 @@ import shutil
 import pytest
 
 import banditlib
-from banditlib.core.markers import DUPLICATES
 from tests.logs import stored
 from tests.releases.archives import (
     assert_answers_hold,
@@ -57,7 +56,7 @@ def test_a_live_run_resumes_from_its_checkpoint_and_learns_its_waiting_impressio
     assert_resumed_as_the_release_did(release, case, run)
     assert_holds(answers(case, run), recorded(release, case)["resumed"])
     notices = [notice for row in stored(run, "segments").to_pylist() for notice in row["notices"]]
-    assert notices == [{"message": DUPLICATES, "subject": "", "events": 1}]  # One impression is sent again.
+    assert notices == [{"code": "duplicates", "subject": "", "events": 1, "data": ""}]  # One impression is sent again.
     rolled_back = banditlib.rollback(run, 1)
     assert_holds(answers(case, rolled_back.path)["rankings"], recorded(release, case)["stored"]["rankings"])
 
@@ -66,7 +65,7 @@ def test_a_log_keeps_its_float_ids_and_its_duplicates_and_can_be_added_to(tmp_pa
     release = unpacked("format-1-float-ids", tmp_path_factory)
     folder, then = release / FLOAT_IDS.name, recorded(release, FLOAT_IDS)
     assert_holds(answers(FLOAT_IDS, folder / "out")["rankings"], then["stored"]["rankings"])
-    os.utime(folder / "input" / "1.csv", (0, 0))  # It must be read again, by the rules that stored it.
+    os.utime(folder / "input" / "1.csv", (0, 0))  # As a copy does.
 
     run = FLOAT_IDS.resume(folder, engine="embedded")
 

@@ -13,7 +13,7 @@ from tests.releases.archives import (
     recorded,
     unpacked,
 )
-from tests.releases.cases import EDITION_CASES, FORMAT_2_CASES, FORMAT_3_CASES, UNDONE_RUN, answers
+from tests.releases.cases import EDITION_CASES, FORMAT_2_CASES, FORMAT_3_CASES, LIVE_CASES, UNDONE_RUN, LiveRun, answers
 
 ARCHIVES = {"format-2": FORMAT_2_CASES, "format-3": FORMAT_3_CASES, "editions": EDITION_CASES}
 CASES = [pytest.param(archive, case, id=case.name) for archive, cases in ARCHIVES.items() for case in cases]
@@ -41,3 +41,32 @@ def test_a_live_run_that_was_rolled_back_opens_serves_resumes_and_keeps_its_vers
     assert_resumed_as_the_release_did(release, UNDONE_RUN, run)
     assert_holds(answers(UNDONE_RUN, run), then["resumed"])
     assert_holds(answers(UNDONE_RUN, banditlib.rollback(run, 2).path)["rankings"], then["stored"]["rankings"])
+
+
+@pytest.mark.parametrize("case", LIVE_CASES, ids=lambda case: case.name)
+def test_a_live_run_resumes_with_what_was_waiting_or_half_read(spark, case, tmp_path_factory, tmp_path):
+    release = unpacked("live", tmp_path_factory)
+    folder, then = shutil.copytree(release / case.name, tmp_path / "case"), recorded(release, case)
+    assert_holds(answers(case, folder / "out"), then["stored"])
+
+    run = case.resume(folder)
+
+    assert_holds(answers(case, run), then["resumed"])
+    events, expected = (banditlib.open_run(one).events.drop(columns="segment") for one in (run, folder / "resumed"))
+    assert events.equals(expected)
+    if not case.name.startswith("delta"):  # Its backlog now takes fewer segments.
+        assert_resumed_as_the_release_did(release, case, run)
+
+
+def test_a_run_whose_markers_list_its_files_needs_no_checkpoint(spark, tmp_path_factory):
+    release = unpacked("format-4", tmp_path_factory)
+    shutil.rmtree(release / UNDONE_RUN.name / "out" / "_checkpoint")
+    assert_resumed_as_the_release_did(release, UNDONE_RUN, UNDONE_RUN.resume(release / UNDONE_RUN.name))
+
+
+@pytest.mark.parametrize(("archive", "case"), [("format-1", LiveRun()), ("live", LIVE_CASES[-1])], ids=["1", "delta"])
+def test_any_other_is_refused_without_it(spark, archive, case, tmp_path_factory):
+    folder = unpacked(archive, tmp_path_factory) / case.name
+    shutil.rmtree(folder / "out" / "_checkpoint")
+    with pytest.raises(banditlib.BanditError, match=r"only the checkpoint of .* says what an earlier release has read"):
+        case.resume(folder)

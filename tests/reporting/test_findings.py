@@ -1,6 +1,5 @@
 """What the report says of logs that are good, and of logs that cannot judge a policy."""
 
-import json
 import shutil
 
 import numpy as np
@@ -8,7 +7,7 @@ import pandas as pd
 import pytest
 
 import banditlib
-from banditlib.core.markers import DUPLICATES
+from banditlib.core.notices import Code, Notice
 from banditlib.reporting import plots
 from banditlib.reporting.text import render
 from tests.reporting.edits import change, read, with_column, write
@@ -131,7 +130,7 @@ def test_duplicates_are_no_part_of_that_share_and_a_lost_log_only_costs_the_reas
     replayed(with_rejects(300), tmp_path)
     run = tmp_path / "run"
     progress = read(run, "progress")
-    write(run, "progress", with_column(progress, "notices", [[(DUPLICATES, "", 299)]]))
+    write(run, "progress", with_column(progress, "notices", [[Notice(Code.DUPLICATES, "", 299)]]))
     found = by_code(banditlib.report(run))
     assert "seen 299 times" in found["duplicates"]
     assert not any("rejects" in code for code in found)
@@ -154,17 +153,9 @@ def test_no_features_are_none_ignored(tmp_path):
     assert "ignored_features" not in by_code(banditlib.report(replayed(log(400), tmp_path)))
 
 
-def test_features_that_pick_the_cluster_are_not_ignored_and_older_runs_are_judged_too(tmp_path):
+def test_features_that_pick_the_cluster_are_not_ignored(tmp_path):
     (day,) = banditlib.generate(tmp_path / "log", 500, days=1)
     run = replayed(day, tmp_path, policies={"hlinucb": {}, "linucb-disjoint": {}}, clusters=4)
     summary = banditlib.report(run)
     (ignored,) = [warning for warning in summary["warnings"] if "ignored by" in warning]
     assert ignored.startswith("The log's item features are ignored by linucb-disjoint.")
-
-    def without_traits(text):
-        settings = json.loads(text)
-        del settings["traits"]
-        return json.dumps(settings)
-
-    change(tmp_path / "run", "progress", "settings", without_traits)
-    assert banditlib.report(tmp_path / "run") == summary

@@ -49,6 +49,9 @@ class StoredRun:
         row = {
             "segment": self.segment,
             "format_version": FORMAT_VERSION,
+            "name": "a segment",
+            **dict.fromkeys(("events", "rejected", "logged_reward", "checksum"), 0),
+            "notices": [],
             "encoding": None if self.segment else json.dumps(self._encoding),
             "settings": json.dumps(run_settings(worker.plan.config)),
             "shared_state": [(learner.label, learner.shared.records.tobytes()) for learner in worker.learners],

@@ -1,6 +1,5 @@
 """A policy whose fields have changed must not read the numbers that it stored before."""
 
-import json
 from typing import ClassVar
 
 import pytest
@@ -55,7 +54,7 @@ def test_a_changed_layout_is_refused_even_at_the_same_size(uses, tmp_path, monke
 
 @pytest.mark.parametrize("kind", ["user", "item", "shared"])
 def test_without_a_fingerprint_a_changed_size_is_refused(uses, tmp_path, monkeypatch, kind):
-    change(tmp_path / "run", "progress", "settings", lambda text: json.dumps(json.loads(text) | {"layouts": {}}))
+    change(tmp_path / "run", "progress", "layouts", lambda text: "{}")
     monkeypatch.setattr(Changing, "fields", Layout(**vars(STORED) | {kind: {"wider": (9,)}}))
     for use in uses:
         with pytest.raises(banditlib.BanditError, match="does not fit this version of the policy"):

@@ -1,26 +1,30 @@
 """The embedded engine: Arrow, `deltalake` and the compiled loop, on threads of this process."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
-from banditlib.backends.base import Backend, Result, StateScan, Value, Watch
+from banditlib.backends.base import Result, StateScan, Value, Watch
 from banditlib.backends.embedded.meeting import Meeting
 from banditlib.backends.learning import FileInput, Learning
+from banditlib.backends.live import LiveBackend, LiveFile, MicroBatch, ParsedBatch, Parser, Stream
 from banditlib.backends.outcome import Outcome, with_retries
 from banditlib.backends.reading import Reading, Regroup, file_tasks
+from banditlib.backends.spool import SpooledBatch, parse_local
 from banditlib.backends.threads import Threads, peek_here, scan_state_here, thread_count
 from banditlib.core.errors import BanditError
 from banditlib.core.tasks import Output, Task
 from banditlib.store.bucket_tables import BucketTables
+from banditlib.store.direct import DirectTables
 from banditlib.store.listing import Files, require_local
 from banditlib.store.local import LocalTables
 from banditlib.store.s3_access import is_s3
 from banditlib.store.tables import Tables
 
 
-class EmbeddedBackend(Backend):
+class EmbeddedBackend(LiveBackend):
     def __init__(self, reads_s3: bool = False) -> None:
         super().__init__(Files())
         self._reads_s3 = reads_s3
@@ -53,14 +57,10 @@ class EmbeddedBackend(Backend):
         regroup: Regroup | None = None,
         on_share: Callable[[float], None] = lambda share: None,
     ) -> AbstractContextManager[Outcome]:
-        tasks = self._tasks(readings)
+        return with_retries(partial(_run_once, self._tasks(readings), _local(into), regroup, on_share))
 
-        @contextmanager
-        def attempt() -> Iterator[Outcome]:
-            with _local(into).staging() as staging:
-                yield Threads(staging).run(tasks, regroup, on_share)
-
-        return with_retries(attempt)
+    def run(self, tasks: Sequence[Task], into: DirectTables) -> AbstractContextManager[Outcome]:
+        return with_retries(partial(_run_once, tasks, into, None, lambda share: None))
 
     def peek(self, readings: Sequence[Reading], brief: bool, regroup: Regroup | None = None) -> Outcome:
         return peek_here(self._tasks(readings), regroup)
@@ -74,6 +74,20 @@ class EmbeddedBackend(Backend):
     def watch(self, watch: Watch) -> None:
         assert watch.poll_seconds is None, "only Spark follows its input"
         watch.take([])
+
+    def stream(self, stream: Stream) -> None:
+        while not stream.stop.is_set():
+            started = time.monotonic()
+            stream.on_batch(MicroBatch())
+            if stream.poll_seconds is None:
+                return
+            stream.stop.wait(started + stream.poll_seconds - time.monotonic())
+
+    @contextmanager
+    def parse(self, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile], run: Tables) -> Iterator[ParsedBatch]:
+        tables = _local(run)
+        with tables.temporary_folder() as folder:
+            yield SpooledBatch(self, tables, parse_local(self, parser, files, tables, folder))
 
     def map(self, function: Callable[[Value, Any], Result], values: Sequence[Value], shared: Any) -> Iterator[Result]:
         return (function(value, shared) for value in values)
@@ -89,6 +103,14 @@ class EmbeddedBackend(Backend):
                 )
             tasks += own
         return tasks
+
+
+@contextmanager
+def _run_once(
+    tasks: Sequence[Task], into: DirectTables, regroup: Regroup | None, on_share: Callable[[float], None]
+) -> Iterator[Outcome]:
+    with into.staging() as staging:
+        yield Threads(staging).run(tasks, regroup, on_share)
 
 
 @contextmanager

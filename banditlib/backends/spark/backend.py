@@ -11,24 +11,19 @@ from pyspark.sql import functions as sql
 
 from banditlib.backends.base import Result, StateScan, Value, Watch
 from banditlib.backends.learning import Learning
-from banditlib.backends.live import LiveBackend, LiveFile, MicroBatch, Parser, Stream
+from banditlib.backends.live import LiveBackend, LiveFile, MicroBatch, ParsedBatch, Parser, Stream, need_of_spark
 from banditlib.backends.outcome import Outcome, with_retries
 from banditlib.backends.reading import Reading, Regroup, file_tasks, is_spark_frame
-from banditlib.backends.spark import internals
+from banditlib.backends.spark import folders, internals, live, sources
 from banditlib.backends.spark.failures import SPARK_ERRORS, failure_message
 from banditlib.backends.spark.file_stream import FileStream
 from banditlib.backends.spark.files import SparkFiles
-from banditlib.backends.spark.folders import list_folder
-from banditlib.backends.spark.kafka import held_offsets
 from banditlib.backends.spark.launch import on_this_machine
 from banditlib.backends.spark.learning import learn_once
-from banditlib.backends.spark.live import SparkMicroBatch, survey
 from banditlib.backends.spark.outputs import Launcher, launch, launch_plain
 from banditlib.backends.spark.places import remote_tables, sole_remote_writer
-from banditlib.backends.spark.query import Query
 from banditlib.backends.spark.reading import SparkSources
-from banditlib.backends.spark.session import adopt, own_session, refuse_connect, start_spark
-from banditlib.backends.spark.sources import payload_stream
+from banditlib.backends.spark.session import load_kafka, own_session, refuse_connect, require_delta, start_spark
 from banditlib.backends.spark.tables import latest_frame, read_frame
 from banditlib.backends.spark.task_progress import finished_tasks
 from banditlib.backends.threads import peek_here, scan_state_here
@@ -199,28 +194,30 @@ class SparkBackend(LiveBackend):
             # A traceback would print Spark's own error, which may quote an option.
             raise kind(failure_message(error, secrets)) from (None if secrets else error)
 
-    def stream(self, stream: Stream, prepare: Callable[[], Callable[[MicroBatch], None]]) -> None:
-        source = payload_stream(self._users_spark, self._spark, self.files, stream.sources)
-        only_folders = all(one.folder for one in stream.sources.streams)
-        on_batch = prepare()
+    def check_source(self, source: SourceSettings) -> None:
+        if source.kafka:
+            load_kafka(self._users_spark)
+            return
+        super().check_source(source)
+        if source.delta:
+            require_delta(self._users_spark)
 
-        def run_batch(payloads: DataFrame, number: int) -> None:
-            query_id = self._spark.sparkContext.getLocalProperty("sql.streaming.queryId") or ""
-            messages = None if only_folders else adopt(self._spark, payloads)
-            on_batch(SparkMicroBatch(self._spark, messages, query_id, number))
+    def stream(self, stream: Stream) -> None:
+        sources.run_query(self._users_spark, self._spark, stream)
 
-        with Query(stream.name, source, run_batch, stream.poll_seconds, stream.checkpoint) as query:
-            while not stream.stop.is_set() and not query.ended(0.2):
-                query.if_idle(stream.on_idle)
+    def parse(
+        self, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile], run: Tables
+    ) -> AbstractContextManager[ParsedBatch]:
+        return live.parse(self, self._spark, parser, batch, files, run)
 
     def run(self, tasks: Sequence[Task], into: DirectTables) -> AbstractContextManager[Outcome]:
         return with_retries(partial(launch_plain, self._spark, into, tasks))
 
-    def list_folder(self, source: SourceSettings) -> list[Source]:
-        return list_folder(self._spark, source)
+    def folder_names(self, source: SourceSettings) -> list[str]:
+        return folders.folder_names(self._spark, source) if need_of_spark(source) else super().folder_names(source)
 
-    def survey(self, files: Sequence[LiveFile], parser: Parser) -> list[str]:
-        return survey(self._spark, files, parser)
+    def folder_files(self, source: SourceSettings) -> list[Source]:
+        return folders.folder_files(self._spark, source) if need_of_spark(source) else super().folder_files(source)
 
-    def kafka_offsets(self, source: SourceSettings, partitions: Sequence[str]) -> dict[str, range]:
-        return held_offsets(source, partitions)
+    def kafka_offsets(self, source: SourceSettings) -> dict[str, range]:
+        return sources.held_offsets(source)

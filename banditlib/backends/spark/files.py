@@ -47,6 +47,21 @@ class SparkFiles(Files):
         with closing(file_system(self._spark(), path).open(hadoop_path(path))) as stream:
             return bytes(stream.readAllBytes())
 
+    def delete(self, path: str) -> None:
+        if is_local(path):
+            super().delete(path)
+        else:
+            file_system(self._spark(), path).delete(hadoop_path(path), False)
+
+    def move(self, path: str, target: str) -> None:
+        if is_local(path):
+            super().move(path, target)
+            return
+        system = file_system(self._spark(), path)
+        system.mkdirs(hadoop_path(target).getParent())
+        if not system.rename(hadoop_path(path), hadoop_path(target)):
+            raise OSError(f"cannot move it to {target}")
+
 
 def _source(status: Any) -> Source:
     return Source(status.getPath().toString(), status.getLen(), status.getModificationTime(), status.isDirectory())

@@ -3,6 +3,7 @@
 `tests/backends/test_spark_internals.py` has a test for each, and another that no other module uses such names.
 """
 
+import json
 import os
 import subprocess
 import threading
@@ -95,7 +96,7 @@ def create_frame(spark: SparkSession, rows: Any, schema: StructType) -> DataFram
 
 
 def in_session(spark: SparkSession, stream: DataFrame) -> DataFrame:
-    """A stream whose query will start in `spark`. A file source keeps the session that it was made in."""
+    """A stream whose query will start in `spark`. Its source keeps the session that it was made in."""
     plan = stream._jdf.queryExecution().analyzed()
     return DataFrame(_jvm().org.apache.spark.sql.classic.Dataset.ofRows(spark._jsparkSession, plan), spark)  # type: ignore[call-arg]
 
@@ -109,18 +110,34 @@ def hadoop_file_system(spark: SparkSession, path: str) -> Any:
     return hadoop_path(path).getFileSystem(spark._jsparkSession.sessionState().newHadoopConf())
 
 
-def kafka_offsets(settings: dict[str, str], partitions: Sequence[str]) -> dict[str, range]:
-    """The offsets that the brokers hold of partitions such as `clicks/0`. `settings` are those of a Kafka client."""
+def planned_offsets(spark: SparkSession) -> list[tuple[Any, Any]]:
+    """For each source of the query whose micro-batch this thread is in: where that ends, and the newest offset.
+
+    The query's progress has the same JSON, but only once the micro-batch is over.
+    """
+    query = spark.streams.get(spark.sparkContext.getLocalProperty("sql.streaming.queryId") or "")
+    assert query is not None
+    execution = query._jsq.streamingQuery()
+    ends, latest = execution.availableOffsets(), execution.latestOffsets()
+
+    def parsed(offset: Any) -> Any:
+        return json.loads(offset.get().json()) if offset.isDefined() and offset.get() is not None else None
+
+    sources = execution.sources()
+    return [(parsed(ends.get(one)), parsed(latest.get(one))) for one in map(sources.apply, range(sources.size()))]
+
+
+def kafka_offsets(settings: dict[str, str], topics: Sequence[str]) -> dict[str, range]:
+    """The offsets that the brokers hold, by partition such as `clicks/0`. `settings` are those of a Kafka client."""
     kafka = _jvm().org.apache.kafka
-    keys = {}
-    for partition in partitions:
-        topic, _, number = partition.rpartition("/")
-        keys[partition] = kafka.common.TopicPartition(topic, int(number))
     isolation = kafka.common.IsolationLevel.valueOf(settings["isolation.level"].upper())
     options = kafka.clients.admin.ListOffsetsOptions(isolation)
     # Spark adds its delegation token, if it has one for these brokers.
     updater = _jvm().org.apache.spark.kafka010.KafkaConfigUpdater("source", _jvm().PythonUtils.toScalaMap(settings))
     with closing(kafka.clients.admin.AdminClient.create(updater.setAuthenticationConfigIfNeeded().build())) as admin:
+        described = admin.describeTopics(list(topics)).allTopicNames().get()
+        counts = {topic: described[topic].partitions().size() for topic in topics}
+        keys = {f"{topic}/{n}": kafka.common.TopicPartition(topic, n) for topic in topics for n in range(counts[topic])}
 
         def offsets(which: Any) -> dict[str, int]:
             found = admin.listOffsets(dict.fromkeys(keys.values(), which), options)
@@ -128,7 +145,7 @@ def kafka_offsets(settings: dict[str, str], partitions: Sequence[str]) -> dict[s
 
         earliest = offsets(kafka.clients.admin.OffsetSpec.earliest())
         latest = offsets(kafka.clients.admin.OffsetSpec.latest())
-    return {partition: range(earliest[partition], latest[partition]) for partition in partitions}
+    return {partition: range(earliest[partition], latest[partition]) for partition in keys}
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as sql
 
 from banditlib.backends.live import Clock
+from banditlib.core.messages import BULK
 
 
 def stirs(clock: Clock, two_streams: bool) -> Column:
@@ -17,9 +18,7 @@ def remembered(stored: DataFrame, clock: Clock, two_streams: bool, new: DataFram
     """The stored messages that stir, and those that share an id with one of them or with a `new` one."""
     recent = stored.where(sql.col("time") > sql.timestamp_micros(sql.lit(clock.forgotten)))
     stirring = recent.where(stirs(clock, two_streams))
-    # Only an impression that falls due needs its bulk. A reward's features are its outcomes.
-    others = recent.where(~stirs(clock, two_streams)).drop("candidates")
-    others = others.withColumn("features", sql.when(sql.col("is_reward"), sql.col("features")))
+    others = recent.where(~stirs(clock, two_streams)).drop(*BULK)
     ids = new.select("event_id").union(stirring.select("event_id"))
     hashes = ids.select(sql.xxhash64("event_id").alias("stirring")).hint("broadcast" if few_ids else "merge")
     others = others.join(hashes, sql.xxhash64("event_id") == sql.col("stirring"), "left_semi")

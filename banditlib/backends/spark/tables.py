@@ -1,7 +1,7 @@
 """Tables on a file system that only Spark can reach, and any table as a DataFrame."""
 
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -22,6 +22,7 @@ from banditlib.backends.spark.session import file_system, no_rows, require_delta
 from banditlib.backends.spark.state_copies import StateCopies
 from banditlib.compiled.hashes import short_keys
 from banditlib.core.errors import BanditError
+from banditlib.core.extras import conformed
 from banditlib.store import table_rules
 from banditlib.store.direct import DirectTables
 from banditlib.store.latest import latest_rows
@@ -80,7 +81,7 @@ class SparkTables(Tables):
         if not self.exists(name):
             return schema.empty_table()
         rows = read_frame(self._spark, self, name).where(_of_segments(first_segment, last_segment))
-        return rows.select(*schema.names).toArrow().cast(schema)
+        return conformed(rows.select(*(one for one in schema.names if one in rows.columns)).toArrow(), schema)
 
     def finder(self, name: str, ids: pa.Array, record_bytes: Mapping[str, int]) -> Callable[[], pa.Table]:
         """Tasks cannot read these tables, so the rows go with them."""
@@ -134,6 +135,12 @@ class SparkTables(Tables):
     def overwrite(self, name: str, rows: NewRows, last_segment: int | None = None) -> None:
         self._write(name, rows, "overwrite")  # No other thread writes to these tables.
 
+    def rewrite(self, name: str, schema: pa.Schema, convert: Callable[[pa.Table], pa.Table]) -> None:
+        self._check_lease()
+        rows = read_frame(self._spark, self, name).mapInArrow(partial(_converted, convert), spark_schema(schema))
+        writer = rows.write.format("delta").mode("overwrite").option("overwriteSchema", True)
+        _despite_compaction(lambda: writer.save(f"{self.root}/{name}"))
+
     def discard(self, name: str, first_segment: int, last_segment: int | None) -> None:
         if self.exists(name):
             _despite_compaction(lambda: self._to_change(name).delete(_of_segments(first_segment, last_segment)))
@@ -177,7 +184,7 @@ class SparkTables(Tables):
     def _write(self, name: str, rows: Any, mode: str) -> None:
         self._check_lease()
         frame = small_frame(self._spark, rows).coalesce(1) if isinstance(rows, pa.Table) else rows.frame()
-        writer = frame.write.format("delta").mode(mode).option("compression", self.compression(name))
+        writer = frame.write.format("delta").mode(mode).options(compression=self.compression(name), mergeSchema=True)
         _despite_compaction(lambda: writer.save(f"{self.root}/{name}"))
 
     def _to_change(self, name: str) -> DeltaTable:
@@ -187,6 +194,11 @@ class SparkTables(Tables):
     def _check_lease(self) -> None:
         assert self._lease is not None
         self._lease.check()
+
+
+def _converted(convert: Callable[[pa.Table], pa.Table], batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        yield from convert(pa.table(batch)).to_batches()
 
 
 def _despite_compaction(change: Callable[[], object]) -> None:

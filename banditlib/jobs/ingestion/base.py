@@ -9,7 +9,8 @@ from banditlib.backends.reading import Reading, Regroup
 from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.events import Items
-from banditlib.core.markers import Facts, Notice, SegmentMarker
+from banditlib.core.markers import Facts, SegmentMarker
+from banditlib.core.notices import Notice
 from banditlib.jobs.ingestion.summary import Summary
 from banditlib.store.listing import Source
 

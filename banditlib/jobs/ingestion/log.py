@@ -1,5 +1,6 @@
 """Adding segments to a log, whether they come from files or from messages."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,25 +13,14 @@ from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.markers import (
-    NEW_FEATURES,
-    PLAIN_VERSION,
-    QUESTIONS_VERSION,
-    TABLE_VERSION,
-    UNDO_VERSION,
-    Notice,
-    SegmentMarker,
-    StoredFile,
-)
-from banditlib.core.profile import PROFILE
+from banditlib.core.markers import SegmentMarker, StoredFile
+from banditlib.core.notices import Code, Notice
+from banditlib.core.position import Position
 from banditlib.core.settings import first_difference
 from banditlib.jobs.ingestion.event_keys import StoredKeys
 from banditlib.jobs.ingestion.profiler import Profiler
 from banditlib.jobs.ingestion.summary import Summary
 from banditlib.jobs.learning.start import starting_run
-from banditlib.readers.records import CHANGED_FEATURES
-from banditlib.readers.table.ids import FLOAT_IDS
-from banditlib.readers.table.settings import TableSettings, with_later_defaults
 from banditlib.store.history import LogHistory
 from banditlib.store.log import LOG_TABLES, check_rejects, check_whole, read_items, recent_segments
 from banditlib.store.schemas import EVENT_KEYS, ITEMS, POSITION_SUMS
@@ -79,9 +69,7 @@ class LogWriter:
         for name in [*LOG_TABLES, "event_keys"]:
             tables.discard_from(name, self.count)
 
-        table = TableSettings.model_construct(**settings.get("table", {}))
-        self._table_version = QUESTIONS_VERSION if table.needs_version_3 else TABLE_VERSION
-        if table.position:
+        if settings.get("table", {}).get("position"):
             tables.check_ours("position_sums", POSITION_SUMS)
             tables.discard_from("position_sums", self.count)
         self.profiler = Profiler(tables, self.history.landmarks(self.count))
@@ -100,7 +88,7 @@ class LogWriter:
         encoding: Encoding,
         files: Sequence[StoredFile],
         listed: Items | None = None,
-        stream: str | None = None,
+        stream: Position | None = None,
         resets: Mapping[str, np.ndarray | None] | None = None,
     ) -> SegmentMarker:
         """A segment's marker. Its new items, and those that the `listed` table changes, are held for `commit`.
@@ -113,22 +101,18 @@ class LogWriter:
         _notice_changes(summary, sorted(changed))
         new_items = len(resets) + self._add_items(summary, changed)
         is_first = summary.segment == 0
-        settings = dict(self._settings) if is_first else {}
-        if profile := self.profiler.add(summary.segment, summary.tallied).model_dump(exclude_defaults=True):
-            settings[PROFILE] = profile
-        marker = SegmentMarker(
+        profile = self.profiler.add(summary.segment, summary.tallied)
+        return SegmentMarker(
             **dict(summary.facts()),
             segment=summary.segment,
-            format_version=PLAIN_VERSION if encoding.dialect and stream is None else self._table_version,
             name=name,
             files=list(files),
             items=new_items,
             encoding=encoding if is_first else None,
-            settings=settings or None,
+            settings=self._settings if is_first else None,
+            profile=profile,
             stream=stream,
         )
-        undoes = marker.retires_items or marker.rollback_to is not None
-        return marker.model_copy(update={"format_version": UNDO_VERSION}) if undoes else marker
 
     def commit(
         self, outcome: Outcome, markers: Sequence[SegmentMarker], others: Mapping[str, NewRows] | None = None
@@ -179,13 +163,10 @@ class LogWriter:
 
     def _resume(self) -> None:
         first = self.history.first
-        stored = dict(first.settings or {})
-        stored["table"] = with_later_defaults(stored.get("table", {}))
-        if stored["table"].get("decimal") is None:  # A later file may be the first that needs it.
-            stored["table"].pop("decimal", None)
-        difference = first_difference(
-            stored, self._settings | {"table": with_later_defaults(self._settings.get("table", {}))}
-        )
+        stored = copy.deepcopy(first.settings or {})
+        if stored.get("table", {}).get("decimal", "") is None:  # A later file may be the first that needs it.
+            del stored["table"]["decimal"]
+        difference = first_difference(stored, self._settings)
         if difference:
             raise BanditError(f"{self.tables.root} was ingested with {difference}; use the same or another --out")
         check_whole(self.tables, self.history, recent_segments(self.history) if first.stream else None)
@@ -209,12 +190,12 @@ class LogWriter:
             advice = "; live.retire_hours makes room" if "live" in self._settings else ""
             raise BanditError(f"{summary.label} takes the log past the limit of {MAX_ITEMS:,} items{advice}")
         if any(f"{item_id}.0" in self.items for item_id in unseen):
-            summary.notice(Notice(FLOAT_IDS, "item ids"))
+            summary.notice(Notice(Code.FLOAT_IDS, "item ids"))
         self.items |= changed
         for item_id, features in summary.items.items():
             kept = self.items.setdefault(item_id, features)
             if kept is not features and not np.array_equal(kept, features):
-                summary.notice(Notice(CHANGED_FEATURES, item_id))
+                summary.notice(Notice(Code.FIRST_FEATURES_KEPT, item_id))
 
         # The first segment also stores the items that were inherited.
         to_store = sorted(self.items if summary.segment == 0 else unseen | changed.keys())
@@ -227,6 +208,6 @@ class LogWriter:
 
 def _notice_changes(summary: Summary, item_ids: Sequence[str]) -> None:
     for item_id in item_ids[:_NAMED_ITEMS]:
-        summary.notice(Notice(NEW_FEATURES, item_id, 1))
+        summary.notice(Notice(Code.CHANGED_FEATURES, item_id, 1))
     if len(item_ids) > _NAMED_ITEMS:
-        summary.notice(Notice(NEW_FEATURES, "others", len(item_ids) - _NAMED_ITEMS))
+        summary.notice(Notice(Code.CHANGED_FEATURES, "others", len(item_ids) - _NAMED_ITEMS))

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from banditlib.core.errors import BanditError
 from banditlib.core.events import BUCKETS, Events, Items
 from banditlib.core.extras import KEPT, POSITION, names_after
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Notice
 from banditlib.core.profile import MAX_TRACKED_VALUES
 from banditlib.core.tasks import Output, Rows, TaskResult
 from banditlib.evaluation.attention import Cells

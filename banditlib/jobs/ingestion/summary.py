@@ -9,7 +9,8 @@ import numpy as np
 
 from banditlib.backends.outcome import Outcome
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import COMBINED_REWARDS, DUPLICATES, FURTHER_REWARD, Facts, Notice
+from banditlib.core.markers import FURTHER_REWARD, Facts
+from banditlib.core.notices import Code, Notice, added_up
 from banditlib.core.times import as_time
 from banditlib.jobs.ingestion.parts import (
     Chunk,
@@ -47,17 +48,17 @@ class Summary:
             for item_id, features in zip(found.items.ids.to_pylist(), found.items.features, strict=True):
                 self.items.setdefault(item_id, features)
 
-        self._notices: Counter[tuple[str, str]] = Counter()
+        self._notices: list[Notice] = []
         for noticed in own.results(Noticed):
             self.notice(noticed.notice)
         for tally in own.results(DuplicateTally):
-            message = COMBINED_REWARDS if tally.reason == FURTHER_REWARD else DUPLICATES
-            self.notice(Notice(message, tally.file.rpartition("/")[2], tally.count))
+            code = Code.COMBINED_REWARDS if tally.reason == FURTHER_REWARD else Code.DUPLICATES
+            self.notice(Notice(code, tally.file.rpartition("/")[2], tally.count))
         for notice in dominant_rewards([sized.sizes for sized in own.results(SizedRewards)]):
             self.notice(notice)
 
     def notice(self, notice: Notice) -> None:
-        self._notices[notice.message, notice.subject] += notice.events
+        self._notices.append(notice)
 
     @property
     def checksum(self) -> int:
@@ -99,7 +100,7 @@ class Summary:
             min_propensity=min((chunk.min_propensity for chunk in chunks), default=None),
             max_propensity=max((chunk.max_propensity for chunk in chunks), default=None),
             checksum=self.checksum,
-            notices=[Notice(*about, events) for about, events in sorted(self._notices.items())],
+            notices=added_up(self._notices),
         )
 
     def _commonest_reason(self) -> str:

@@ -46,24 +46,20 @@ class StoredSpan(NamedTuple):
     last_time: int
 
 
-def survey_rows(
-    source: int, settings: TableSettings, spelling: Spelling | None, groups: int, read: Read
-) -> Iterator[Output]:
-    """With no `groups`, no keys are dealt."""
+def survey_rows(source: int, settings: TableSettings, spelling: Spelling, groups: int, read: Read) -> Iterator[Output]:
     found = Surveyed(source, Survey(), Evidence(), Counter())
 
     def observed() -> Read:
         for record in read:
-            if isinstance(record, Raw) and spelling is not None:
+            if isinstance(record, Raw):
                 found.evidence.observe(record, settings)
             yield record
 
     dealer = _Dealer(groups)
     for name, rows in surveyed_rows(mended(observed(), settings, spelling), settings, found.survey):
-        if groups:
-            keys = combining_keys(rows) if settings.combining else row_keys(rows)
-            found.key_sums[name] += int(keys["key"].to_numpy().sum()) % MODULUS
-            yield from dealer.add(Origin(source, name), keys)
+        keys = combining_keys(rows) if settings.combining else row_keys(rows)
+        found.key_sums[name] += int(keys["key"].to_numpy().sum()) % MODULUS
+        yield from dealer.add(Origin(source, name), keys)
     yield from dealer.flush()
     yield found
 

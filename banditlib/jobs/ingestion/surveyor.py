@@ -11,7 +11,8 @@ import pyarrow as pa
 from banditlib.backends.base import Backend
 from banditlib.backends.reading import Regroup, RowReading
 from banditlib.core.events import DAY, MICROSECONDS
-from banditlib.core.markers import FURTHER_REWARD, Notice
+from banditlib.core.markers import FURTHER_REWARD
+from banditlib.core.notices import Code, Notice
 from banditlib.core.times import as_microseconds
 from banditlib.jobs.ingestion import survey_tasks as tasks
 from banditlib.jobs.ingestion.event_keys import keys_reading
@@ -19,12 +20,8 @@ from banditlib.jobs.ingestion.log import LogWriter
 from banditlib.jobs.ingestion.table_sources import is_brief
 from banditlib.readers.checksum import MODULUS
 from banditlib.readers.table.columns import log_columns
-from banditlib.readers.table.combining import AFTER_STORED
 from banditlib.readers.table.dates import is_compact
 from banditlib.readers.table.duplicates import (
-    CONFLICTING_DUPLICATES,
-    COPIED_FILE,
-    IDENTICAL_ROWS,
     Combined,
     DuplicateLines,
     Origin,
@@ -35,17 +32,12 @@ from banditlib.readers.table.duplicates import (
     without_duplicates,
 )
 from banditlib.readers.table.files import Read
-from banditlib.readers.table.kept import ABSENT_COLUMN
 from banditlib.readers.table.mending import mended
 from banditlib.readers.table.order import Survey
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.spelling import Evidence, Habits, Spelling
 from banditlib.readers.table.strays import Period, believable_period
 from banditlib.store.listing import Source
-
-NOT_EVENT_IDS = "different users share values of the column event_id, so it was not used to find duplicates"
-SOME_WITHOUT_IDS = "some rows have no event id, so their duplicates could not be found"
-ROUND_TIMES = "all times are multiples of 10,000 seconds, so a spreadsheet may have rounded them and lost their order"
 
 _SHARED_IDS_SHARE = 0.1
 _LATEST_REWARD = 7 * DAY  # When rewards are combined, rows are compared with the stored events of this long before.
@@ -58,7 +50,7 @@ _MAX_GROUPS = 2**16
 class Study:
     """All that is known of one source."""
 
-    spelling: Spelling | None  # None reads it as format version 1 did.
+    spelling: Spelling
     survey: Survey = field(default_factory=Survey)
     evidence: Evidence = field(default_factory=Evidence)
     key_sums: Counter[str] = field(default_factory=Counter)
@@ -79,9 +71,7 @@ class Study:
         return sum(repeats.counts[kind] for name, repeats in self.repeats.items() if name not in self.copies)
 
 
-def prepared(
-    settings: TableSettings, spelling: Spelling | None, left_out: Sequence[DuplicateLines], read: Read
-) -> Read:
+def prepared(settings: TableSettings, spelling: Spelling, left_out: Sequence[DuplicateLines], read: Read) -> Read:
     """A source's rows as its study says that they are to be read."""
     for lines in left_out:
         read = without_duplicates(read, lines)
@@ -93,9 +83,6 @@ class Surveyor:
         self._backend = backend
         self._settings = settings
         self._log = log
-
-    def study_as_version_1(self, sources: Sequence[Source]) -> dict[Source, Study]:
-        return self._survey(dict.fromkeys(sources), None)
 
     def study(self, sources: Sequence[Source], segment: int) -> dict[Source, Study]:
         """For sources that are to follow the segments before this one.
@@ -141,7 +128,7 @@ class Surveyor:
         starts = [marker.first_time for marker in self._log.segments[:1] if marker.first_time]
         if habits.whole_ids or not starts:
             return habits
-        # Format version 1 counted every number from 1970, and the files that are added must come after those.
+        # Such a log counted every number from 1970, and the files that are added must come after those.
         start = as_microseconds(starts[0])
         as_written = pa.array([str(start // unit) for unit in (MICROSECONDS, 1_000, 1) if start % unit == 0])
         return habits._replace(counts_seconds=bool(is_compact(as_written).any()))
@@ -168,27 +155,28 @@ class Surveyor:
         """Of the sources of one segment."""
         kept = self._log.profiler.kept_names.union(*(study.evidence.kept for study in studies))
         for study in studies:
-            yield from (Notice(ABSENT_COLUMN, name, study.survey.rows) for name in sorted(kept - study.evidence.kept))
-            if study.spelling:
-                yield from study.evidence.notices(study.spelling, self._settings)
-                if not study.spelling.event_ids:
-                    yield Notice(NOT_EVENT_IDS)
+            yield from (
+                Notice(Code.ABSENT_COLUMN, name, study.survey.rows) for name in sorted(kept - study.evidence.kept)
+            )
+            yield from study.evidence.notices(study.spelling, self._settings)
+            if not study.spelling.event_ids:
+                yield Notice(Code.NOT_EVENT_IDS)
             for name, original in study.copies.items():
-                yield Notice(COPIED_FILE, f"{name} repeats {original}")
+                yield Notice.of(Code.COPIED_FILE, name, original=original)
             if conflicting := study.count("conflicting"):
-                yield Notice(CONFLICTING_DUPLICATES, "", conflicting)
+                yield Notice(Code.CONFLICTING_DUPLICATES, "", conflicting)
             if late := study.count("after stored"):
-                yield Notice(AFTER_STORED, "", late)
+                yield Notice(Code.REWARDS_AFTER_STORING, "", late)
 
         total = Survey.total(study.survey for study in studies)
         identical = sum(study.count("identical") for study in studies)
         rewarded = sum(study.count("rewarded") for study in studies)
         if are_suspicious(identical, total.rows, rewarded, total.rewarded):
-            yield Notice(IDENTICAL_ROWS, "", identical)
+            yield Notice(Code.IDENTICAL_ROWS, "", identical)
         if 0 < total.with_ids < total.rows:
-            yield Notice(SOME_WITHOUT_IDS, "", total.rows - total.with_ids)
+            yield Notice(Code.SOME_WITHOUT_IDS, "", total.rows - total.with_ids)
         if total.has_round_times:
-            yield Notice(ROUND_TIMES, "", total.rows)
+            yield Notice(Code.ROUND_TIMES, "", total.rows)
 
     def _stored_span(self, new: Survey, segment: int) -> tasks.StoredSpan | None:
         first_time = new.first_time - (_LATEST_REWARD if self._settings.combining else 0)
@@ -203,11 +191,9 @@ class Surveyor:
             return None
         return tasks.StoredSpan(range(overlapped[0], overlapped[-1] + 1), first_time, new.last_time)
 
-    def _survey(
-        self, spellings: Mapping[Source, Spelling | None], stored: tasks.StoredSpan | None
-    ) -> dict[Source, Study]:
+    def _survey(self, spellings: Mapping[Source, Spelling], stored: tasks.StoredSpan | None) -> dict[Source, Study]:
         sources = list(spellings)
-        groups = self._groups(sources, stored) if any(spellings.values()) else 0
+        groups = self._groups(sources, stored)
         wanted = log_columns(self._settings)
         readings = []
         for number, source in enumerate(sources):
@@ -216,7 +202,7 @@ class Surveyor:
         if stored:
             task = partial(tasks.deal_stored_keys, stored, groups)
             readings.append(keys_reading(self._backend.files, self._log.tables.root, stored.segments, task))
-        regroup = Regroup(groups, partial(tasks.find_group_repeats, self._settings.combining)) if groups else None
+        regroup = Regroup(groups, partial(tasks.find_group_repeats, self._settings.combining))
         outcome = self._backend.peek(readings, is_brief(reading.source for reading in readings), regroup)
 
         studies = [Study(spellings[source]) for source in sources]
@@ -249,9 +235,5 @@ def _mark_copies(studies: Sequence[Study]) -> None:
 
 def _noticed_copies(study: Study, notices: Sequence[Notice]) -> dict[str, str]:
     """The files of a stored segment that were left out. Their originals may lie in other segments."""
-    copies = {}
-    for notice in notices:
-        for name in study.key_sums if notice.message == COPIED_FILE else ():
-            if notice.subject.startswith(f"{name} repeats "):
-                copies[name] = notice.subject.removeprefix(f"{name} repeats ")
-    return copies
+    copies = [notice for notice in notices if notice.code == Code.COPIED_FILE and notice.subject in study.key_sums]
+    return {notice.subject: notice.facts["original"] for notice in copies}

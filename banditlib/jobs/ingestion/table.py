@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -13,12 +14,12 @@ from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.markers import PLAIN_VERSION, Facts, Notice, SegmentMarker
+from banditlib.core.markers import Facts, SegmentMarker
+from banditlib.core.notices import Notice
 from banditlib.core.tasks import Output
 from banditlib.core.times import as_microseconds
 from banditlib.jobs.ingestion import table_tasks as tasks
 from banditlib.jobs.ingestion.base import Format, Parsing
-from banditlib.jobs.ingestion.item_history import checksummed_items
 from banditlib.jobs.ingestion.item_table import ItemTable
 from banditlib.jobs.ingestion.log import LogWriter
 from banditlib.jobs.ingestion.summary import Summary
@@ -78,8 +79,14 @@ class TableFormat(Format):
         """A checksum covers item features, which are not the input's own and may have changed since."""
         if summary.checksum == stored.checksum:
             return True
-        items = checksummed_items(self._log, stored, summary.items)
-        return summary.checksum_with(items) == stored.checksum
+        rows, row_segments = read_items(self._log.tables, len(self._log.segments) - 1)
+
+        def features_in(is_chosen: np.ndarray) -> dict[str, np.ndarray]:
+            return Items(rows.ids.filter(is_chosen), rows.features[is_chosen]).by_id()
+
+        then = features_in(row_segments <= stored.segment)
+        mentioned = {item_id: then.get(item_id, features) for item_id, features in summary.items.items()}
+        return summary.checksum_with(mentioned | features_in(row_segments == stored.segment)) == stored.checksum
 
     def possible_original(self, source: Source) -> SegmentMarker | None:
         found = self._new[source].survey
@@ -172,8 +179,6 @@ class TableFormat(Format):
         """Sources that are compared with a stored segment are read by the rules that stored it."""
         if segment >= len(self._log.segments):
             return {source: self._new[source] for source in sources}
-        if self._log.segments[segment].format_version == PLAIN_VERSION:
-            return self._surveyor.study_as_version_1(sources)
         return self._surveyor.study(sources, segment)
 
     def _reading(self, source: Source, study: Study, task: Callable[[Read], Iterator[Output]]) -> RowReading:

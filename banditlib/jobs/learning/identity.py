@@ -5,8 +5,9 @@ from typing import Any
 
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
+from banditlib.core.markers import ProgressMarker
 from banditlib.core.settings import first_difference
-from banditlib.core.training import RECIPES, SHAPING_SETTINGS
+from banditlib.core.training import SHAPING_SETTINGS, Recipe
 from banditlib.policies.fixed import UNNAMED_MODEL
 from banditlib.store.paths import normalise
 
@@ -15,8 +16,6 @@ _NOT_COMPARED = {
     *("policies", "clusters", "max_reject_share", "table", "live"),
     *("engine", "tasks", "commit_events", "poll_seconds", "upkeep_commits", "keep_seconds", "start_from"),
 }
-# A run that was begun before these settings existed has their defaults.
-_LATER_SETTINGS = {"reward_model", "minimise", "slices", "max_slice_values"}
 
 
 def run_settings(config: Config) -> dict[str, Any]:
@@ -25,29 +24,25 @@ def run_settings(config: Config) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude=_NOT_COMPARED) | {"policies": policies}
 
 
-def stored_config(settings: Mapping[str, Any], labels: Sequence[str] | None = None) -> Config:
+def stored_config(marker: ProgressMarker, labels: Sequence[str] | None = None) -> Config:
     """A configuration that learns as a run did, with these of its policies or with all."""
+    settings = marker.settings
     labels = list(settings["policies"]) if labels is None else labels
     for label in labels:
         if settings["policies"][label].get("model") == UNNAMED_MODEL:
             raise BanditError(f"a stored segment is not learnt yet, and needs the model of {label}; resume learn first")
-    recipe = settings.get(RECIPES, {}).get(labels[0], {"run": {}})
-    return Config.of_run({**settings, "start_from": recipe["run"].get("start_from")}, labels)
+    return Config.of_run({**settings, "start_from": marker.recipes[labels[0]].run.get("start_from")}, labels)
 
 
-def recipes(config: Config) -> dict[str, Any]:
-    """By label, the settings that were given and that its model depends on."""
+def recipes(config: Config) -> dict[str, Recipe]:
+    """By label."""
     of_run = config.model_dump(mode="json", include={*SHAPING_SETTINGS, "start_from"}, exclude_defaults=True)
     if config.start_from:  # Its records must have the same fields.
         of_run |= {"start_from": normalise(config.start_from), "reward_model": config.reward_model}
     return {
-        variant.label: {"run": of_run, "policy": variant.policy.model_dump(mode="json", exclude_defaults=True)}
+        variant.label: Recipe(of_run, variant.policy.model_dump(mode="json", exclude_defaults=True))
         for variant in config.variants()
     }
-
-
-def with_later_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    return Config().model_dump(mode="json", include=_LATER_SETTINGS) | dict(stored)
 
 
 def check_settings(run: str, stored: Mapping[str, Any], config: Config) -> None:
@@ -56,6 +51,6 @@ def check_settings(run: str, stored: Mapping[str, Any], config: Config) -> None:
     given_labels = ", ".join(sorted(given["policies"]))
     difference: str | None = f"the policies {stored_labels}, not {given_labels}"
     if stored_labels == given_labels:
-        difference = first_difference(with_later_defaults(stored), given)
+        difference = first_difference(stored, given)
     if difference:
         raise BanditError(f"{run} was started with {difference}; use the same settings or another --out")

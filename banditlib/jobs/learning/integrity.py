@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from banditlib.backends.base import Backend
-from banditlib.core.markers import ANONYMOUS_VISITS, NEW_FEATURES, StateBase
+from banditlib.core.markers import StateBase
+from banditlib.core.notices import Code
 from banditlib.engine.breakdown_rows import BREAKDOWNS
 from banditlib.engine.metrics import METRICS
 from banditlib.jobs.learning.state_totals import state_total
@@ -33,7 +34,7 @@ def clear_unfinished(run: Tables, learnt: RunHistory) -> None:
     for name in [*RUN_TABLES, "breakdowns"]:
         run.discard_from(name, len(learnt) if learnt else COPIED)
     if learnt:
-        drop_undone_state(run, StateBase.of(learnt.last.settings))
+        drop_undone_state(run, learnt.last.state_base)
 
 
 def drop_undone_state(run: Tables, base: StateBase) -> None:
@@ -55,7 +56,7 @@ def _check_counts(backend: Backend, run: Tables, learnt: RunHistory) -> None:
             raise restored_error(run.root, name, "progress")
 
     last = learnt.last
-    base = StateBase.of(last.settings)
+    base = last.state_base
     shared = dict(last.shared_state or ())
     events = len(shared) * learnt.column("events")
     counted = range(max(base.first_segment, 0), len(learnt))
@@ -65,7 +66,7 @@ def _check_counts(backend: Backend, run: Tables, learnt: RunHistory) -> None:
         raise restored_error(run.root, "metrics", "progress")
     measured = count_events(run, "metrics", counted) if pretrains else events[counted.start :].sum()
 
-    visits = learnt.noticed(ANONYMOUS_VISITS)
+    visits = learnt.noticed(Code.ANONYMOUS_VISITS)
     anonymous = len(shared) * visits["events"].to_numpy()[visits["segment"].to_numpy() >= counted.start].sum()
     segments = range(base.first_segment, len(learnt))
     of_users = state_total(backend, run, "user_state", segments, "events").column_sum - base.user_events
@@ -87,7 +88,7 @@ def check_breakdowns(run: Tables, learnt: RunHistory, cuts: int) -> None:
 
 def _check_feature_changes(run: Tables, learnt: RunHistory) -> None:
     """A change of features is no update, so the counts would not miss a commit that held nothing else."""
-    changed_in = max(learnt.noticed(NEW_FEATURES)["segment"].to_pylist(), default=COPIED)
-    is_in_force = changed_in > StateBase.of(learnt.last.settings).first_segment
+    changed_in = max(learnt.noticed(Code.CHANGED_FEATURES)["segment"].to_pylist(), default=COPIED)
+    is_in_force = changed_in > learnt.last.state_base.first_segment
     if is_in_force and not run.count("item_state", changed_in, len(learnt) - 1):
         raise restored_error(run.root, "item_state", "progress")

@@ -13,20 +13,9 @@ import pyarrow as pa
 from banditlib.backends.base import Backend
 from banditlib.backends.outcome import Outcome
 from banditlib.config import Config
-from banditlib.core.markers import (
-    FORMAT_VERSION,
-    STATE_BASE,
-    Marker,
-    Notice,
-    PairSums,
-    ProgressMarker,
-    SegmentMarker,
-    SharedState,
-    StateBase,
-)
-from banditlib.core.profile import Attention
-from banditlib.core.training import RECIPES
-from banditlib.core.traits import TRAITS
+from banditlib.core.markers import Marker, PairSums, ProgressMarker, SegmentMarker, SharedState, StateBase
+from banditlib.core.profile import Carousel
+from banditlib.core.traits import Traits
 from banditlib.engine.breakdown_rows import breakdown_rows
 from banditlib.engine.breakdowns import GroupSums
 from banditlib.engine.metrics import segment_metrics
@@ -40,8 +29,8 @@ from banditlib.jobs.learning.task import Measured, Merged, Noticed
 from banditlib.policies.traits import traits_of
 from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.layouts import fingerprint
-from banditlib.store.migrate import upgraded_settings
-from banditlib.store.schemas import CAROUSEL, LAYOUTS, MODELS, STARTS, STATE_KEYS
+from banditlib.store.migrate.state import upgraded
+from banditlib.store.schemas import STATE_KEYS
 from banditlib.store.tables import NewRows, Tables
 
 logger = logging.getLogger(__name__)
@@ -59,8 +48,8 @@ class RunWriter:
         self._recipes = recipes(config)
         if learnt:
             config = config.inheriting(learnt.last.settings["policies"])
-            check_settings(run.root, upgraded_settings(learnt), config)
-            self._recipes = learnt.last.settings.get(RECIPES, self._recipes)
+            check_settings(run.root, upgraded(learnt).settings, config)
+            self._recipes = learnt.last.recipes
             for name in config.removed_settings():
                 logger.warning("%s no longer exists, and has no effect; remove it", name)
         else:
@@ -70,7 +59,7 @@ class RunWriter:
         self.asking = Asking(log, config)
         self.asking.follow(logged.landmarks(len(learnt)))
         if learnt:
-            self.asking.check_models(run.root, learnt.last.settings.get(MODELS, {}))
+            self.asking.check_models(run.root, learnt.last.models)
             if cuts := self.asking.questions().cuts:
                 check_breakdowns(run, learnt, len(cuts))
         clear_unfinished(run, learnt)
@@ -79,7 +68,7 @@ class RunWriter:
         self.first = learnt.first if learnt else None
         self.last = learnt.last if learnt else None
         self.first_with_events = learnt.first_with_events
-        self.base = StateBase.of(learnt.last.settings) if learnt else StateBase()
+        self.base = learnt.last.state_base if learnt else StateBase()
         self.starts: dict[str, str] = {}  # The digests of the model that `start_from` brings.
         self.commits = learnt.commits
         self.totals = learnt.totals
@@ -96,15 +85,16 @@ class RunWriter:
         `write_state` stands in for appending the outcome's rows of state.
         """
         segments, records, questions = commit.segments, commit.records, commit.plan.questions
-        settings = run_settings(self.config) | {LAYOUTS: {label: fingerprint(own) for label, own in records.items()}}
-        settings[TRAITS] = self._traits(self.first or segments[0])
-        settings[RECIPES] = self._recipes
-        if self.asking.model_digests:
-            settings[MODELS] = self.asking.model_digests
-        if (base := self._base_after(commit)) != StateBase():
-            settings[STATE_BASE] = base._asdict()
-        if self.last is None and self.starts:
-            settings[STARTS] = self.starts
+        of_commit = {
+            "log": self._log_root,
+            "settings": run_settings(self.config),
+            "layouts": {label: fingerprint(own) for label, own in records.items()},
+            "traits": self._traits(self.first or segments[0]),
+            "recipes": self._recipes,
+            "models": self.asking.model_digests,
+            "starts": self.starts if self.last is None else {},
+            "state_base": self._base_after(commit),
+        }
         labels = list(records)
         by_segment = defaultdict(list)
         for one in outcome.results(Measured):
@@ -124,9 +114,11 @@ class RunWriter:
                 breakdowns.append(breakdown_rows(segment.segment, labels, questions.cuts, total))
             flawed = flawed_events([shard.flaws for shard in shards])
             refuse_many_faults(flawed, segment, self.config.max_reject_share)
-            notices = [*noticed.get(segment.segment, []), *(one.as_notice() for one in flawed)]
-            own_settings = settings | self._carousel(questions, segment.profile.positions, markers)
-            markers.append(self._marker(segment, own_settings, _pair_sums(labels, pairs), notices))
+            fields: dict[str, Any] = segment.common_fields() | of_commit
+            fields["notices"] = [*segment.notices, *noticed.get(segment.segment, [])]
+            fields["notices"] += [one.as_notice() for one in flawed]
+            carousel = self._carousel(questions, segment, markers)
+            markers.append(ProgressMarker(**fields, carousel=carousel, pairs=_pair_sums(labels, pairs)))
 
         (merged,) = outcome.results(Merged)
         events = sum(segment.events for segment in segments)
@@ -156,39 +148,32 @@ class RunWriter:
         updates = self.base.retired_updates + commit.updates_of(retired)
         return self.base._replace(retired_in=commit.segments[0].segment, retired_updates=updates)
 
-    def _traits(self, first: Marker) -> dict[str, Any]:
+    def _traits(self, first: Marker) -> dict[str, Traits]:
         """Reading the policies' code takes longer than a small commit, so the last commit's are used again."""
-        if self.last and TRAITS in self.last.settings:
-            return dict(self.last.settings[TRAITS])
+        if self.last and self.last.traits.keys() == self.last.settings["policies"].keys():
+            return self.last.traits
         assert first.encoding is not None
         shape = self.config.shape(first.encoding.item_features, first.encoding.user_features)
         deploys = self.config.learning_share < 1
-        return {one.label: traits_of(one.policy, shape, deploys)._asdict() for one in self.config.variants()}
+        return {one.label: traits_of(one.policy, shape, deploys) for one in self.config.variants()}
 
     def _carousel(
-        self, questions: Questions, positions: Sequence[Attention], pending: Sequence[ProgressMarker]
-    ) -> dict[str, Any]:
+        self, questions: Questions, segment: SegmentMarker, pending: Sequence[ProgressMarker]
+    ) -> Carousel | None:
         """So that the report needs no log. A segment without events has the positions of the one before it."""
         if questions.position is None:
-            return {}
+            return None
+        positions = segment.profile.positions
         previous = pending[-1] if pending else self.last
         if previous and not positions:
-            return {CAROUSEL: previous.settings[CAROUSEL]}
-        return {CAROUSEL: {"column": questions.position, "positions": [one.model_dump() for one in positions]}}
-
-    def _marker(
-        self, segment: SegmentMarker, settings: dict[str, Any], pairs: list[PairSums], notices: list[Notice]
-    ) -> ProgressMarker:
-        copied = {field: getattr(segment, field) for field in Marker.model_fields}
-        copied["notices"] = [*segment.notices, *notices]
-        copied["format_version"] = FORMAT_VERSION
-        return ProgressMarker(**copied, log=self._log_root, settings=settings, pairs=pairs)
+            return previous.carousel
+        return Carousel(column=questions.position, positions=positions)
 
     def remember(self, markers: Sequence[ProgressMarker]) -> None:
         self.first = self.first or markers[0]
         self.first_with_events = self.first_with_events or next((one for one in markers if one.events), None)
         self.last = markers[-1]
-        self.base = StateBase.of(self.last.settings)
+        self.base = self.last.state_base
         self.commits += 1
         self.totals = self.totals.plus(markers)
 

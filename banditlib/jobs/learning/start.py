@@ -12,20 +12,19 @@ from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.markers import StateBase
 from banditlib.core.settings import first_difference
 from banditlib.core.tasks import Output, Rows
 from banditlib.core.training import digests
 from banditlib.core.traits import FIXED
 from banditlib.engine.records import USER_TALLIES, Records
-from banditlib.jobs.learning.identity import run_settings, with_later_defaults
+from banditlib.jobs.learning.identity import run_settings
 from banditlib.jobs.learning.integrity import updates_in
 from banditlib.jobs.learning.state_totals import state_total
 from banditlib.store.arrays import to_matrix
 from banditlib.store.history import RunHistory
 from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.layouts import check_layout
-from banditlib.store.migrate import Upgrade, upgraded_settings
+from banditlib.store.migrate.state import Upgrade, upgraded
 from banditlib.store.paths import normalise
 from banditlib.store.schemas import COPIED, ITEM_STATE, ITEMS, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.state_rows import of_policies
@@ -40,7 +39,7 @@ class StartingRun(NamedTuple):
         """The features that its items have now, if it has any items."""
         last = self.markers.last
         schema = ITEMS.append(ITEM_STATE.field("policy"))
-        rows = self.tables.collect("item_state", schema, StateBase.of(last.settings).first_segment, last.segment)
+        rows = self.tables.collect("item_state", schema, last.state_base.first_segment, last.segment)
         policies = last.settings["policies"]
         # They all have the same features, but a rollback leaves a fixed policy without items.
         any_policy = min(policies, key=lambda label: policies[label]["type"] == FIXED)
@@ -72,11 +71,11 @@ def copy_model(
     last = markers.last
     if markers.first.encoding != encoding:
         raise BanditError(f"start_from: {source.root} encodes users or items otherwise than this log; ingest with it")
-    _check_policies(source.root, upgraded_settings(markers), config)
+    _check_policies(source.root, upgraded(markers).settings, config)
     for label, own in records.items():
-        check_layout(source.root, last.settings, label, own)
+        check_layout(source.root, last, label, own)
 
-    base = StateBase.of(last.settings)
+    base = last.state_base
     upgrade = Upgrade.of(source, "item_state", base.first_segment, last, encoding)
     for name in STATE_KEYS:
         task = partial(_copied, upgrade, name, list(records))
@@ -94,7 +93,7 @@ def copy_model(
 
 
 def _check_policies(source: str, stored: Mapping[str, Any], config: Config) -> None:
-    of_run = first_difference(with_later_defaults(stored), config.model_dump(include={"minimise", "reward_model"}))
+    of_run = first_difference(stored, config.model_dump(include={"minimise", "reward_model"}))
     if of_run:
         raise BanditError(f"start_from: {source} has {of_run}")
     theirs = stored["policies"]

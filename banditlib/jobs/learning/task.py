@@ -12,7 +12,8 @@ import pyarrow as pa
 from banditlib.backends.learning import Share
 from banditlib.core.events import Events
 from banditlib.core.extras import FILE, LINE
-from banditlib.core.markers import Notice, SharedState
+from banditlib.core.markers import SharedState
+from banditlib.core.notices import Code, Notice
 from banditlib.core.tasks import Output, Rows, TaskResult
 from banditlib.engine.binding import Flaws
 from banditlib.engine.breakdowns import GroupSums
@@ -99,7 +100,7 @@ class LearningTask:
             for shard, sums in worker.run_segment(segment, self._pieces(blocks)).items():
                 yield Measured.of(segment.number, shard, sums)
             if share.number == 0 and (added := _notice_counts(worker) - before):
-                yield Noticed(segment.number, [Notice(*about, count) for about, count in added.items()])
+                yield Noticed(segment.number, [notice._replace(events=count) for notice, count in added.items()])
 
         for rows in user_rows(worker):
             yield Rows("user_state", self.segments[-1].number, rows)
@@ -148,8 +149,13 @@ def _name_rows(blocks: Sequence[Block], positions: Sequence[int]) -> list[str]:
     return list(names.values())
 
 
-def _notice_counts(worker: Worker) -> Counter[tuple[str, str]]:
-    """By message and policy, since the model began."""
-    return Counter(
-        {(message, learner.label): count for learner in worker.learners for message, count in learner.notices().items()}
-    )
+def _notice_counts(worker: Worker) -> Counter[Notice]:
+    """Since the model began. A user's own policy names each by a sentence."""
+    counts: Counter[Notice] = Counter()
+    for learner in worker.learners:
+        for name, count in learner.notices().items():
+            if isinstance(name, Code):
+                counts[Notice(name, learner.label)] = count
+            else:
+                counts[Notice.of(Code.OTHER_NOTICE, learner.label, message=name)] = count
+    return counts

@@ -24,8 +24,9 @@ from banditlib.jobs.versions.restore import earlier_version, restore
 from banditlib.jobs.versions.snapshots import keep_for_good
 from banditlib.jobs.versions.upgrade import upgraded_copy, write_with_changes
 from banditlib.jobs.widths import check_reward_model
-from banditlib.store.layouts import check_layout, outdated
+from banditlib.store.layouts import check_layout
 from banditlib.store.log import LOG_TABLES, SegmentItems
+from banditlib.store.migrate.markers import outdated
 from banditlib.store.schemas import COPIED, RUN_TABLES, STATE_KEYS
 from banditlib.store.tables import Tables
 
@@ -169,7 +170,7 @@ class Trainer:
         last = self.writer.last
         if last is not None:
             for label, own in records.items():
-                check_layout(self._run.root, last.settings, label, own)
+                check_layout(self._run.root, last, label, own)
             return dict(last.shared_state or ())
         if not self._config.start_from:
             return {}

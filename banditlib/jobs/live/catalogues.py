@@ -8,9 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.markers import UNLISTED_POOL, Notice
-from banditlib.core.served import catalogue_digest
-from banditlib.readers.served import Served
+from banditlib.core.notices import Code, Notice
+from banditlib.core.served import CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, catalogue_digest
 from banditlib.readers.table.values import as_mask, lengths_of, offsets_of
 from banditlib.store.schemas import ITEMS
 from banditlib.store.tables import Tables
@@ -58,28 +57,29 @@ def _sets_backwards(log: Tables, segments: int, items: set[str]) -> Iterator[set
         yield items
 
 
-def with_catalogues(rows: pa.Table, served: Served, known: Mapping[str, pa.Array]) -> tuple[pa.Table, list[Notice]]:
+def with_catalogues(rows: pa.Table, messages: pa.Table, known: Mapping[str, pa.Array]) -> tuple[pa.Table, list[Notice]]:
     """Give each row that refers to a known catalogue its candidates.
 
     Any other is left without, and so counts as a choice among one item. Its probability must then be 1.
     """
     candidates = rows["candidates"].combine_chunks()
-    refers = as_mask(served.catalogue.is_valid()) & as_mask(candidates.is_null())
+    digests, excluded = (messages[name].combine_chunks() for name in (CATALOGUE_DIGEST, CATALOGUE_EXCLUDED))
+    refers = as_mask(digests.is_valid()) & as_mask(candidates.is_null())
     if not refers.any():
         return rows, []
     lists = [candidates]
     list_of_row = np.arange(len(rows))
-    for digest in known.keys() & set(served.catalogue.unique().to_pylist()):
-        own = np.flatnonzero(refers & as_mask(pc.equal(served.catalogue, digest).fill_null(False)))
+    for digest in known.keys() & set(digests.unique().to_pylist()):
+        own = np.flatnonzero(refers & as_mask(pc.equal(digests, digest).fill_null(False)))
         list_of_row[own] = sum(map(len, lists)) + np.arange(len(own))
-        lists.append(_pools(known[digest], served.excluded.take(own), rows["item_id"].take(own)).cast(candidates.type))
+        lists.append(_pools(known[digest], excluded.take(own), rows["item_id"].take(own)).cast(candidates.type))
     candidates = pa.concat_arrays(lists).take(list_of_row)
 
     unlisted = refers & as_mask(candidates.is_null())
     propensities = pc.if_else(unlisted, 1.0, rows["propensity"])
     for name, column in (("candidates", candidates), ("propensity", propensities)):
         rows = rows.set_column(rows.column_names.index(name), name, column)
-    return rows, [Notice(UNLISTED_POOL, "", int(unlisted.sum()))] if unlisted.any() else []
+    return rows, [Notice(Code.UNLISTED_POOL, "", int(unlisted.sum()))] if unlisted.any() else []
 
 
 def _pools(catalogue: pa.Array, excluded: pa.Array, shown: pa.ChunkedArray) -> pa.Array:

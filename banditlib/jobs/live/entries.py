@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts, wide_keys
+from banditlib.readers.message_columns import named
 from banditlib.readers.table.values import as_mask
 
 FIELDS = 9  # Besides any outcomes.
@@ -17,8 +17,8 @@ class Entries(NamedTuple):
     numbers: np.ndarray  # int64, with a column for each message. Its rows are the properties below, in order.
 
     @classmethod
-    def of(cls, messages: pa.Table, outcome_places: Sequence[int]) -> Self:
-        """`messages` have a `segment`. They need `features` only if there are outcomes."""
+    def of(cls, messages: pa.Table, outcomes: Sequence[str]) -> Self:
+        """`messages` have a `segment`."""
         ids = messages["event_id"].combine_chunks()
         keys, checks = np.stack(wide_keys(ids)) * as_mask(ids.is_valid())
         times = messages["time"].cast(pa.int64()).to_numpy()
@@ -30,7 +30,7 @@ class Entries(NamedTuple):
         values = mixed_with_numbers(values, messages["propensity"].fill_null(0).to_numpy())
         values = mixed_with_texts(values, messages["user_id"].combine_chunks())
 
-        earned = [rewards, *(_outcome(messages["features"], place) for place in outcome_places)]
+        earned = [rewards, *(values.fill_null(0.0).to_numpy() for values in named(messages["outcomes"], outcomes))]
         places = [messages[name].fill_null(0).to_numpy() for name in ("segment", "line")]
         fields = [keys, checks, times, is_reward, items, values, *places]
         return cls(np.stack(fields + [column.view(np.int64) for column in earned]))
@@ -83,7 +83,3 @@ class Entries(NamedTuple):
 
     def _field(self, place: int) -> np.ndarray:
         return np.asarray(self.numbers[place])
-
-
-def _outcome(features: pa.ChunkedArray, place: int) -> np.ndarray:
-    return np.asarray(pc.list_element(features, place).cast(pa.float64()).fill_null(0.0).to_numpy())

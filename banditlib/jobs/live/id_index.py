@@ -75,7 +75,7 @@ class IdIndex:
     """The driver's side, which holds only the list of files."""
 
     def __init__(
-        self, backend: LiveBackend, run: DirectTables, chores: Chores, outcome_places: Sequence[int], forgotten: int
+        self, backend: LiveBackend, run: DirectTables, chores: Chores, outcomes: Sequence[str], forgotten: int
     ) -> None:
         self._run = run
         self._chores = chores
@@ -85,7 +85,7 @@ class IdIndex:
         stored = [file.path for file in run.data_files("messages") if file.last_time > forgotten]
         if stored:
             shares = [stored[first :: backend.cores] for first in range(min(backend.cores, len(stored)))]
-            tasks = [partial(_index_stored, share, self.view(), outcome_places, forgotten) for share in shares]
+            tasks = [partial(_index_stored, share, self.view(), outcomes, forgotten) for share in shares]
             with backend.run(tasks, run) as outcome:
                 self._files = outcome.results(IndexFile)
 
@@ -125,13 +125,11 @@ class IdIndex:
             self._run.storage.delete([file.path for file in old])
 
 
-def _index_stored(
-    paths: Sequence[str], index: IndexView, outcome_places: Sequence[int], forgotten: int
-) -> Iterator[Output]:
-    waiting = [np.zeros((FIELDS + len(outcome_places), 0), np.int64)]
+def _index_stored(paths: Sequence[str], index: IndexView, outcomes: Sequence[str], forgotten: int) -> Iterator[Output]:
+    waiting = [np.zeros((FIELDS + len(outcomes), 0), np.int64)]
     paths = index.storage.local_files(paths, "messages")
     for path in paths:
-        waiting += [Entries.of(brief, outcome_places).numbers for brief in stored_briefs(path, bool(outcome_places))]
+        waiting += [Entries.of(brief, outcomes).numbers for brief in stored_briefs(path)]
         if path == paths[-1] or sum(part.shape[1] for part in waiting) > _MOST_MERGED:
             yield from index.write(Entries(np.hstack(waiting)), forgotten)
             del waiting[1:]

@@ -11,7 +11,7 @@ from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, PassingError
 from banditlib.core.events import Items
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Notice
 from banditlib.jobs.ingestion.item_table import ItemTable
 from banditlib.jobs.ingestion.log import LogWriter
 from banditlib.jobs.ingestion.summary import Summary

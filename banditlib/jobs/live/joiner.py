@@ -44,7 +44,7 @@ class Joiner:
     two_streams: bool
     in_order: bool  # Whether the events of a single stream wait for the clock.
     rule: str | None  # That of `table.combine_rewards`.
-    outcome_places: tuple[int, ...]  # In the list `features` of a reward.
+    outcomes: Sequence[str]  # Those that rewards bring.
     copies: Sequence[str]  # The files whose messages without an id are duplicates.
     stored: StoredMessages | None = None  # Without it, the engine gives the stored messages with the new ones.
     undone: Sequence[range] = ()  # The segments that rollbacks have undone.
@@ -55,18 +55,17 @@ class Joiner:
         return [self.clock.passing(count) for count in waits if self.clock.after > self.clock.before]
 
     def join(self, parsed: Sequence[pa.RecordBatch]) -> Joined:
-        with_features = bool(self.outcome_places) or (self.in_order and not self.two_streams)
         parts, unparsed = [], []
         for batch in map(self._with_copies_rejected, parsed):
             if batch["reason"].null_count < len(batch):
                 unparsed.append(batch.filter(batch["reason"].is_valid()))
                 batch = batch.filter(batch["reason"].is_null())
-            parts.append(Part.of(self._as_stored(batch), with_features))
+            parts.append(Part.of(self._as_stored(batch)))
         for path in self.stored.local_files() if self.stored else ():
-            parts += stored_parts(path, self.stirring_times(), self._stirs, with_features)
+            parts += stored_parts(path, self.stirring_times(), self._stirs)
 
-        rows = MessageRows(parts, with_features)
-        at_hand = Entries.of(rows.brief, self.outcome_places)
+        rows = MessageRows(parts)
+        at_hand = Entries.of(rows.brief, self.outcomes)
         entries = Entries(np.hstack([at_hand.numbers, *(found.numbers for found in self._with_same_ids(at_hand))]))
         padding = (0, entries.numbers.shape[1] - len(rows.brief))
         files = rows.brief["file"].combine_chunks().fill_null("").dictionary_encode()
@@ -76,8 +75,7 @@ class Joiner:
             decided = decide_two_streams(messages, self.clock, self.rule)
         else:
             released = ~messages.is_new & self.clock.passes(entries.time, 0) & self.in_order
-            if self.in_order:  # One that is learnt already was stored without features.
-                released &= np.pad(rows.brief["features"].is_valid().to_numpy(), padding)
+            released &= np.pad(~rows.brief["is_learnt"].to_numpy(), padding)
             decided = decide_one_stream(messages, self.clock, self.in_order, released)
         return Joined(rows, entries, self._without_undone(decided, entries), unparsed)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Notice
 
 
 class Lane(NamedTuple):

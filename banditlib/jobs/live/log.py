@@ -10,44 +10,45 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from banditlib.backends.base import Backend
 from banditlib.backends.live import Clock, Join, LiveBackend, LiveFile, MicroBatch
 from banditlib.backends.outcome import Outcome
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
 from banditlib.core.events import MICROSECONDS, Items
 from banditlib.core.live_settings import LiveSettings, SourceSettings
-from banditlib.core.markers import AB_DECISIONS, RETIRED_ITEMS, Notice, SegmentMarker
+from banditlib.core.markers import SegmentMarker, StoredFile
+from banditlib.core.notices import Code, Notice
+from banditlib.core.position import Position
+from banditlib.evaluation import findings
 from banditlib.jobs.chores import Chores
 from banditlib.jobs.ingestion.log import LogWriter
 from banditlib.jobs.ingestion.summary import Summary
 from banditlib.jobs.keeping import with_kept_columns
 from banditlib.jobs.live.catalogues import Catalogues
-from banditlib.jobs.live.checkpoint import CHECKPOINT, Checkpoint
-from banditlib.jobs.live.delta_watcher import DeltaWatcher
-from banditlib.jobs.live.folder_watcher import FolderWatcher
+from banditlib.jobs.live.folder_source import FolderSource
 from banditlib.jobs.live.id_index import IdIndex, IndexFile
 from banditlib.jobs.live.items_table import LiveItems
 from banditlib.jobs.live.joiner import Joiner, StoredMessages
-from banditlib.jobs.live.kafka_watcher import LOST_OFFSETS, RESET_OFFSETS, KafkaWatcher
+from banditlib.jobs.live.kafka_source import KafkaSource
 from banditlib.jobs.live.lanes import Lane, read_lanes
 from banditlib.jobs.live.parsing import parse_payloads, survey_payloads
-from banditlib.jobs.live.position import Position
 from banditlib.jobs.live.retirement import Retirement
+from banditlib.jobs.live.sources import DeltaSource, MessageSource, Review
 from banditlib.jobs.live.tasks import CHUNK_MESSAGES, KeptMessages, Offered, SegmentMaker
-from banditlib.jobs.live.watcher import Review, Watcher
 from banditlib.jobs.widths import check_widths
+from banditlib.readers.message_columns import Carried
 from banditlib.readers.messages import MessageParser, table_encoding
 from banditlib.readers.table.settings import TableSettings
 from banditlib.store.direct import DirectTables
 from banditlib.store.history import LogHistory
 from banditlib.store.log import SegmentItems
+from banditlib.store.migrate.live import upgrade_messages, whole_position
 from banditlib.store.paths import normalise
 from banditlib.store.schemas import ARM_SUMS, MESSAGES, SIGHTINGS
 from banditlib.store.tables import NewRows, Tables, restored_error
 
-UNREADABLE_ITEMS = "the items table was changed and could not be read, so the one before it was used"
 _FUTURE_SECONDS = 300  # How far a producer's clock may run ahead of the driver's, at most.
 _NAMED_LOSSES = 10
 
@@ -65,9 +66,16 @@ class Added(NamedTuple):
 
 class LiveLog:
     def __init__(
-        self, backend: LiveBackend, run: Tables, config: Config, live: LiveSettings, chores: Chores, indexing: Chores
+        self,
+        backend: LiveBackend,
+        run: Tables,
+        config: Config,
+        live: LiveSettings,
+        chores: Chores,
+        indexing: Chores,
+        drains: bool,
     ) -> None:
-        """Check the log against its checkpoint, and clear away any unfinished commit."""
+        """Check the log, and clear away any unfinished commit."""
         self._backend = backend
         self._run = run
         self._config = config
@@ -80,10 +88,8 @@ class LiveLog:
         history = LogHistory(run)
         if history and history.last.stream is None:
             raise BanditError(f"{run.root} holds a replay; give `learn` a new --out, with start_from to begin there")
-        self._position = Position.of(history)
+        self.position, self._unlisted = whole_position(backend.files, run, history, live.streams)
         self._undone = history.undone()
-        checkpoint = Checkpoint(backend.files, run.root)
-        self._position.check_checkpoint(checkpoint, run.root)
         self._check_messages()
         settings = _settings(config, self._table, live)
         self._log = LogWriter(backend, run, settings, config, inherits_items=True, history=history)
@@ -92,56 +98,76 @@ class LiveLog:
         self._items = LiveItems(backend, config, self._log)
         self._encoding = self._log.encoding or self._items.fit_encoding()
         check_widths(config, self._encoding)
-        self._watchers = _watchers(backend, checkpoint, live, history)
-        self._retirement = Retirement(run, live.retire_hours, self._position.clock)
+        upgrade_messages(run, Carried.of(table_encoding(self._encoding), self._table))
+        self._sources = [self._source(number, history, drains) for number in range(len(live.streams))]
+        self._retirement = Retirement(run, live.retire_hours, self.position.clock)
         self._catalogues = Catalogues(run, self._log.count, self._log.items)
         self._index = None
         if isinstance(run, DirectTables):
-            forgotten = Clock(self._position.clock, self._position.clock, self._wait).forgotten
-            self._index = IdIndex(backend, run, indexing, self._outcome_places(), forgotten)
+            forgotten = Clock(self.position.clock, self.position.clock, self._wait).forgotten
+            self._index = IdIndex(backend, run, indexing, self._outcomes_of_rewards(), forgotten)
+
+    def _source(self, number: int, history: LogHistory, drains: bool) -> MessageSource:
+        settings = self._live.streams[number]
+        if not settings.folder:
+            return (KafkaSource if settings.kafka else DeltaSource)(self._backend, settings, number)
+        listed = [StoredFile(**file) for file in pc.list_flatten(history.stored("files")).to_pylist()]
+        names = {file.name for file in listed}
+        self._unlisted = [file for file in self._unlisted if file.name not in names]
+        return FolderSource(self._backend, settings, number, [*self._unlisted, *listed], self._survey, drains)
 
     def begin(self) -> None:
         """Commit an empty first segment, so that a service can load a model before there is any traffic."""
         if self._log.count:
             return
         self._items.read(self._encoding)
-        self._commit("start", Outcome([]), Review(self._position))
+        self._commit("start", Outcome([]), self._new_review(), self.position)
 
     def add(self, batch: MicroBatch, turn: Callable[[], AbstractContextManager[None]]) -> Added | None:
-        """Store a micro-batch, unless it is stored already. It is parsed at once, and the rest waits for its `turn`."""
-        before = self._position
-        if before.query not in (None, batch.query):
-            raise BanditError(f"the checkpoint of {self._run.root} is another run's. {before.advice(self._run.root)}")
-        if batch.number <= before.batch:
+        """Store a micro-batch, if it brings anything. It is parsed at once, and the rest waits for its `turn`."""
+        before, sources = self.position, self._sources
+        news = [source.has_news(batch.plans.get(source.number), before.sources[source.number]) for source in sources]
+        if not any(news):
             return None
 
         self._items.read(self._encoding)
-        parser = self._parser()
-        review = Review(before)
-        with batch.parse(partial(parse_payloads, parser), self._files_of(batch, review), self._run) as parsed, turn():
+        review = self._new_review()
+        files = [file for source in sources for file in source.take(review)]
+        with self._backend.parse(partial(parse_payloads, self._parser()), batch, files, self._run) as parsed, turn():
             lanes = read_lanes(parsed.lanes())
-            self._review(batch, lanes, parser, review)
-            clock = Clock(before.clock, review.position.clock, self._wait)
+            after = self._position_after(batch, lanes, review)
+            clock = Clock(before.clock, after.clock, self._wait)
             with parsed.join(self._join(clock, review, sum(lane.accepted for lane in lanes))) as outcome:
-                added = self._commit(_batch_name(batch.number), outcome, review)
+                added = self._commit(f"batch {after.batch}", outcome, review, after)
                 if self._index:
                     self._index.add(outcome.results(IndexFile), clock.forgotten)
 
+        for source in sources:
+            source.done()
         if self._log.count % self._config.upkeep_commits == 0:
-            self._chores.add("old messages", partial(self._forget, clock, self._position, self._log.count))
+            self._chores.add("old messages", partial(self._forget, clock, self.position, self._log.count))
         return added
+
+    def _new_review(self) -> Review:
+        return Review(list(self.position.sources))
+
+    def _survey(self, files: Sequence[LiveFile]) -> list[Lane]:
+        with self._backend.parse(partial(survey_payloads, self._parser()), MicroBatch(), files, self._run) as parsed:
+            return read_lanes(parsed.lanes())
 
     def _join(self, clock: Clock, review: Review, new_messages: int) -> Join:
         two_streams = self._live.rewards is not None
         in_order = not self._live.impressions.kafka  # A partition has an order of its own, and files have none.
-        rule, places = self._table.combine_rewards, self._outcome_places()
-        joiner = Joiner(self._log.count, clock, two_streams, in_order, rule, places, review.copies, undone=self._undone)
+        rule, outcomes = self._table.combine_rewards, self._outcomes_of_rewards()
+        joiner = Joiner(
+            self._log.count, clock, two_streams, in_order, rule, outcomes, review.copies, undone=self._undone
+        )
         if self._index:
             stirring = self._index.files_of_messages(joiner.stirring_times())
             joiner = replace(joiner, stored=StoredMessages(self._index.view(), stirring))
         tasks = min(max(math.ceil(new_messages / CHUNK_MESSAGES), 1), self._backend.cores)
         maker = SegmentMaker(joiner, table_encoding(self._encoding), self._table, self._catalogues.by_digest)
-        return Join(maker, tasks, clock, two_streams, new_messages, any_stored=self._position.messages > 0)
+        return Join(maker, tasks, clock, two_streams, new_messages, any_stored=self.position.messages > 0)
 
     def _forget(self, clock: Clock, position: Position, segments: int) -> None:
         """The last messages stay, since a job that starts checks the table by them."""
@@ -153,35 +179,36 @@ class LiveLog:
     def look_around(self) -> None:
         """Between micro-batches: tell of what starts none. Notices get a segment without events."""
         self._items.warn_of_waiting_changes(self._encoding)
-        review = Review(self._position)
-        for watcher in self._watchers:
-            watcher.between_batches(review)
+        review = self._new_review()
+        for source in self._sources:
+            source.look_around(review)
         if review.notices:
-            self._commit("notices", Outcome([]), review)
+            self._commit("notices", Outcome([]), review, self.position)
 
-    def _files_of(self, batch: MicroBatch, review: Review) -> list[LiveFile]:
-        files = []
-        for watcher in self._watchers:
-            files += [LiveFile(file, watcher.is_reward) for file in watcher.files_of(batch.number, review)]
-        return files
-
-    def _review(self, batch: MicroBatch, lanes: Sequence[Lane], parser: MessageParser, review: Review) -> None:
-        """Fill in the notices, and the position after this batch."""
-        for watcher in self._watchers:
-            own = [lane for lane in lanes if lane.is_reward == watcher.is_reward]
-            watcher.after_batch(batch.number, own, partial(survey_payloads, parser), review)
+    def _position_after(self, batch: MicroBatch, lanes: Sequence[Lane], review: Review) -> Position:
+        """The clock is the newest impression's time, but passes no limit that a backlog sets."""
+        for source in self._sources:
+            own = [lane for lane in lanes if lane.is_reward == source.is_reward]
+            source.review(batch.plans.get(source.number), own, review)
         if review.refusals:
-            raise self._recorded_loss(batch, review)
+            raise self._recorded_loss(review)
         review.notices += [notice for lane in lanes for notice in lane.notices]
-        moved = review.position.with_clock(lanes, review.limits)
-        review.position = replace(moved, query=batch.query, batch=batch.number)
 
-    def _recorded_loss(self, batch: MicroBatch, review: Review) -> LostMessagesError:
+        before = self.position
+        times = [lane.newest for lane in lanes if not lane.is_reward and lane.newest is not None]
+        newest = max([before.newest_impression, *times])
+        allowed = min([newest, *(source.clock_limit for source in self._sources if source.clock_limit is not None)])
+        moved = {"batch": before.batch + 1, "clock": max(allowed, before.clock), "newest_impression": newest}
+        return before.model_copy(update=moved | {"sources": tuple(review.positions)})
+
+    def _recorded_loss(self, review: Review) -> LostMessagesError:
         """The batch itself is not stored, so it comes again when the job is next started."""
-        losses = [notice for notice in review.notices if notice.message in (LOST_OFFSETS, RESET_OFFSETS)]
+        losses = [notice for notice in review.notices if notice.code in (Code.LOST_OFFSETS, Code.RESET_OFFSETS)]
         if losses:
-            position = replace(self._position, lost_until=review.position.lost_until, refused_batch=batch.number)
-            self._commit("notices", Outcome([]), Review(position, notices=losses))
+            sources = tuple(review.if_refused.get(number, one) for number, one in enumerate(self.position.sources))
+            self._commit(
+                "notices", Outcome([]), Review([], losses), self.position.model_copy(update={"sources": sources})
+            )
         causes = "; ".join(review.refusals[:_NAMED_LOSSES])
         more = "; and more" if len(review.refusals) > _NAMED_LOSSES else ""
         return LostMessagesError(
@@ -190,7 +217,7 @@ class LiveLog:
         )
 
     def _check_messages(self) -> None:
-        promised, segment = self._position.messages, self._position.messages_segment
+        promised, segment = self.position.messages, self.position.messages_segment
         if promised and self._run.count("messages", segment, segment) != promised:
             raise restored_error(self._run.root, "messages", "segments")
 
@@ -201,10 +228,8 @@ class LiveLog:
         encoding = table_encoding(self._encoding)
         return MessageParser(self._table, self._event_id_column(), live.rewards is not None, encoding, latest_time)
 
-    def _outcome_places(self) -> tuple[int, ...]:
-        """In the list `features` of a message from the stream of rewards."""
-        first = len(table_encoding(self._encoding).user_columns)
-        return tuple(range(first, first + len(self._table.outcomes))) if self._live.rewards else ()
+    def _outcomes_of_rewards(self) -> Sequence[str]:
+        return self._table.outcomes if self._live.rewards else ()
 
     def _event_id_column(self) -> str:
         """Either section may name it. Two streams cannot do without it."""
@@ -214,21 +239,20 @@ class LiveLog:
             return in_table
         return self._live.event_id
 
-    def _commit(self, name: str, outcome: Outcome, review: Review) -> Added:
-        position = review.position
+    def _commit(self, name: str, outcome: Outcome, review: Review, position: Position) -> Added:
         summary = Summary(self._log.count, name, outcome)
         summary.raise_refusal()
         self._items.describe(outcome.results(Offered), self._encoding, summary)
         if self._items.fault:
-            summary.notice(Notice(UNREADABLE_ITEMS, self._items.fault))
+            summary.notice(Notice(Code.UNREADABLE_ITEMS, self._items.fault))
         for notice in review.notices:
             summary.notice(notice)
 
         known, listed = self._log.items, self._items.unsaved
-        clock = Clock(self._position.clock, position.clock, self._wait)
+        clock = Clock(self.position.clock, position.clock, self._wait)
         retired = self._retirement.retiring(summary.segment, clock, summary.items, known, self._items.listed or ())
         if retired:
-            summary.notice(Notice(RETIRED_ITEMS, "", len(retired)))
+            summary.notice(Notice(Code.RETIRED_ITEMS, "", len(retired)))
         changed = self._log.changed_by(listed) if listed else {}
         before = {item_id: known[item_id] for item_id in (*summary.items, *changed) if item_id in known}
         # Only the items table changes the features of a stored item, so of those found only the new ones matter.
@@ -238,16 +262,18 @@ class LiveLog:
 
         others: dict[str, NewRows] = {}
         if kept := sum(result.count for result in outcome.results(KeptMessages)):
-            position = replace(position, messages_segment=summary.segment, messages=kept)
+            position = position.model_copy(update={"messages_segment": summary.segment, "messages": kept})
             others["messages"] = outcome.rows("messages")
         if len(sightings := self._retirement.take_unsaved()):
             others["sightings"] = sightings
         resets = dict.fromkeys(retired)
-        marker = self._log.mark(summary, name, self._encoding, review.files, listed, position.to_json(), resets)
-        if any(notice.message == AB_DECISIONS for notice in marker.notices):
+        marker = self._log.mark(
+            summary, name, self._encoding, [*self._unlisted, *review.files], listed, position, resets
+        )
+        if any(notice.code == Code.AB_DECISIONS for notice in marker.notices):
             others["arm_sums"] = outcome.rows("arm_sums")
         self._log.commit(outcome, [marker], others)
-        self._position = position
+        self.position, self._unlisted = position, []
         self._items.saved()
         if marker.items:
             self._catalogues.follow(self._log.items)
@@ -259,10 +285,10 @@ class LiveLog:
     def _warn_of(self, notices: Sequence[Notice]) -> None:
         """What has no subject can recur in every micro-batch, so each notice is logged once. The report counts all."""
         for notice in notices:
-            text = f"{notice.message}: {notice.subject}" if notice.subject else notice.message
+            text = ": ".join(filter(None, (findings.opening(notice), findings.subject_of(notice))))
             if text not in self._warned:
                 self._warned.add(text)
-                logger.warning("%s%s", text[0].upper(), text[1:])
+                logger.warning("%s", text)
 
 
 def live_table(config: Config, live: LiveSettings) -> TableSettings:
@@ -282,35 +308,6 @@ def clear_unfinished_messages(run: Tables, segments: int) -> None:
         run.discard_from(name, segments)
 
 
-def check_finished_batches_are_learnt(backend: Backend, run: Tables) -> None:
-    """A micro-batch is stored only once all before it are learnt, so no crash can leave `progress` short of those."""
-    finished = Checkpoint(backend.files, run.root).last_finished()
-    if finished < 0:
-        return
-    unlearnt = run.segments(run.count("progress"))
-    if run.has_receipt("segments"):  # The first release learnt each one before it was finished.
-        unlearnt = unlearnt[1:]
-    if any(marker.name == _batch_name(finished) for marker in unlearnt):
-        raise restored_error(run.root, CHECKPOINT, "progress")
-
-
-def _batch_name(number: int) -> str:
-    return f"batch {number}"
-
-
-def _watchers(backend: LiveBackend, checkpoint: Checkpoint, live: LiveSettings, history: LogHistory) -> list[Watcher]:
-    watchers: list[Watcher] = []
-    for number, source in enumerate(live.streams):
-        is_reward = number > 0
-        if source.kafka:
-            watchers.append(KafkaWatcher(backend, checkpoint, source, is_reward))
-        elif source.delta:
-            watchers.append(DeltaWatcher(backend, checkpoint, source, is_reward))
-        else:
-            watchers.append(FolderWatcher(backend, checkpoint, source, is_reward, history))
-    return watchers
-
-
 def _settings(config: Config, table: TableSettings, live: LiveSettings) -> dict[str, Any]:
     """What is fixed for the life of a live run."""
     return {
@@ -322,7 +319,7 @@ def _settings(config: Config, table: TableSettings, live: LiveSettings) -> dict[
             "wait_seconds": live.wait_seconds,
             "event_id": live.event_id,
         },
-        "table": table.model_dump(mode="json", exclude={"items"}),
+        "table": {key: value for key, value in table.as_compared().items() if key != "items"},
     }
 
 

@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from banditlib.core.extras import conformed
+from banditlib.core.messages import BULK
 from banditlib.store.schemas import MESSAGES
 
-BULK = ("candidates", "features")
-
-
-def brief_columns(with_features: bool) -> list[str]:
-    return [name for name in MESSAGES.names if name not in BULK or (with_features and name == "features")]
+BRIEF = pa.schema(field for field in MESSAGES if field.name not in BULK)
+_BULK = pa.schema(map(MESSAGES.field, BULK))
+_KINDS = pa.schema(map(MESSAGES.field, ("time", "is_reward")))
 
 
 class Part(NamedTuple):
@@ -24,15 +24,13 @@ class Part(NamedTuple):
     candidates: int  # About how many its messages list together.
 
     @classmethod
-    def of(cls, messages: pa.Table, with_features: bool) -> "Part":
+    def of(cls, messages: pa.Table) -> "Part":
         """For rows of MESSAGES that are mapped from a file."""
         candidates = pc.sum(pc.list_value_length(messages["candidates"])).as_py() or 0
-        return cls(messages.select(brief_columns(with_features)), partial(messages.select, BULK), candidates)
+        return cls(messages.select(BRIEF.names), partial(messages.select, BULK), candidates)
 
 
-def stored_parts(
-    path: str, times: Sequence[range], chosen: Callable[[pa.Table], np.ndarray], with_features: bool
-) -> Iterator[Part]:
+def stored_parts(path: str, times: Sequence[range], chosen: Callable[[pa.Table], np.ndarray]) -> Iterator[Part]:
     """The messages of a Parquet file that are `chosen` by their time and kind. They lie within one of the `times`."""
     with pq.ParquetFile(path) as file:
         leaves = [column.path.partition(".")[0] for column in file.schema]
@@ -45,24 +43,24 @@ def stored_parts(
                 and not any(_overlaps(span, bounds.min_raw, bounds.max_raw) for span in times)
             ):
                 continue
-            rows = np.flatnonzero(chosen(_read(file, number, ["time", "is_reward"])))
+            rows = np.flatnonzero(chosen(_read(file, number, _KINDS)))
             if len(rows):
-                brief = _taken(_read(file, number, brief_columns(with_features)), rows)
+                brief = _taken(_read(file, number, BRIEF), rows)
                 candidates = group.column(leaves.index("candidates")).num_values * len(rows) // group.num_rows
                 yield Part(brief, partial(_stored_bulk, path, number, rows), candidates)
 
 
-def stored_briefs(path: str, with_features: bool) -> Iterator[pa.Table]:
+def stored_briefs(path: str) -> Iterator[pa.Table]:
     with pq.ParquetFile(path) as file:
         for group in range(file.num_row_groups):
-            yield _read(file, group, brief_columns(with_features))
+            yield _read(file, group, BRIEF)
 
 
 class MessageRows:
-    def __init__(self, parts: Sequence[Part], with_features: bool) -> None:
+    def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
         self._starts = np.cumsum([0, *(len(part.brief) for part in parts)])
-        empty = MESSAGES.empty_table().select(brief_columns(with_features))
+        empty = BRIEF.empty_table()
         self.brief = pa.concat_tables([empty, *(part.brief for part in parts)]).combine_chunks()
         self.mean_candidates = sum(part.candidates for part in parts) / max(len(self.brief), 1)
 
@@ -77,8 +75,9 @@ class MessageRows:
         ]
         return self._with_bulk(rows, _taken(pa.concat_tables(pieces), np.argsort(in_order)))
 
-    def without_bulk(self, rows: np.ndarray) -> pa.Table:
-        return self._with_bulk(rows, pa.table({name: pa.nulls(len(rows), MESSAGES.field(name).type) for name in BULK}))
+    def as_learnt(self, rows: np.ndarray) -> pa.Table:
+        brief = _taken(self.brief, rows).drop_columns("is_learnt")
+        return conformed(brief.append_column("is_learnt", pa.repeat(True, len(rows))), MESSAGES)
 
     def _with_bulk(self, rows: np.ndarray, bulk: pa.Table) -> pa.Table:
         brief = _taken(self.brief, rows)
@@ -89,15 +88,14 @@ def _overlaps(span: range, first: int, last: int) -> bool:
     return last >= span.start and first < span.stop
 
 
-def _read(file: pq.ParquetFile, group: int, columns: Sequence[str]) -> pa.Table:
-    """The first release wrote times in another type."""
-    rows = file.read_row_group(group, list(columns), use_threads=False)
-    return rows.select(columns).cast(pa.schema(map(MESSAGES.field, columns)))
+def _read(file: pq.ParquetFile, group: int, schema: pa.Schema) -> pa.Table:
+    """Another writer may have used other types."""
+    return conformed(file.read_row_group(group, schema.names, use_threads=False), schema)
 
 
 def _stored_bulk(path: str, group: int, rows: np.ndarray) -> pa.Table:
     with pq.ParquetFile(path) as file:
-        return _taken(_read(file, group, BULK), rows)
+        return _taken(_read(file, group, _BULK), rows)
 
 
 def _taken(table: pa.Table, rows: np.ndarray) -> pa.Table:

@@ -1,7 +1,7 @@
 """The task that parses a micro-batch's payloads."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.markers import Notice
+from banditlib.core.extras import conformed
 from banditlib.core.messages import PARSED, PARSER_OUTPUT
+from banditlib.core.notices import Code, Notice, added_up
 from banditlib.jobs.live.idless import identical_messages, value_keys
 from banditlib.jobs.live.lanes import Lane
 from banditlib.readers.lines import GZIP_MAGIC
@@ -19,9 +20,6 @@ from banditlib.readers.message_files import Lines
 from banditlib.readers.messages import MessageParser, Part, holds_json
 from banditlib.readers.records import Reject
 from banditlib.readers.table.values import as_mask
-
-TOMBSTONES = "Kafka messages without a value (tombstones) were skipped"
-UNTIMED_REWARDS = "a reward had no timestamp, and was given the time of its arrival"
 
 _BATCH_ROWS = 10_000
 _SMALL_FILE_BYTES = 2**17
@@ -108,7 +106,7 @@ def _parse_messages(parser: MessageParser, messages: pa.RecordBatch) -> Iterator
     if tombstones:
         messages = messages.filter(messages["payload"].is_valid())
     parts = parser.parse_many(file, Lines(messages["line"].to_numpy(), messages["payload"]), is_reward)
-    return _rows([stretch], itertools.chain([Notice(TOMBSTONES, events=tombstones)] if tombstones else [], parts))
+    return _rows([stretch], itertools.chain([Notice(Code.TOMBSTONES, events=tombstones)] if tombstones else [], parts))
 
 
 def _parse_file(parser: MessageParser, one: _File) -> Iterator[pa.RecordBatch]:
@@ -136,12 +134,10 @@ def _rows(stretches: Sequence[_Stretch], parts: Iterable[Part]) -> Iterator[pa.R
                 rejects = []
         elif len(part):
             if part["time"].null_count:
-                tally.notice(Notice(UNTIMED_REWARDS, events=part["time"].null_count))
+                tally.notice(Notice(Code.UNTIMED_REWARD, events=part["time"].null_count))
             accepted = _timed_by_arrival(part, stretches)
             tally.add(accepted)
-            for name in PARSER_OUTPUT.names[len(PARSED) :]:
-                accepted = accepted.append_column(name, pa.nulls(len(accepted), pa.string()))
-            yield from accepted.to_batches()
+            yield from conformed(accepted, PARSER_OUTPUT).to_batches()
     lanes = [{"lane": lane.to_json()} for lane in tally.lanes()]
     yield pa.RecordBatch.from_pylist([*rejects, *lanes], PARSER_OUTPUT)
 
@@ -168,7 +164,7 @@ class _Tally:
         self._stretches = stretches
         self._times = {one.file: [np.empty(0, np.int64)] for one in stretches}
         self._value_keys = {one.file: [np.empty(0, np.int64)] for one in stretches}
-        self._notices: Counter[tuple[str, str]] = Counter()
+        self._notices: list[Notice] = []
 
     def add(self, accepted: pa.Table) -> None:
         times = accepted["time"].cast(pa.int64()).to_numpy()
@@ -181,11 +177,11 @@ class _Tally:
             self._value_keys[file].append(keys[numbers[lacks_id] == number])
 
     def notice(self, notice: Notice) -> None:
-        self._notices[notice.message, notice.subject] += notice.events
+        self._notices.append(notice)
 
     def lanes(self) -> Iterator[Lane]:
         """The first carries the notices of all."""
-        notices = [Notice(*about, events) for about, events in self._notices.items()]
+        notices = added_up(self._notices)
         for is_reward, file, lines, arrived in self._stretches:
             times = np.sort(np.concatenate(self._times[file]))
             oldest = middle = newest = None

@@ -18,17 +18,16 @@ from banditlib.backends.live import JoinShare
 from banditlib.core.encoding import Encoding
 from banditlib.core.events import Events, Items
 from banditlib.core.extras import OUTCOME
-from banditlib.core.markers import DUPLICATE_MESSAGE, DUPLICATES, Notice
-from banditlib.core.messages import PARSED
+from banditlib.core.markers import DUPLICATE_MESSAGE
+from banditlib.core.notices import Code, Notice
+from banditlib.core.served import AB_UNIT, CATALOGUE_DIGEST
 from banditlib.core.tasks import Output, Rows, TaskResult
 from banditlib.jobs.ingestion.parts import to_outputs
 from banditlib.jobs.live.arm_sums import arm_sums
 from banditlib.jobs.live.catalogues import with_catalogues
 from banditlib.jobs.live.joiner import Joined, Joiner
-from banditlib.readers.messages import extra_keys, to_checked_rows
+from banditlib.readers.message_columns import Carried
 from banditlib.readers.records import REJECT_TEXT_LENGTH, Parsed, Reject
-from banditlib.readers.served import Served, read_served
-from banditlib.readers.table.duplicates import CONFLICTING_DUPLICATES
 from banditlib.readers.table.encoding import to_events
 from banditlib.readers.table.limits import BEYOND_LIMITS, within_limits
 from banditlib.readers.table.settings import TableSettings
@@ -36,6 +35,7 @@ from banditlib.readers.table.settings import TableSettings
 CHUNK_MESSAGES = 2**16
 _CHUNK_CANDIDATES = 2**22
 _LONGEST_PAGE = 1_000  # Rows of one time stay in one chunk, up to so many.
+_OF_AN_IMPRESSION = ("time", "event_id", "reward", "user_id", "item_id", "propensity", "candidates", "features")
 
 
 @dataclass(frozen=True)
@@ -86,28 +86,25 @@ class SegmentMaker:
             yield from to_outputs(segment, _rejects(joined, refused))
 
     def _events(self, joined: Joined, due: _Due, chunk: slice) -> Iterator[Output]:
-        names, extras = [feature.name for feature in self.encoding.user_columns], extra_keys(self.settings)
         messages = joined.rows.whole(due.rows[chunk])
-        rows = to_checked_rows(messages, names, extras)
+        rows = Carried.of(self.encoding, self.settings).checked_rows(messages)
         earned = ["reward", *(OUTCOME + name for name in self.settings.outcomes)]
         for name, values in zip(earned, due.earned[:, chunk], strict=False):  # One stream brings its own outcomes.
             rows = rows.set_column(rows.column_names.index(name), name, pa.array(values))
-        served = read_served(messages["features"].combine_chunks(), len(names) + len(extras))
-        if served is None:
+        if all(messages[key].null_count == len(messages) for key in (AB_UNIT, CATALOGUE_DIGEST)):
             yield from self._encoded(rows, chunk.start)
         else:
-            yield from self._served_events(rows, served, chunk.start)
+            yield from self._served_events(rows, messages, chunk.start)
 
-    def _served_events(self, rows: pa.Table, served: Served, first_position: int) -> Iterator[Output]:
+    def _served_events(self, rows: pa.Table, messages: pa.Table, first_position: int) -> Iterator[Output]:
         segment = self.joiner.segment
-        for made in arm_sums(served, rows["reward"], segment):
+        for made in arm_sums(messages, rows["reward"], segment):
             yield from to_outputs(segment, [made]) if isinstance(made, Notice) else [Rows("arm_sums", segment, made)]
         # Catalogues are spelt out a part at a time, since the chunk's size did not reckon with them.
-        named = self.catalogues.keys() & set(served.catalogue.unique().to_pylist())
+        named = self.catalogues.keys() & set(messages[CATALOGUE_DIGEST].unique().to_pylist())
         largest = max((len(self.catalogues[digest]) for digest in named), default=0)
         for part in _chunks(rows["time"].to_numpy(), largest):
-            of_part = Served(*(column[part] for column in served))
-            listed, notices = with_catalogues(rows[part], of_part, self.catalogues)
+            listed, notices = with_catalogues(rows[part], messages[part], self.catalogues)
             yield from to_outputs(segment, notices)
             yield from self._encoded(listed, first_position + part.start)
 
@@ -123,7 +120,7 @@ class SegmentMaker:
         rows = np.array_split(rows[np.argsort(joined.entries.time[rows], kind="stable")], share.tasks)[share.number]
         for chunk in _chunks(joined.entries.time[rows], joined.rows.mean_candidates):
             is_due = decided.due[rows[chunk]]  # Those are remembered only to know their duplicates and late rewards.
-            for own, read in ((is_due, joined.rows.without_bulk), (~is_due, joined.rows.whole)):
+            for own, read in ((is_due, joined.rows.as_learnt), (~is_due, joined.rows.whole)):
                 for batch in read(rows[chunk][own]).combine_chunks().to_batches() if own.any() else ():
                     yield Rows("messages", self.joiner.segment, batch)
         yield KeptMessages(len(rows))
@@ -167,9 +164,9 @@ def _rejects(joined: Joined, beyond_limits: np.ndarray) -> Iterator[Parsed]:
         for chunk in _chunks(np.arange(len(rows)), joined.rows.mean_candidates):
             yield from _rejected(joined, rows[chunk], reason)
     if duplicates:
-        yield Notice(DUPLICATES, "", duplicates)
+        yield Notice(Code.DUPLICATES, "", duplicates)
     if joined.decided.conflicts:
-        yield Notice(CONFLICTING_DUPLICATES, "", joined.decided.conflicts)
+        yield Notice(Code.CONFLICTING_DUPLICATES, "", joined.decided.conflicts)
 
 
 def _rejected(joined: Joined, rows: np.ndarray, reason: str) -> Iterator[Reject]:
@@ -181,8 +178,8 @@ def _rejected(joined: Joined, rows: np.ndarray, reason: str) -> Iterator[Reject]
 def _reject(row: dict[str, Any]) -> Reject:
     """One that the join made has no text of its own, so it gets the message as it was understood."""
     if row["text"] is None:
-        shown = ("event_id", "time", "reward") if row["is_reward"] else PARSED.names
-        message = {key: row[key] for key in shown if key not in ("is_reward", "file", "line") and row[key] is not None}
+        shown = ("event_id", "time", "reward") if row["is_reward"] else _OF_AN_IMPRESSION
+        message = {key: row[key] for key in shown if row[key] is not None}
         row = row | {
             "detail": (row["event_id"] or "")[:100],
             "text": json.dumps(message, default=str)[:REJECT_TEXT_LENGTH],

@@ -21,10 +21,11 @@ from banditlib.jobs.learning.start import copy_model
 from banditlib.jobs.learning.task import Merged
 from banditlib.jobs.versions.snapshots import copied_rows, count_rows, kept_snapshots
 from banditlib.store.history import LogHistory, RunHistory
-from banditlib.store.layouts import check_layout, outdated
+from banditlib.store.layouts import check_layout
 from banditlib.store.log import check_learnt_from, count_events, log_is_gone
-from banditlib.store.migrate import Upgrade
-from banditlib.store.schemas import SNAPSHOTS_OF, STARTS, STATE_KEYS, TASK_SCHEMAS
+from banditlib.store.migrate.markers import outdated
+from banditlib.store.migrate.state import Upgrade
+from banditlib.store.schemas import SNAPSHOTS_OF, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.state_rows import of_policies
 from banditlib.store.tables import Tables, restored_error
 
@@ -56,10 +57,10 @@ def rebuild(backend: Backend, run: Tables, log: Tables, segment: int, labels: Se
     settings, encoding = learnt.last.settings, learnt.first.encoding
     assert encoding is not None
     first_segment = for_engine(learnt.first_with_events or learnt.first)
-    plan = Plan(stored_config(settings, labels), encoding.item_features, encoding.user_features, first_segment)
+    plan = Plan(stored_config(learnt.last, labels), encoding.item_features, encoding.user_features, first_segment)
     records = records_of(plan)
     for label, own in records.items():
-        check_layout(run.root, settings, label, own)
+        check_layout(run.root, learnt.last, label, own)
 
     rollbacks = learnt.rollbacks()
     ancestors = lineage(segment, rollbacks)
@@ -128,8 +129,8 @@ def _from_start(
         for name in STATE_KEYS:
             into.append(name, TASK_SCHEMAS[name].empty_table())
         return {}
-    starts = learnt.first.settings.get(STARTS)
-    if starts is None and learnt.marker(segment).shared_state is None:  # Nothing would show that it has moved on.
+    starts = learnt.first.starts
+    if not starts and learnt.marker(segment).shared_state is None:  # Nothing would show that it has moved on.
         raise _start_is_gone(run, segment)
     assert learnt.first.encoding is not None
     copied = copy_model(backend, into, config, learnt.first.encoding, records)

@@ -7,9 +7,6 @@ from functools import partial
 
 from banditlib.backends.base import Backend, StateScan
 from banditlib.core.markers import (
-    FORMAT_VERSION,
-    STATE_BASE,
-    Marker,
     ProgressMarker,
     SegmentMarker,
     SharedState,
@@ -22,8 +19,8 @@ from banditlib.jobs.learning.state_totals import state_total
 from banditlib.jobs.versions.rebuild import Version, rebuild
 from banditlib.jobs.versions.snapshots import copied_rows, keep_for_good
 from banditlib.store.history import RunHistory
-from banditlib.store.layouts import outdated
-from banditlib.store.migrate import upgraded_settings
+from banditlib.store.migrate.markers import outdated
+from banditlib.store.migrate.state import upgraded
 from banditlib.store.schemas import COPIED, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.tables import Tables
 
@@ -59,9 +56,8 @@ def restore(
     # A fixed policy's record starts as zeros.
     shared = [SharedState(label, version.shared.get(label, bytes(len(now)))) for label, now in last.shared_state or ()]
 
-    facts = {field: getattr(rollback, field) for field in Marker.model_fields}
-    settings = upgraded_settings(RunHistory(run)) | {STATE_BASE: base._asdict()}
-    marker = ProgressMarker(**facts | {"format_version": FORMAT_VERSION}, log=last.log, settings=settings, pairs=[])
+    own = rollback.common_fields() | {"state_base": base, "starts": {}, "pairs": []}
+    marker = upgraded(RunHistory(run)).model_copy(update=own)
     marker = ending_commit(marker, shared, 0, started)
     run.commit_progress({}, lambda: [marker])
     drop_undone_state(run, base)

@@ -11,17 +11,17 @@ import pyarrow as pa
 from banditlib.backends.base import Backend, StateScan
 from banditlib.backends.outcome import Outcome
 from banditlib.core.encoding import Encoding
-from banditlib.core.markers import ProgressMarker, StateBase
+from banditlib.core.markers import ProgressMarker
 from banditlib.core.tasks import Output, Rows
 from banditlib.jobs.versions.rebuild import Version
 from banditlib.jobs.versions.restore import write_state
-from banditlib.store.migrate import Upgrade
+from banditlib.store.migrate.state import Upgrade
 from banditlib.store.schemas import STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.tables import Tables
 
 
 def upgraded_copy(backend: Backend, run: Tables, last: ProgressMarker, encoding: Encoding, into: Tables) -> Version:
-    first_segment = StateBase.of(last.settings).first_segment
+    first_segment = last.state_base.first_segment
     upgrade = Upgrade.of(run, "item_state", first_segment, last, encoding)
     into.uncompressed = run.uncompressed
     for name in STATE_KEYS:

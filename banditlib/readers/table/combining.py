@@ -22,8 +22,6 @@ from banditlib.readers.table.duplicates import (
     row_keys,
 )
 
-AFTER_STORED = "rows of an event that was already stored were left out, so any new reward in them was not counted"
-
 
 def combining_keys(rows: pa.Table) -> pa.Table:
     """`row_keys`, with the outcomes. Rows of one event differ in time, so `user` must not depend on that."""

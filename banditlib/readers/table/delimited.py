@@ -11,13 +11,12 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Code, Notice
 from banditlib.readers.records import REJECT_TEXT_LENGTH, Reject
 from banditlib.readers.table.columns import Raw, Wanted
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.text import MAX_LINE_CHARACTERS, BlockLines
 
-SKIPPED_TITLE = "lines above a file's header were skipped"
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
 
@@ -61,7 +60,7 @@ class DelimitedReader:
         self._width = len(header.names)
         self._places = self._wanted.locate(header.names, self._path)
         if not all(map(self._is_blank, lines[: header.lines_above])):
-            yield Notice(SKIPPED_TITLE, self._name)
+            yield Notice(Code.SKIPPED_LINES, self._name)
 
         header_line = header.lines_above + 1
         below_header = "\n".join([*lines[header_line:], rest])

@@ -22,16 +22,6 @@ from banditlib.readers.table.files import Read
 from banditlib.readers.table.ids import event_id_text, whole_ids
 from banditlib.readers.table.values import as_mask, is_text, lengths_of
 
-COPIED_FILE = "a file holds the same rows as another, and was left out"
-CONFLICTING_DUPLICATES = (
-    "rows that were counted as one event differ in their other values. "
-    'If their ids do not identify events, set table.event_id = ""'
-)
-IDENTICAL_ROWS = (
-    "many rows without an event id are identical to another, and all were kept. If an export or a join repeated "
-    "them, give the log a column event_id, or remove them"
-)
-
 _SUSPICIOUS_SHARE = 0.01
 
 

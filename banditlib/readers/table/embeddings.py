@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from banditlib.core.encoding import Embedding
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Code, Notice
 from banditlib.readers.records import MAX_FEATURE
-from banditlib.readers.table.faults import MAX_RAW_FEATURE, MISSING_FEATURE, Fault, refuse_faults
+from banditlib.readers.table.faults import MAX_RAW_FEATURE, Fault, refuse_faults
 from banditlib.readers.table.lists import (
     as_lists,
     commonest_length,
@@ -75,7 +75,7 @@ class EmbeddingRules:
         yield Fault(first_bad >= 0, f"{feature} is too large", places)
 
     def notices(self, column: pa.Array) -> Iterator[Notice]:
-        yield Notice(MISSING_FEATURE, self.name, column.null_count)
+        yield Notice(Code.MISSING_FEATURE, self.name, column.null_count)
 
     def write_column(self, matrix: np.ndarray, column: pa.Array) -> None:
         lists = as_lists(column)

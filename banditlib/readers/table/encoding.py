@@ -11,24 +11,19 @@ from banditlib.core.encoding import Embedding, Encoding, Feature
 from banditlib.core.errors import BanditError
 from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE, MICROSECONDS, Events, Items
 from banditlib.core.extras import FILE, KEPT, LINE, LISTED, OUTCOME, POSITION, Extras, names_after
-from banditlib.core.markers import ANONYMOUS_VISITS, Notice
+from banditlib.core.notices import Code, Notice
 from banditlib.readers.clusters import assign_clusters, fit_centres
 from banditlib.readers.pools import distinct_pools, places_in_pools
 from banditlib.readers.records import Parsed
 from banditlib.readers.table.catalogue import Catalogue
 from banditlib.readers.table.columns import FEATURE, is_categorical
 from banditlib.readers.table.features import Encoder, fit_features, width
-from banditlib.readers.table.ids import FLOAT_IDS, whole_ids
+from banditlib.readers.table.ids import whole_ids
 from banditlib.readers.table.kept import may_hold_lists
 from banditlib.readers.table.rewards import reward_sizes
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.values import as_mask, lengths_of, offsets_of, with_entries
 
-UNIFORM_ASSUMED = "the log has no propensity column, so uniform logging over the candidates was assumed"
-ONE_USER = "the log has no user ids and no user features, so all events count as one user's"
-UNLISTED_ITEM = "an item is not in the items table, and got average features"
-PLACEHOLDER_USER = "an id that may stand for no one was taken as one person's; if it does, list it in table.anonymous"
-MISSING_OUTCOME = "an outcome had no value, and counted as 0"
 _PLACEHOLDERS = ("na", "-1", "anon", "anonymous", "guest", "unknown", "00000000-0000-0000-0000-000000000000")
 _BUSY_TIMES = 5
 _NAMED_ITEMS = 20
@@ -140,9 +135,9 @@ def to_events(
     propensity = rows["propensity"].to_numpy()
     assumed = np.isnan(propensity)
     if assumed.any():
-        yield Notice(UNIFORM_ASSUMED, "", int(assumed.sum()))
+        yield Notice(Code.UNIFORM_ASSUMED, "", int(assumed.sum()))
     if encoding.centres is not None and not encoding.user_columns:
-        yield Notice(ONE_USER, "", count)
+        yield Notice(Code.ONE_USER, "", count)
     encoder = Encoder(encoding.user_columns)
     columns = _feature_columns(rows)
     yield from encoder.notices(columns)
@@ -154,11 +149,11 @@ def to_events(
     if not encoding.whole_ids:
         for role, ids in (("user ids", users.dictionary), ("item ids", pools.ids)):
             if not whole_ids(ids).equals(ids):
-                yield Notice(FLOAT_IDS, role)
+                yield Notice(Code.FLOAT_IDS, role)
     yield reward_sizes(rows)
     for name in names_after(OUTCOME, rows.column_names):
         if missing := rows[OUTCOME + name].null_count:
-            yield Notice(MISSING_OUTCOME, name, missing)
+            yield Notice(Code.MISSING_OUTCOME, name, missing)
     pool_sizes = np.diff(pools.offsets)[pools.of_row]
     events = Events(
         position=np.arange(first_position, first_position + count),
@@ -193,9 +188,9 @@ def _user_notices(users: pa.DictionaryArray) -> Iterator[Notice]:
     for user in np.flatnonzero(as_mask(is_odd) | is_busy_zero).tolist():
         user_id = users.dictionary[user].as_py()
         if user_id == ANONYMOUS:
-            yield Notice(ANONYMOUS_VISITS, "", int(visits[user]))
+            yield Notice(Code.ANONYMOUS_VISITS, "", int(visits[user]))
         else:
-            yield Notice(PLACEHOLDER_USER, user_id, int(visits[user]))
+            yield Notice(Code.PLACEHOLDER_USER, user_id, int(visits[user]))
 
 
 def _feature_columns(rows: pa.Table) -> dict[str, pa.Array]:
@@ -262,8 +257,8 @@ def described_items(
         vectors[places >= 0] = listed.features[places[places >= 0]]
         unlisted = np.flatnonzero(places < 0).tolist()
         for item in unlisted[:_NAMED_ITEMS]:
-            yield Notice(UNLISTED_ITEM, ids[item].as_py(), int(times_shown[item]))
+            yield Notice(Code.UNLISTED_ITEM, ids[item].as_py(), int(times_shown[item]))
         others = unlisted[_NAMED_ITEMS:]
         if others:
-            yield Notice(UNLISTED_ITEM, "others", int(times_shown[others].sum()))
+            yield Notice(Code.UNLISTED_ITEM, "others", int(times_shown[others].sum()))
     yield Items(ids, vectors)

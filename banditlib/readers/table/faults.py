@@ -9,7 +9,6 @@ import pyarrow as pa
 from banditlib.core.errors import BanditError
 
 MAX_RAW_FEATURE = 1e15
-MISSING_FEATURE = "a feature had no value, and counted as its mean or as no category"
 
 
 class Fault(NamedTuple):

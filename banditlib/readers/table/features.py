@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from banditlib.core.encoding import Categorical, Embedding, Feature, Numeric
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Code, Notice
 from banditlib.readers.records import MAX_FEATURE
 from banditlib.readers.table.columns import FEATURE, is_categorical
 from banditlib.readers.table.embeddings import (
@@ -25,7 +25,7 @@ from banditlib.readers.table.embeddings import (
     not_numbers_error,
     unscaled_embedding,
 )
-from banditlib.readers.table.faults import MAX_RAW_FEATURE, MISSING_FEATURE, Fault, refuse_faults
+from banditlib.readers.table.faults import MAX_RAW_FEATURE, Fault, refuse_faults
 from banditlib.readers.table.ids import NULLS, whole_id, without
 from banditlib.readers.table.lists import as_list_text, holds_lists, mostly_lists
 from banditlib.readers.table.number_marks import unmarked
@@ -35,8 +35,6 @@ from banditlib.readers.table.values import EXACT_FLOATS, as_numbers, as_text, la
 # Of the constant and all features but lists. Most policies keep a square matrix of this side for each user or item.
 MAX_WIDTH = 1_024
 MAX_TOTAL_WIDTH = MAX_WIDTH + 2 * MAX_LIST_LENGTH
-RARE_CATEGORY = "a value was not among its feature's commonest at the start of the log, and counted as no category"
-ALIKE_CATEGORIES = "categories that differ only in letter case or a full stop were kept apart"
 
 Columns = Mapping[str, pa.Array]  # As `as_feature` gives them, by the key `FEATURE + name`.
 
@@ -130,7 +128,7 @@ class _NumericRules:
 
     def notices(self, text: pa.Array) -> Iterator[Notice]:
         missing = np.isnan(as_numbers(text))
-        yield Notice(MISSING_FEATURE, self.name, int(missing.sum()))
+        yield Notice(Code.MISSING_FEATURE, self.name, int(missing.sum()))
 
     def write_column(self, matrix: np.ndarray, text: pa.Array) -> None:
         standardised = self._standardised(as_numbers(text))
@@ -169,8 +167,8 @@ class _CategoricalRules:
     def notices(self, text: pa.Array) -> Iterator[Notice]:
         places = self._places_of(text)
         unplaced = int((places == _NO_PLACE).sum())
-        yield Notice(MISSING_FEATURE, self.name, text.null_count)
-        yield Notice(RARE_CATEGORY, self.name, unplaced - text.null_count)
+        yield Notice(Code.MISSING_FEATURE, self.name, text.null_count)
+        yield Notice(Code.RARE_CATEGORY, self.name, unplaced - text.null_count)
 
         # Alike categories may be slips of typing or true codes, such as "m" and "M", so they are not merged.
         first_spellings: dict[str, str] = {}
@@ -178,7 +176,7 @@ class _CategoricalRules:
             first = first_spellings.setdefault(category.casefold().rstrip("."), category)
             if first != category:
                 count = int((places == place).sum())
-                yield Notice(ALIKE_CATEGORIES, f"{self.name}: '{first}' and '{category}'", count)
+                yield Notice.of(Code.ALIKE_CATEGORIES, self.name, count, first=first, second=category)
 
     def write_column(self, matrix: np.ndarray, text: pa.Array) -> None:
         places = self._places_of(text)

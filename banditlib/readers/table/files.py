@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.core.errors import BanditError, first_line, is_passing
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Notice
 from banditlib.readers.lines import open_bytes
 from banditlib.readers.records import Duplicates, Reject
 from banditlib.readers.table.columns import FEATURE, Raw, Wanted, fold

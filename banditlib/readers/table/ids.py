@@ -20,7 +20,6 @@ NULLS = (
 NO_USER = (*NULLS, "None", "none", "NONE", "nil", "N/A", "n/a", "undefined", "Undefined", "(none)", "(not set)", "-")
 R_NULL = "NA"  # Also a pair of initials.
 
-FLOAT_IDS = "this log was begun when 101.0 and 101 were different ids, so it keeps them apart; a new --out joins them"
 
 _WITH_ZEROS = r"^(-?(?:0|[1-9]\d{0,14}|[1-8]\d{15}))(?:\.0*|,0)$"  # Up to 2⁵³ or so, where floats are exact.
 # Java's 1.2345678E7 and R's 1e+05 have all their digits. A spreadsheet's 1.23457E+11 has not.

@@ -14,8 +14,6 @@ from banditlib.readers.table.ids import NULLS, whole_ids, without
 from banditlib.readers.table.lists import as_list_text, holds_lists
 from banditlib.readers.table.values import as_mask, as_text, is_text, matching, python_text
 
-ABSENT_COLUMN = "a file lacks a kept column that others have, so its rows have no value there"
-
 _LONGEST_VALUE = 200  # Bytes. A longer one is no slice of its own.
 _TWO_NUMBERS = r"[\d.fyn)][^\d.a-zA-Z+-]+[-+]?[\d.inIN]"  # As in "0.5|-inf": one ends, and after a gap another starts.
 

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Code, Notice
 from banditlib.readers.table.settings import TableSettings
 
-LIMITED_REWARD = "a reward was beyond table.reward_min or table.reward_max, and was taken as that limit"
 BEYOND_LIMITS = "the reward is beyond table.reward_min or table.reward_max"
 
 
@@ -30,4 +29,4 @@ def within_limits(rows: pa.Table, settings: TableSettings) -> Limited:
     if settings.beyond_limits == "reject":
         return Limited(rows.filter(~beyond), beyond, [])
     rows = rows.set_column(rows.column_names.index("reward"), "reward", pa.array(clipped))
-    return Limited(rows, nothing, [Notice(LIMITED_REWARD, "", int(beyond.sum()))])
+    return Limited(rows, nothing, [Notice(Code.LIMITED_REWARD, "", int(beyond.sum()))])

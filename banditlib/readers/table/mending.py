@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.events import DAY, MICROSECONDS
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Code, Notice
 from banditlib.readers.table import dates
-from banditlib.readers.table.columns import FEATURE, HINT, Raw, is_categorical
+from banditlib.readers.table.columns import FEATURE, HINT, Raw
 from banditlib.readers.table.faults import Fault
 from banditlib.readers.table.files import Read
 from banditlib.readers.table.ids import (
@@ -26,12 +26,11 @@ from banditlib.readers.table.ids import (
 from banditlib.readers.table.number_marks import Marks, marks_of, respelt
 from banditlib.readers.table.rows import convert
 from banditlib.readers.table.settings import TableSettings
-from banditlib.readers.table.spelling import COMPACT_TIMES, Spelling, has_time_type
+from banditlib.readers.table.spelling import Spelling, has_time_type
 from banditlib.readers.table.strays import FAR_FUTURE, FAR_PAST
 from banditlib.readers.table.values import (
     NO_TIME,
     as_id_lists,
-    as_mask,
     as_numbers,
     as_text,
     as_times,
@@ -40,24 +39,15 @@ from banditlib.readers.table.values import (
     with_entries,
 )
 
-ROUNDED_PROPENSITY = "a propensity was just above 1, and was taken as 1"
-ROUNDED_EVENT_ID = "an event id was rounded as a number, so its duplicates could not be found; save it as text"
-
 _PROPENSITY_SLACK = 1e-3
 _EXACT_FLOAT32 = 2**24
 _RECENT = 20 * 365 * DAY
 _LOST_TIME = "the timestamp was rounded as a number, and digits were lost; export it again, as text"
 
 
-def mended(read: Read, settings: TableSettings, spelling: Spelling | None) -> Read:
-    """Without a `spelling` the rows are read as format version 1 read them, to compare a file with what it stored."""
+def mended(read: Read, settings: TableSettings, spelling: Spelling) -> Read:
     for record in read:
-        if not isinstance(record, Raw):
-            yield record
-        elif spelling is None:
-            yield _as_in_version_1(record, settings)
-        else:
-            yield from mend(record, settings, spelling)
+        yield from mend(record, settings, spelling) if isinstance(record, Raw) else [record]
 
 
 def mend(raw: Raw, settings: TableSettings, spelling: Spelling) -> Iterator[Raw | Notice]:
@@ -146,7 +136,7 @@ class _Mender:
         if is_compact.any():
             counted = as_times(text, None)
             is_date = is_compact & ((counted > now) | (counted < now - _RECENT))
-            self.notices.append(Notice(COMPACT_TIMES, "", int(is_date.sum())))
+            self.notices.append(Notice(Code.COMPACT_TIMES, "", int(is_date.sum())))
             self.columns["timestamp"] = dates.with_times(text, np.where(is_date, dates.compact_times(text), NO_TIME))
 
     def _mend_dates(self) -> None:
@@ -184,7 +174,7 @@ class _Mender:
             return
         ids = without(whole_ids(event_id_text(self.columns["event_id"])), (*NO_USER, R_NULL))
         rounded = lost_digits(ids)
-        self.notices.append(Notice(ROUNDED_EVENT_ID, "", int(rounded.sum())))
+        self.notices.append(Notice(Code.ROUNDED_EVENT_ID, "", int(rounded.sum())))
         self.columns["event_id"] = pc.if_else(rounded, None, ids) if rounded.any() else ids
 
     def _mend_users(self) -> None:
@@ -206,24 +196,8 @@ class _Mender:
         column = self.columns["propensity"]
         numbers = convert(self._raw._replace(columns=self.columns), "propensity", as_numbers)
         just_above = (numbers > 1) & (numbers <= 1 + _PROPENSITY_SLACK)
-        self.notices.append(Notice(ROUNDED_PROPENSITY, "", int(just_above.sum())))
+        self.notices.append(Notice(Code.ROUNDED_PROPENSITY, "", int(just_above.sum())))
         if np.isfinite(numbers).all():  # Otherwise a reject needs the text.
             self.columns["propensity"] = pa.array(np.where(just_above, 1.0, numbers))
         elif just_above.any():
             self.columns["propensity"] = pc.if_else(just_above, "1", as_text(column))
-
-
-def _as_in_version_1(raw: Raw, settings: TableSettings) -> Raw:
-    """It knew no event ids and no anonymous visitors, and of all spellings only the decimal comma."""
-    columns = {key: column for key, column in raw.columns.items() if key != "event_id" and not key.startswith(HINT)}
-    as_written = settings.decimal == "." or (settings.decimal is None and raw.delimiter == ",")
-    if raw.delimiter and not as_written:
-        for key, text in columns.items():
-            if key not in ("user_id", "item_id", "candidates") and not is_categorical(key, settings):
-                commas = matching(text, r"^[-+−]?\d*,\d+([eE][-+]?\d+)?$")
-                columns[key] = pc.if_else(commas, pc.replace_substring(text, ",", "."), text)
-    faults = []
-    if "user_id" in columns:
-        ids = convert(raw, "user_id", as_text)
-        faults.append(Fault(as_mask(ids.is_null()), "the user_id is missing", ids))
-    return raw._replace(columns=columns, faults=tuple(faults))

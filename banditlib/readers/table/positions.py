@@ -8,11 +8,6 @@ import pyarrow as pa
 from banditlib.core.events import MAX_POOL_SIZE
 from banditlib.readers.table.values import as_numbers
 
-LIKE_A_POSITION = (
-    "a column looks like a position on a page, but each row was taken as a page's only item, so items in prominent "
-    'slots look better than they are. Name it in table.position, or set that to "" if it is none'
-)
-
 
 def is_position(numbers: np.ndarray) -> np.ndarray:
     return (numbers >= 0) & (numbers <= MAX_POOL_SIZE) & (numbers == np.floor(numbers))

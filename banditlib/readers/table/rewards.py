@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from banditlib.core.large_rewards import DOMINANT_SHARE, FEW, describe
-from banditlib.core.markers import DOMINANT_REWARDS, Notice
+from banditlib.core.notices import DOMINANT_SHARE, FEW_REWARDS, Code, Notice
 from banditlib.readers.records import LargeReward, RewardSizes
 
 _TIMES_THE_OTHERS = 10
@@ -19,7 +18,7 @@ def reward_sizes(rows: pa.Table) -> RewardSizes:
     rewards = rows["reward"].to_numpy()
     rewarded = np.flatnonzero(rewards)
     sizes = np.abs(rewards[rewarded])
-    chosen = rewarded[np.argsort(-sizes, kind="stable")[:FEW]]
+    chosen = rewarded[np.argsort(-sizes, kind="stable")[:FEW_REWARDS]]
     places = rows.select(["reward", "file", "line"]).take(chosen).to_pylist()
     return RewardSizes(len(rewarded), float(sizes.sum()), [LargeReward(**place) for place in places])
 
@@ -29,11 +28,11 @@ def dominant_rewards(parts: Sequence[RewardSizes]) -> Iterator[Notice]:
     count = sum(part.rewarded for part in parts)
     total = math.fsum(part.total for part in parts)
     largest = sorted((one for part in parts for one in part.largest), key=lambda one: (-abs(one.reward), one))
-    for taken in range(min(FEW, max(count - 1, 1), count), 0, -1):
+    for taken in range(min(FEW_REWARDS, max(count - 1, 1), count), 0, -1):
         held = math.fsum(abs(one.reward) for one in largest[:taken])
         mean_of_others = (total - held) / (count - taken) if count > taken else _CLICK
         stand_out = abs(largest[taken - 1].reward) >= _TIMES_THE_OTHERS * mean_of_others
         if stand_out and held >= DOMINANT_SHARE * total:
             for reward, file, line in largest[:taken]:
-                yield Notice(DOMINANT_REWARDS, describe(reward, file, line), 1)
+                yield Notice.of(Code.DOMINANT_REWARDS, file, 1, reward=reward, line=line)
             return

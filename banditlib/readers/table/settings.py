@@ -1,6 +1,5 @@
 """The `[table]` section of the configuration, and the Open Bandit Dataset's preset of it."""
 
-from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -12,7 +11,8 @@ TIME_UNITS = {"s": 1_000_000, "ms": 1_000, "us": 1, "ns": 0.001, "excel": 86_400
 OPEN_BANDIT_ITEMS = "item_context.csv"
 EVERY_COLUMN = "*"  # In `keep`.
 # A log that was begun before these settings existed has their defaults.
-LATER_SETTINGS = ("position", "keep", "outcomes", "reward_min", "reward_max", "beyond_limits", "combine_rewards")
+# These change what a log stores of each event.
+EVENT_SETTINGS = ("position", "keep", "outcomes", "reward_min", "reward_max", "beyond_limits", "combine_rewards")
 
 
 class TableSettings(Settings):
@@ -102,7 +102,7 @@ class TableSettings(Settings):
         return self.combine_rewards or (None if self.timestamp else "max")
 
     @property
-    def needs_version_3(self) -> bool:
+    def needs_columns(self) -> bool:
         has_limits = self.reward_min is not None or self.reward_max is not None
         return bool(self.position or self.keep or self.outcomes or self.combining or has_limits)
 
@@ -110,16 +110,12 @@ class TableSettings(Settings):
     def has_time_pattern(self) -> bool:
         return self.time_format is not None and self.time_format not in TIME_UNITS
 
+    def as_compared(self) -> dict[str, Any]:
+        """What a log keeps for life. Whether to look for a likely column of positions changes no event."""
+        return self.model_dump(mode="json") | {"position": self.position or None}
+
     def for_open_bandit(self) -> "TableSettings":
         """The data set's columns, unless these settings name others."""
         users = tuple(f"user_feature_{number}" for number in range(4))
         preset = {"reward": "click", "propensity": "propensity_score", "user_features": users}
         return self.model_copy(update={key: preset[key] for key in preset.keys() - self.model_fields_set})
-
-
-def with_later_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A log's stored `[table]` settings, as they compare with those of a command."""
-    settings = TableSettings().model_dump(mode="json", include=set(LATER_SETTINGS)) | dict(stored)
-    if not settings["position"]:  # Whether to look for a likely column changes no event.
-        settings["position"] = None
-    return settings

@@ -12,21 +12,17 @@ import pyarrow.compute as pc
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.extras import KEPT, OUTCOME
-from banditlib.core.markers import Notice
+from banditlib.core.notices import Code, Notice
 from banditlib.core.profile import Kind
 from banditlib.readers.table import dates
 from banditlib.readers.table.columns import FEATURE, HINT, Raw, holds_numbers
 from banditlib.readers.table.ids import NO_USER, R_NULL
 from banditlib.readers.table.kept import typed_kind
 from banditlib.readers.table.number_marks import Marks, marks_of
-from banditlib.readers.table.positions import LIKE_A_POSITION, position_evidence
+from banditlib.readers.table.positions import position_evidence
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.strays import Period
 from banditlib.readers.table.values import as_mask, as_text, contains_bytes, is_text, lacks_number, matching
-
-DATE_ORDER = "a date that could have the day or the month first was read like the log's other dates"
-COMPACT_TIMES = "times such as 2024030112 were read as year, month, day and clock, and not as counting from 1970"
-NUMBER_MARKS = "a mark that could set off decimals or thousands was read like the file's other numbers"
 
 _TIME = "timestamp"
 _NEARLY_ALL = 0.9
@@ -65,9 +61,8 @@ class Habits(NamedTuple):
 
     def as_noticed(self, notices: Sequence[Notice]) -> "Habits":
         """Those with which a stored segment was read, as far as they mattered."""
-        orders = [notice.subject == "day first" for notice in notices if notice.message == DATE_ORDER]
-        marks = [notice.subject for notice in notices if notice.message == NUMBER_MARKS]
-        with_comma = any(subject.endswith("',' for decimals") for subject in marks)
+        orders = [notice.facts["first"] == "day" for notice in notices if notice.code == Code.DATE_ORDER]
+        with_comma = any(notice.facts["mark"] == "," for notice in notices if notice.code == Code.NUMBER_MARKS)
         return self._replace(day_first=orders[0] if orders else self.day_first, decimal_comma=with_comma)
 
 
@@ -197,17 +192,17 @@ class Evidence:
     def notices(self, spelling: Spelling, settings: TableSettings) -> Iterator[Notice]:
         """What was read by more than its own column."""
         if spelling.compact_times:
-            yield Notice(COMPACT_TIMES, "", self.counts[_TIME, "compact"])
+            yield Notice(Code.COMPACT_TIMES, "", self.counts[_TIME, "compact"])
         if spelling.day_first is not None and self.day_first is None:
-            order = "day first" if spelling.day_first else "month first"
-            yield Notice(DATE_ORDER, order, self.counts[_TIME, "ambiguous"])
+            first = "day" if spelling.day_first else "month"
+            yield Notice.of(Code.DATE_ORDER, "", self.counts[_TIME, "ambiguous"], first=first)
         for key, mark in spelling.decimals:
             doubtful = self.counts[key, Marks.POINT_OR_THOUSANDS] + self.counts[key, Marks.COMMA_OR_THOUSANDS]
             if mark and doubtful and not settings.decimal and self._marks_shown([key]) != {mark}:
-                yield Notice(NUMBER_MARKS, f"'{_name(key, settings)}' with '{mark}' for decimals", doubtful)
+                yield Notice.of(Code.NUMBER_MARKS, _name(key, settings), doubtful, mark=mark)
         for key, kind in list(self.counts):
             if kind == "later slot" and self.counts[key, kind] and self._looks_like_a_position(key):
-                yield Notice(LIKE_A_POSITION, key.removeprefix(HINT))
+                yield Notice(Code.UNUSED_POSITION, key.removeprefix(HINT))
 
     def _looks_like_a_position(self, key: str) -> bool:
         return (

@@ -15,6 +15,7 @@ import pyarrow as pa
 from banditlib.compiled.tiles import as_square, as_tiles
 from banditlib.config import Variant
 from banditlib.core.events import Items
+from banditlib.core.markers import Fingerprint
 from banditlib.engine.loop import refresh_merged
 from banditlib.engine.origin import Origin
 from banditlib.engine.records import ENGINE_FIELDS
@@ -23,7 +24,6 @@ from banditlib.policies.hlinucb_pooled import PooledHLinUCB
 from banditlib.policies.pooled import bases, common, rewards
 from banditlib.policies.pooled import penalties as kinds
 from banditlib.policies.pooled.sizes import Sizes
-from banditlib.store.layouts import Fingerprint
 
 # Format version 1 stored no fingerprints. f counts item features, c user features, h hidden features, and z is f + h.
 _COUNTS = "updates evidence model_count model_sum"

@@ -1,11 +1,7 @@
-"""Reading state that an earlier format version stored, as the present version has it.
-
-Only the default policy's records have changed. `editions` has the arithmetic, and `jobs.versions.upgrade` stores the
-result when a run is resumed.
-"""
+"""The state of users and items. Only the default policy's records have changed, and `editions` has the arithmetic."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,22 +11,24 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.markers import ProgressMarker
 from banditlib.engine.records import Records
 from banditlib.policies.base import Shape
-from banditlib.store.editions import Conversion, convert
 from banditlib.store.history import RunHistory
 from banditlib.store.latest import latest_rows, without_retired
-from banditlib.store.layouts import edition_of, fingerprint, outdated
-from banditlib.store.schemas import ITEM_STATE, LAYOUTS
+from banditlib.store.layouts import fingerprint
+from banditlib.store.migrate.editions import Conversion, convert
+from banditlib.store.migrate.markers import edition_of, outdated
+from banditlib.store.schemas import ITEM_STATE
 from banditlib.store.tables import Tables
 
 
 def conversion_of(
-    settings: Mapping[str, Any], label: str, shape: Shape, shared: bytes, items: Mapping[str, bytes]
+    marker: ProgressMarker, label: str, shape: Shape, shared: bytes, items: Mapping[str, bytes]
 ) -> Conversion:
-    """For an `outdated` policy of a commit with these settings."""
+    """For an `outdated` policy of this commit."""
+    settings = marker.settings
     (variant,) = Config.of_run(settings, [label]).variants()
     edition = edition_of(settings["policies"][label])
     assert edition is not None
-    return convert(variant, shape, edition, settings.get(LAYOUTS, {}).get(label), shared, items)
+    return convert(variant, shape, edition, marker.layouts.get(label), shared, items)
 
 
 def converted_users(conversion: Conversion, ids: Iterable[str], stored: Iterable[bytes]) -> list[bytes]:
@@ -57,7 +55,7 @@ class Upgrade(NamedTuple):
             for label in labels:
                 own = current.filter(pc.field("policy") == label)
                 items = dict(zip(own["item_id"].to_pylist(), own["state"].to_pylist(), strict=True))
-                conversions[label] = conversion_of(marker.settings, label, _shape(encoding), shared[label], items)
+                conversions[label] = conversion_of(marker, label, _shape(encoding), shared[label], items)
         return cls(shared | {label: own.shared for label, own in conversions.items()}, conversions)
 
     def rows(self, stored: pa.RecordBatch) -> pa.RecordBatch:
@@ -79,17 +77,17 @@ class Upgrade(NamedTuple):
         return rows.set_column(rows.schema.get_field_index("state"), "state", pa.array(states, pa.binary()))
 
 
-def upgraded_settings(learnt: RunHistory) -> dict[str, Any]:
-    """Those of the last commit, as they will be once its state is converted."""
-    settings, encoding = learnt.last.settings, learnt.first.encoding
-    if not outdated(settings):
-        return settings
+def upgraded(learnt: RunHistory) -> ProgressMarker:
+    """The last marker, with the settings and layouts that it will have once its state is converted."""
+    last, encoding = learnt.last, learnt.first.encoding
+    if not outdated(last.settings):
+        return last
     assert encoding is not None
-    policies, layouts = dict(settings["policies"]), dict(settings.get(LAYOUTS, {}))
-    for variant in Config.of_run(settings, outdated(settings)).variants():
+    policies, layouts = dict(last.settings["policies"]), dict(last.layouts)
+    for variant in Config.of_run(last.settings, outdated(last.settings)).variants():
         policies[variant.label] = variant.as_stored()
         layouts[variant.label] = fingerprint(Records.of(variant.policy, _shape(encoding), variant.models_context))
-    return {**settings, "policies": policies, LAYOUTS: layouts}
+    return last.model_copy(update={"settings": last.settings | {"policies": policies}, "layouts": layouts})
 
 
 def _shape(encoding: Encoding) -> Shape:
