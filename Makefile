@@ -84,7 +84,7 @@ bench: java install ## Replay a small log on both engines, and one of Yahoo's si
 	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/loop.py --policy hlinucb --instructions
 
-bench-live: java install ## Measure the live job beside its first release and a bare copy, and as it ages and grows
+bench-live: java install ## Measure the live job on both engines beside a bare copy, and as it ages and grows
 	$(BIN)/python benchmarks/live_speed.py
 	set -e; for part in soak wait million executors; do $(BIN)/python benchmarks/live.py $$part; done
 

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from banditlib.commands.rollback import rollback
     from banditlib.commands.serve import serve
     from banditlib.experiments.run import experiment
-    from banditlib.reporting.run import open_run
-    from banditlib.reporting.summary import report
+    from banditlib.reporting.run import open_run, report
     from banditlib.serving.frame import score_frame
     from banditlib.serving.model import load_model
     from banditlib.synthetic.writer import generate
@@ -47,7 +46,7 @@ _MODULES = {
     "open_run": "reporting.run",
     "read_events": "commands.events",
     "replay": "commands.jobs",
-    "report": "reporting.summary",
+    "report": "reporting.run",
     "rollback": "commands.rollback",
     "score_frame": "serving.frame",
     "serve": "commands.serve",

@@ -1,6 +1,6 @@
-"""One contender of `live_speed.py`, in a process and a JVM of its own. It also runs on the first release.
+"""One contender of `live_speed.py`, in a process and a JVM of its own.
 
-python benchmarks/live_contender.py learn|copy FOLDER
+python benchmarks/live_contender.py copy|spark|embedded FOLDER
 
 FOLDER has `cases.json`. It prints, for each case, the seconds from each micro-batch's commit to the next.
 """
@@ -20,6 +20,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 import banditlib
+from banditlib.backends.spark import session
 
 TURNS = 10
 MESSAGE = (
@@ -35,7 +36,7 @@ def delays_to_served_model(config: dict, out: Path) -> list[float]:
     with ThreadPoolExecutor() as pool:
         job = pool.submit(banditlib.learn, config, out, stop=stop)
         try:
-            while not job.done() and not list(out.glob("_checkpoint/metadata")):
+            while not job.done() and not list(out.glob("_progress_receipt")):
                 time.sleep(0.5)
             model = banditlib.load_model(out)
             for pause in np.random.default_rng(0).random(TURNS):
@@ -84,13 +85,6 @@ def texts_of(source: dict) -> DataFrame:
 
 def start_spark(way: str) -> None:
     """As for a job that runs until it is stopped. The bare copy gets the same tuned JVM as `learn`."""
-    if (Path(banditlib.__file__).parent / "storage").exists():
-        from banditlib.storage.session import start_spark as start_in_first_release
-
-        start_in_first_release(long_running=True)
-        return
-    from banditlib.backends.spark import session
-
     spark = session.start_spark(long_running=True)
     if way == "copy":
         session.load_kafka(spark)
@@ -99,10 +93,11 @@ def start_spark(way: str) -> None:
 
 if __name__ == "__main__":
     way, folder = sys.argv[1], Path(sys.argv[2])
-    start_spark(way)
+    if way != "embedded":
+        start_spark(way)
     seconds = {}
     for number, (name, config) in enumerate(json.loads((folder / "cases.json").read_text()).items()):
         is_delay = "max_per_batch" not in config["live"]["impressions"]
-        measure = delays_to_served_model if is_delay else {"learn": learn, "copy": copy}[way]
+        measure = delays_to_served_model if is_delay else copy if way == "copy" else learn
         seconds[name] = measure(config, folder / f"out-{number}")
     print(json.dumps(seconds))

@@ -1,14 +1,13 @@
-"""`learn` beside its first release, and beside bare Structured Streaming that only copies the messages into Delta.
+"""`learn` on both engines, beside bare Structured Streaming that only copies the messages into Delta.
 
-python benchmarks/live_speed.py [--only first|copy|now]... [--match TEXT]
+python benchmarks/live_speed.py [--only copy|spark|embedded]... [--match TEXT]
 
-All three get the same backlog, and take it in micro-batches of one size. It needs a git clone, for the first release.
+All get the same backlog, and take it in micro-batches of one size. The embedded engine reads only folders.
 """
 
 import argparse
 import itertools
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -23,8 +22,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT))
 from tests.live.broker import Broker  # noqa: E402
 
-FIRST_RELEASE = "cafbe4a739c4c8a66f9ab66da55d4b5ed22a4400"
-CONTENDERS = {"first": "learn", "copy": "copy", "now": "learn"}
+CONTENDERS = ("copy", "spark", "embedded")
 BATCHES = {100_000: 10, 1_000: 12}  # By their number of events.
 WARM_UP = 2  # Gaps between commits that are left out, besides the first batch.
 USERS, WAIT_SECONDS, BATCH_SECONDS = 10_000, 10, 10
@@ -52,17 +50,10 @@ def backlog(root: Path, broker: Broker, size: int, streams: int, source: str) ->
 
 
 def run_contender(name: str, cases: dict, root: Path) -> dict[str, list[float]]:
-    code = ROOT
-    if name == "first":
-        code = root / "first-release"
-        code.mkdir()
-        archive = subprocess.run(["git", "-C", ROOT, "archive", FIRST_RELEASE], check=True, capture_output=True).stdout
-        subprocess.run(["tar", "-x", "-C", code], input=archive, check=True)
     (root / name).mkdir()
     (root / name / "cases.json").write_text(json.dumps(cases))
-    command = [sys.executable, ROOT / "benchmarks" / "live_contender.py", CONTENDERS[name], root / name]
-    environment = os.environ | {"PYTHONPATH": str(code)}
-    output = subprocess.run(command, env=environment, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout
+    command = [sys.executable, ROOT / "benchmarks" / "live_contender.py", name, root / name]
+    output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(output.splitlines()[-1])
 
 
@@ -84,9 +75,9 @@ def main() -> None:
                 sources = backlog(root, broker, size, streams, source)
                 cases[name] = {"table": table, "live": sources | {"wait_seconds": WAIT_SECONDS}}
         for contender in options.only or CONTENDERS:
-            own = dict(cases)
+            own = {name: case for name, case in cases.items() if contender != "embedded" or "folder" in name}
             for name, polling in (("default polling", {}), ("polling every 0.1 s", {"poll_seconds": 0.1})):
-                if contender != "copy" and options.match in f"reward to served model, {name}":
+                if contender == "spark" and options.match in f"reward to served model, {name}":
                     live = {"impressions": {"kafka": broker.address, "topic": broker.create_topic()}}
                     own[f"reward to served model, {name}"] = {"table": table, "live": live} | polling
             found = run_contender(contender, own, root)
@@ -94,10 +85,10 @@ def main() -> None:
             seconds[contender] = {name: np.mean(gaps[WARM_UP:-1]) for name, gaps in found.items()}
 
     figures = pd.DataFrame(seconds)
-    for other in [name for name in ("first", "copy") if name in figures and "now" in figures]:
-        figures[f"{other}/now"] = figures[other] / figures["now"]
+    for one, other in itertools.pairwise(name for name in CONTENDERS if name in figures):
+        figures[f"{one}/{other}"] = figures[one] / figures[other]
     print("Mean seconds for each micro-batch of synthetic events")
-    print(figures.to_string(float_format="{:.2f}".format, na_rep=""))
+    print(figures.to_string(float_format="{:.3f}".format, na_rep=""))
 
 
 if __name__ == "__main__":

@@ -5,12 +5,16 @@ python benchmarks/question_coverage.py [--logs N] [--first-seed S]
 
 import argparse
 import multiprocessing
+import sys
 import tempfile
+from pathlib import Path
 
 import pandas as pd
-from shop import POLICIES, Shop
 
 import banditlib
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.questions.shop import POLICIES, Shop
 
 PAGES = 20_000
 SHOPS = {"one slot": Shop(), "carousel": Shop(seen=(1.0, 0.6, 0.35))}

@@ -11,7 +11,9 @@ import sys
 from pathlib import Path
 
 from common import hardware, measure
-from shop import POLICIES, Shop
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.questions.shop import POLICIES, Shop
 
 PART_ROWS = 500_000
 TURNS = 7

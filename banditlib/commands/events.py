@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from banditlib.backends.spark.events import events_frame, tables_in_session
 from banditlib.core.errors import BanditError
-from banditlib.reporting.run import Run, snapshot_of
+from banditlib.reporting.run import Run
+from banditlib.reporting.tables import snapshot_of
 from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.log import check_events_kept, check_whole
 from banditlib.store.paths import PathLike, normalise

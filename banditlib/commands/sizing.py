@@ -6,18 +6,16 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from isal import isal_zlib
 
 from banditlib.jobs.ingestion.table_sources import find_tables
 from banditlib.jobs.inputs import Inputs
-from banditlib.readers.lines import GZIP_MAGIC
+from banditlib.readers.lines import READING_ERRORS, inflated
 from banditlib.readers.table.files import is_parquet
 from banditlib.store.history import LogHistory
 from banditlib.store.listing import Files
 from banditlib.store.local import LocalTables
 
-_SAMPLE_BYTES = 2**18  # Of the file as it is stored.
-_INFLATED_BYTES = 2**26  # A sample that inflates to more is cut short.
+_SAMPLE_BYTES = 2**25  # Of text. The inflater reads half a megabyte ahead, which must not matter.
 
 
 def holds_more_than(given: Inputs, limit: int) -> bool:
@@ -38,17 +36,13 @@ def _event_counts(given: Inputs) -> Iterator[int]:
     for source in find_tables(Files(), [path for path in given.paths if path not in logs]):
         for path in source.files if source.is_folder else [source.path]:
             # The job will say what is wrong with a file that cannot be read.
-            with suppress(OSError, pa.ArrowException, isal_zlib.error):  # type: ignore[arg-type]
+            with suppress(pa.ArrowException, *READING_ERRORS):
                 yield pq.read_metadata(path).num_rows if is_parquet(path) else _lines(Path(path))
 
 
 def _lines(path: Path) -> int:
     with path.open("rb") as file:
-        stored = file.read(_SAMPLE_BYTES)
-    text, used = stored, len(stored)
-    if stored.startswith(GZIP_MAGIC):
-        inflater = isal_zlib.decompressobj(wbits=isal_zlib.MAX_WBITS | 16)
-        text = inflater.decompress(stored, _INFLATED_BYTES)
-        used -= len(inflater.unconsumed_tail) + len(inflater.unused_data)
+        text = inflated(file).read(_SAMPLE_BYTES)
+        used = file.tell()
     lines = max(text.count(b"\n"), text.count(b"\r"))
     return lines * path.stat().st_size // max(used, 1)

@@ -1,13 +1,9 @@
 """How a log turns its input into users and feature vectors. It is fitted on the first segment and kept for life."""
 
-from pydantic import BaseModel, ConfigDict
+from banditlib.core.settings import Stored
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class Numeric(_Stored):
+class Numeric(Stored):
     """A column of numbers, which takes one place in a vector: (value − mean) / scale."""
 
     name: str
@@ -15,14 +11,14 @@ class Numeric(_Stored):
     scale: float
 
 
-class Categorical(_Stored):
+class Categorical(Stored):
     """A column of text, which takes one place in a vector for each of its `categories`."""
 
     name: str
     categories: tuple[str, ...]
 
 
-class Embedding(_Stored):
+class Embedding(Stored):
     """A column of lists of numbers, which takes one place in a vector for each position: (value − its mean) / scale.
 
     All positions share the scale, so that distances between lists keep their proportions.
@@ -36,7 +32,7 @@ class Embedding(_Stored):
 Feature = Numeric | Categorical | Embedding
 
 
-class Encoding(_Stored):
+class Encoding(Stored):
     item_features: int  # The lengths of the two vectors.
     user_features: int
     centres: tuple[tuple[float, ...], ...] | None = None  # Of the user clusters, in a log without user ids.

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializerFunctionWrapHandler, WrapSerializer
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, WrapSerializer
 
 from banditlib.core.encoding import Encoding
 from banditlib.core.notices import Code, Notice
 from banditlib.core.position import Position
 from banditlib.core.profile import Carousel, Profile
+from banditlib.core.settings import Stored
 from banditlib.core.training import Recipe
 from banditlib.core.traits import Traits
 
@@ -71,10 +72,8 @@ class StateBase(NamedTuple):
     retired_updates: int = 0  # and the updates of all that have been.
 
 
-class Facts(BaseModel):
+class Facts(Stored):
     """What a segment's own data says."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
 
     events: int
     rejected: int
@@ -131,14 +130,14 @@ class ProgressMarker(Marker):
     log: str | None = None
     settings: _InJson[dict[str, Any]]
     # These are by policy.
-    layouts: _InJson[dict[str, Fingerprint]] = {}
-    traits: _InJson[dict[str, Traits]] = {}
-    recipes: _InJson[dict[str, Recipe]] = {}
-    models: _InJson[dict[str, Any]] = {}
-    starts: _InJson[dict[str, str]] = {}
+    layouts: _InJson[dict[str, Fingerprint]] = Field(default_factory=dict)
+    traits: _InJson[dict[str, Traits]] = Field(default_factory=dict)
+    recipes: _InJson[dict[str, Recipe]] = Field(default_factory=dict)
+    models: _InJson[dict[str, Any]] = Field(default_factory=dict)
+    starts: _InJson[dict[str, str]] = Field(default_factory=dict)
     carousel: _InJson[Carousel] | None = None
     state_base: StateBase = StateBase()
-    pairs: list[PairSums] = []
+    pairs: list[PairSums] = Field(default_factory=list)
     shared_state: list[SharedState] | None = None
     committed_at: datetime | None = None
     seconds: float | None = None

@@ -1,20 +1,18 @@
 """How far a live log has read its sources. Each of its markers records this, and nothing else does."""
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
+
+from banditlib.core.settings import Stored
 
 _BEFORE_ALL = -(2**55)  # Microseconds: about the year 828, which Spark can still take as a time.
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class SourcePosition(_Stored):
+class SourcePosition(Stored):
     """A folder needs none of this, since markers list the files that were read."""
 
     # By Kafka partition, such as `clicks/0`: the next offset, and that up to which its losses are recorded.
-    offsets: dict[str, int] = {}
-    lost_until: dict[str, int] = {}
+    offsets: dict[str, int] = Field(default_factory=dict)
+    lost_until: dict[str, int] = Field(default_factory=dict)
     reset: tuple[str, ...] = ()  # The partitions that went back and stopped the job, until the user accepts that.
     # Of a Delta table: its id, the next version to read, and the names of any files of that which are read already.
     table: str | None = None
@@ -22,7 +20,7 @@ class SourcePosition(_Stored):
     read_files: tuple[str, ...] = ()
 
 
-class Position(_Stored):
+class Position(Stored):
     batch: int = -1
     clock: int = _BEFORE_ALL
     newest_impression: int = _BEFORE_ALL

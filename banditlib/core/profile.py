@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
+
+from banditlib.core.settings import Stored
 
 MAX_TRACKED_VALUES = 256  # Of one kept column.
 LAST_POSITION = 50  # Later positions are measured together with this one.
@@ -12,11 +14,7 @@ LAST_POSITION = 50  # Later positions are measured together with this one.
 Kind = Literal["text", "words", "whole", "number", "float32", "truth", "list", "date", "time", "UTC time", "unknown"]
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class Attention(_Stored):
+class Attention(Stored):
     """How much one position is seen, as a share of how much the first is."""
 
     position: int
@@ -26,17 +24,19 @@ class Attention(_Stored):
     assumed: float  # What learners divide its rewards by: `seen`, drawn towards 1 while there are few rewards.
 
 
-class Carousel(_Stored):
+class Carousel(Stored):
     column: str  # That of the positions.
     positions: tuple[Attention, ...]
 
 
-class Profile(_Stored):
+class Profile(Stored):
     """A segment's marker holds what that segment added."""
 
     # By kept column, the values that can be slices. A value enters in the first segment that has it, or never.
-    values: dict[str, tuple[str, ...]] = {}
-    kinds: dict[str, Kind] = {}  # By key, of the ids and kept columns to which their file gave a type.
+    values: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    kinds: dict[str, Kind] = Field(
+        default_factory=dict
+    )  # By key, of the ids and kept columns to which their file gave a type.
     positions: tuple[Attention, ...] = ()  # From the log up to and with this segment.
 
     def then(self, later: Iterable[Self]) -> Self:

@@ -11,6 +11,21 @@ from banditlib.core.errors import BanditError
 AB_TEST, ARM, AB_UNIT = "ab_test", "arm", "ab_unit"
 # Those of a decision among all of a model's items, which has no `candidates`.
 CATALOGUE_DIGEST, CATALOGUE_EXCLUDED = "catalogue_digest", "catalogue_excluded"
+SERVED_KEYS = (AB_TEST, ARM, AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED)
+# All that a record may have besides its policy and the visitor's features.
+RECORD_KEYS = (
+    "event_id",
+    "timestamp",
+    "user_id",
+    "item_id",
+    "candidates",
+    "propensity",
+    "reward",
+    "model_version",
+    *SERVED_KEYS,
+)
+# `learn` would take a feature of such a name for the decision's candidates, or for its A/B test.
+KEYS_OF_POOL_AND_TEST = frozenset(("candidates", CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, AB_UNIT))
 
 CONTROL, RANDOM = "control", "random"  # The arms that need no model.
 

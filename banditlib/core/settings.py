@@ -61,6 +61,12 @@ def _shown(value: Any, place: str) -> str:
     return f"a value of type {type(value).__name__}" if may_be_secret or ".options" in place else repr(value)
 
 
+class Stored(BaseModel):
+    """An immutable value that a table holds."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
 class Settings(BaseModel):
     """Immutable values that refuse unknown keys."""
 

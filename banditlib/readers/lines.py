@@ -5,7 +5,7 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from isal import igzip, isal_zlib
@@ -16,19 +16,19 @@ from banditlib.core.errors import BanditError, is_passing
 MAX_LINE_BYTES = 2**20
 BLOCK_BYTES = 2**24
 _STEP_BYTES = 2**19  # Lines are found while the bytes are still in the processor's cache.
-GZIP_MAGIC = b"\x1f\x8b"
+READING_ERRORS: tuple[Any, ...] = (OSError, EOFError, isal_zlib.error)
+_GZIP_MAGIC = b"\x1f\x8b"
 
 # Opens one file as a stream of bytes, wherever the file is kept.
 Opener = Callable[[], AbstractContextManager[Any]]
 
 
 @contextmanager
-def open_bytes(path: str | Path) -> Iterator[io.BufferedIOBase]:
+def open_bytes(path: str | Path) -> Iterator[io.BufferedReader]:
     """Open a local file, inflating it if it is gzip. Lasting faults met while reading it name the file."""
     try:
         with Path(path).open("rb") as file:
-            is_gzip = file.peek(2).startswith(GZIP_MAGIC)
-            yield _inflated(file) if is_gzip else file
+            yield inflated(file)
     except EOFError:
         raise BanditError(f"{path} is cut short: its gzip data ends early; copy or download it again") from None
     except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]  # Its stub has an instance.
@@ -39,16 +39,14 @@ def open_bytes(path: str | Path) -> Iterator[io.BufferedIOBase]:
         raise BanditError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def _inflated(file: io.BufferedIOBase) -> io.BufferedIOBase:
-    """isal's private reader inflates straight into the caller's buffer.
+def inflated(file: Any) -> io.BufferedReader:
+    """The file itself, unless it is gzip, whatever its name.
 
-    The public `igzip.open` wraps the same reader but copies every block, which takes a fifth longer. It is the
-    fallback for a release of isal that drops the private name.
+    isal's private reader inflates straight into the caller's buffer. `igzip.open` copies, and takes a fifth longer.
     """
-    private_reader = getattr(isal_zlib, "_GzipReader", None)
-    if private_reader is None:
-        return igzip.IGzipFile(fileobj=file, mode="rb")
-    return io.BufferedReader(private_reader(file, _STEP_BYTES))
+    if not file.peek(2).startswith(_GZIP_MAGIC):
+        return cast(io.BufferedReader, file)
+    return io.BufferedReader(isal_zlib._GzipReader(file, _STEP_BYTES))  # type: ignore[arg-type]
 
 
 class LineBlock(NamedTuple):

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from banditlib.core.encoding import Encoding
 from banditlib.core.extras import KEPT, OUTCOME, POSITION
 from banditlib.core.messages import PARSED
-from banditlib.core.served import AB_TEST, AB_UNIT, ARM, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED
+from banditlib.core.served import AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, SERVED_KEYS
 from banditlib.readers.table.columns import FEATURE
 from banditlib.readers.table.ids import without
 from banditlib.readers.table.kept import kept_text
@@ -18,7 +18,6 @@ from banditlib.readers.table.lists import as_list_text
 from banditlib.readers.table.settings import TableSettings
 from banditlib.readers.table.values import as_id_lists
 
-SERVED_KEYS = (AB_TEST, ARM, AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED)
 _PREFIXES = {"features": FEATURE, "outcomes": OUTCOME, "kept": KEPT}  # Of their keys in checked rows.
 
 

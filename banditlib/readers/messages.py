@@ -22,8 +22,9 @@ from banditlib.core.errors import BanditError, is_passing
 from banditlib.core.extras import KEPT, OUTCOME, conformed
 from banditlib.core.messages import NO_ITEM, PARSED
 from banditlib.core.notices import Code, Notice
-from banditlib.readers.lines import GZIP_MAGIC, MAX_LINE_BYTES, open_bytes
-from banditlib.readers.message_columns import SERVED_KEYS, Carried, served_columns
+from banditlib.core.served import SERVED_KEYS
+from banditlib.readers.lines import MAX_LINE_BYTES, open_bytes
+from banditlib.readers.message_columns import Carried, served_columns
 from banditlib.readers.message_files import Lines, line_chunks
 from banditlib.readers.records import REJECT_TEXT_LENGTH, Reject
 from banditlib.readers.regular_messages import FRAME_BYTES, MessageLines, regular_messages, unframed
@@ -104,11 +105,11 @@ class MessageParser:
         if not holds_json(name):
             yield from self._parse_table(local, name, path, is_reward)
             return
-        if span is not None and _is_gzip(local):  # Its name did not say so. It cannot be shared after all.
-            if span.start:
-                return
-            span = None
         with open_bytes(local) as stream:
+            if span is not None and not isinstance(stream.raw, io.FileIO):  # Gzip cannot be shared after all.
+                if span.start:
+                    return
+                span = None
             for lines in line_chunks(stream, span):
                 yield from self.parse_many(path, lines, is_reward)
 
@@ -330,11 +331,6 @@ class MessageParser:
 def holds_json(name: str) -> bool:
     """A file that is named as no other kind of table is taken for JSON Lines."""
     return name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) or not is_table(name)
-
-
-def _is_gzip(file: Path) -> bool:
-    with file.open("rb") as stream:
-        return stream.read(len(GZIP_MAGIC)) == GZIP_MAGIC
 
 
 def _is_framed(payload: bytes) -> bool:

@@ -1,6 +1,5 @@
 """Reading many JSON messages in one call of Arrow. Whatever is at all unusual is left to be read one by one."""
 
-import json
 from collections.abc import Iterator
 from functools import cached_property, reduce
 from typing import NamedTuple
@@ -8,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.json as arrow_json
 
 from banditlib.readers.lines import MAX_LINE_BYTES
+from banditlib.readers.table.json_lines import read_objects
 from banditlib.readers.table.text import BlockLines
 from banditlib.readers.table.values import as_mask
 
@@ -68,18 +67,8 @@ def _read(payloads: pa.Array, places: np.ndarray) -> Iterator[Alike]:
 
 def _as_table(payloads: pa.Array) -> pa.Table | None:
     data = pc.binary_join(pa.ListArray.from_arrays([0, len(payloads)], payloads), pa.scalar(b"\n"))[0].as_buffer()
-    try:
-        # Arrow would turn text that looks like a date into a time.
-        texts = [(key, pa.string()) for key, value in json.loads(payloads[0].as_py()).items() if isinstance(value, str)]
-        table = arrow_json.read_json(
-            pa.BufferReader(data),
-            arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            arrow_json.ParseOptions(explicit_schema=pa.schema(texts)),
-        )
-        table.validate(full=True)
-        return table if table.column_names and len(table) == len(payloads) else None
-    except (ValueError, RecursionError, pa.ArrowException):
-        return None
+    table = read_objects(data, payloads[0].as_py(), len(payloads))
+    return table if table is not None and table.column_names else None
 
 
 def _by_keys(table: pa.Table, places: np.ndarray) -> Iterator[Alike]:

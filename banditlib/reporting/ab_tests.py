@@ -15,7 +15,7 @@ from banditlib.evaluation import findings, online
 from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.online import Users
 from banditlib.reporting.cells import Summary
-from banditlib.reporting.run import Run, notices_of, snapshot_of
+from banditlib.reporting.tables import RunTables, notices_of, snapshot_of
 from banditlib.store.history import undone_segments
 from banditlib.store.schemas import ARM_SUMS
 from banditlib.store.snapshot import Snapshot, open_table, reading
@@ -42,7 +42,7 @@ class Recorded(NamedTuple):
     undone_segments: list[range]
 
 
-def recorded_tests(run: Run) -> Recorded:
+def recorded_tests(run: RunTables) -> Recorded:
     rolling_back = run.progress.dropna(subset="rollback_to")
     rollbacks = dict(zip(rolling_back["segment"], rolling_back["rollback_to"].astype(int), strict=True))
     recorded = Recorded(Counter(), Counter(), undone_segments(rollbacks, snapshot_of(run).last_segment))
@@ -56,7 +56,7 @@ def recorded_tests(run: Run) -> Recorded:
 
 
 def judge_tests(
-    run: Run, recorded: Recorded, here: Summary, before: Summary | None
+    run: RunTables, recorded: Recorded, here: Summary, before: Summary | None
 ) -> tuple[list[dict[str, Any]], list[Finding]]:
     """`here` is the rest of the run's report, and `before` that of the run that it started from."""
     snapshot = snapshot_of(run)

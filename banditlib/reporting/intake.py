@@ -9,7 +9,7 @@ from banditlib.core.notices import DOMINANT_SHARE, FEW_REWARDS, Code, Notice, ad
 from banditlib.evaluation import findings
 from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.wording import listing
-from banditlib.reporting.run import Run, notices_of, reject_reasons
+from banditlib.reporting.tables import RunTables, notices_of, reject_reasons
 
 SOME_REJECTS_SHARE = 0.01  # What `max_reject_share` allows by default.
 MANY_REJECTS_SHARE = 0.1
@@ -18,7 +18,7 @@ _TOLD_OTHERWISE = (Code.FLAWED_CHOICES, Code.AB_DECISIONS, Code.DOMINANT_REWARDS
 _DUPLICATE_REASONS = (DUPLICATE_ROW, DUPLICATE_MESSAGE, FURTHER_REWARD)
 
 
-def intake_findings(run: Run) -> list[Finding]:
+def intake_findings(run: RunTables) -> list[Finding]:
     notices = [notice for _, notice in notices_of(run)]
     large = [notice for notice in notices if notice.code == Code.DOMINANT_REWARDS]
     shown = [notice for notice in notices if notice.code not in _TOLD_OTHERWISE]
@@ -49,7 +49,7 @@ def _findings(notices: Sequence[Notice], all_events: int) -> Iterator[Finding]:
         yield kind.saying(f"{opening}{details}{count}.")
 
 
-def _rejects(run: Run, duplicates: int) -> Iterator[Finding]:
+def _rejects(run: RunTables, duplicates: int) -> Iterator[Finding]:
     """Nothing is lost with a duplicate, so it counts neither as a row nor as a reject."""
     events = int(run.progress["events"].sum())
     rejected = int(run.progress["rejected"].sum())

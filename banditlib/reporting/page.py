@@ -14,7 +14,6 @@ from banditlib.core.errors import BanditError
 from banditlib.reporting import plots
 from banditlib.reporting.answer import next_step
 from banditlib.reporting.cells import Section, Summary
-from banditlib.reporting.run import Run, snapshot_of
 from banditlib.reporting.sections import (
     headline,
     messages,
@@ -23,7 +22,7 @@ from banditlib.reporting.sections import (
     sections,
     shortlist,
 )
-from banditlib.reporting.summary import report
+from banditlib.reporting.tables import RunTables, snapshot_of
 from banditlib.store.paths import PathLike, normalise
 
 # Every rule is confined to the report, since a notebook shows it inside a page of its own.
@@ -57,18 +56,17 @@ _HEAD = """<!doctype html>
 _SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "banditlib"}
 
 
-def write_run_page(path: PathLike, run: Run, summary: Summary) -> None:
+def write_run_page(path: PathLike, run: RunTables, summary: Summary) -> None:
     _write(path, _run_parts(run, summary, _figures(run, summary), everything=True))
 
 
-def notebook_report(run: Run) -> str:
+def notebook_report(run: RunTables, summary: Summary) -> str:
     """The tables that the terminal shows, and the plot of the policies' ranking."""
-    summary = report(run)
     figures = [plots.ranking(summary)] if summary["evaluated"] else []
     return _styled(_run_parts(run, summary, figures, everything=False))
 
 
-def _run_parts(run: Run, summary: Summary, figures: Iterable[Figure], everything: bool) -> list[str]:
+def _run_parts(run: RunTables, summary: Summary, figures: Iterable[Figure], everything: bool) -> list[str]:
     first_table, *other_tables = map(_table, sections(summary, everything))
     ending = next_step(summary, snapshot_of(run).log_root, run.path)
     return [
@@ -103,7 +101,7 @@ def write_experiment_page(path: PathLike, experiment: PathLike, tables: str) -> 
     _write(path, [f"<pre>{html.escape(tables)}</pre>", *figures])
 
 
-def _figures(run: Run, summary: Summary) -> Iterator[Figure]:
+def _figures(run: RunTables, summary: Summary) -> Iterator[Figure]:
     if summary["evaluated"]:
         yield plots.ranking(summary)
         yield plots.ctr_over_time(run, shortlist(ranked(summary)))

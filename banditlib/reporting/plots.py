@@ -19,8 +19,8 @@ from banditlib.evaluation.comparison import Comparison
 from banditlib.evaluation.curves import curves
 from banditlib.evaluation.totals import rewards_are_clicks, totals
 from banditlib.reporting.cells import Summary, reward_name
-from banditlib.reporting.run import Run
 from banditlib.reporting.sections import printable, ranked, shortlist
+from banditlib.reporting.tables import RunTables
 
 __all__ = ["ctr_over_time", "hidden_features", "ranking", "sweep"]
 
@@ -57,7 +57,7 @@ class _Figure(Figure):
         return image.getvalue()
 
 
-def ctr_over_time(run: Run, policies: Sequence[str] | None = None, cumulative: bool = True) -> Figure:
+def ctr_over_time(run: RunTables, policies: Sequence[str] | None = None, cumulative: bool = True) -> Figure:
     """The CTR ratio with its 95% band: of all events so far, or of each twentieth of the log on its own."""
     if run.metrics.empty:
         raise BanditError(f"{run.path} has evaluated no event yet")
@@ -180,7 +180,7 @@ def sweep(summary: Summary, policy: str | None = None) -> Figure:
     return figure
 
 
-def hidden_features(run: Run, policy: str | None = None, names: Mapping[Any, str] | None = None) -> Figure:
+def hidden_features(run: RunTables, policy: str | None = None, names: Mapping[Any, str] | None = None) -> Figure:
     """The items' learnt hidden features, projected on their two main directions.
 
     With `names`, by item id, it labels as many of those items as fit, in that order.
@@ -233,7 +233,7 @@ def swept_policies(summary: Summary) -> list[str]:
     return [name for name, group in groups.items() if len(group["points"]) > 1]
 
 
-def policies_with_hidden_features(run: Run) -> list[str]:
+def policies_with_hidden_features(run: RunTables) -> list[str]:
     learnt = run.item_state[run.item_state["updates"] > 0]
     one_item_each = learnt.drop_duplicates("policy").dropna(subset="hidden")
     return [row.policy for row in one_item_each.itertuples() if len(row.hidden)]

@@ -1,141 +1,46 @@
-"""A run's tables as pandas frames, read without a JVM and safely while its job is writing."""
+"""A run as users hold it, and its report."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from banditlib.backends.opening import open_stored_run
 from banditlib.core.errors import BanditError
-from banditlib.core.notices import Notice
-from banditlib.reporting.frames import outcome_frame, slice_frame
-from banditlib.store.latest import latest_rows, without_retired
+from banditlib.evaluation import sweeps
+from banditlib.experiments import summary as experiments
+from banditlib.reporting.summary import json_safe, summarise
+from banditlib.reporting.tables import RunTables
 from banditlib.store.paths import PathLike, is_local
 from banditlib.store.s3_access import is_lent
-from banditlib.store.schemas import OF_POLICIES, REJECTS, STATE_KEYS
-from banditlib.store.snapshot import Snapshot, open_table, reading
 
-MAX_FRAME_EVENTS = 20_000_000  # About 6 GB in pandas.
-_SYNTHETIC_PREFIX = "synthetic-clicks."
-_LEFT_OUT = ("state", "shared_state", "encoding", "settings", "pairs", *OF_POLICIES, "carousel", "state_base")
+_FIGURES = ("ctr", "ctr_low", "ctr_high", "ctr_ratio", "low", "high")
+_COLUMNS = ("policy", "estimator", "events", "logged_ctr", "matched", *_FIGURES)
 
 
-class Run:
-    """A run as of one commit. Each frame is read on first use; open the run again to see later commits.
-
-    A notebook shows it as its report. It can stand wherever the path of a run is expected.
-    """
-
-    def __init__(self, path: str, snapshot: Snapshot | None = None) -> None:
-        """Without a `snapshot`, the run is opened when it is first used."""
-        self.path = path
-        self._opened = snapshot
-
-    def __fspath__(self) -> str:
-        return self.path
-
-    def __repr__(self) -> str:
-        if self._opened is None:
-            return f"<Run at {self.path}>"
-        kind = "synthetic events" if self.synthetic else "events"
-        return f"<Run of {len(self.settings['policies'])} policies on {self.progress['events'].sum():,} {kind}>"
+class Run(RunTables):
+    """A notebook shows it as its report. It can stand wherever the path of a run is expected."""
 
     def _repr_html_(self) -> str | None:
-        from banditlib.reporting.page import notebook_report  # It builds on this module, and loads matplotlib.
+        from banditlib.reporting.page import notebook_report  # Only a page waits for matplotlib to load.
 
-        return None if self._opened is None else notebook_report(self)
-
-    @cached_property
-    def progress(self) -> pd.DataFrame:
-        """One row for each segment that was learnt."""
-        return self._frame("progress", ["segment"])
-
-    @cached_property
-    def metrics(self) -> pd.DataFrame:
-        """One row for each policy, period and kind of traffic."""
-        return self._frame("metrics", ["policy", "segment", "period", "traffic"])
+        return None if self._opened is None else notebook_report(self, self._report)
 
     @cached_property
     def slices(self) -> pd.DataFrame:
         """The report's estimates, with one row for each slice, policy and estimator."""
-        return slice_frame(self._report)
+        return _slice_frame(self._report)
 
     @cached_property
     def outcomes(self) -> pd.DataFrame:
         """The same for each further outcome."""
-        return outcome_frame(self._report)
-
-    @cached_property
-    def user_state(self) -> pd.DataFrame:
-        """The current row of each policy and user, with the user's `ctr` and `logged_ctr`."""
-        return current_users(self)
-
-    @cached_property
-    def item_state(self) -> pd.DataFrame:
-        """The current row of each policy and item."""
-        return self._current("item_state")
-
-    @cached_property
-    def events(self) -> pd.DataFrame:
-        """One row for each event, in the order in which they were learnt."""
-        count = self.progress["events"].sum()
-        if count > MAX_FRAME_EVENTS:
-            raise BanditError(
-                f"{self.path} has {count:,} events, and pandas is given at most {MAX_FRAME_EVENTS:,}; "
-                "use banditlib.read_events(run, spark)"
-            )
-        from banditlib.store.event_rows import read_event_frame  # Only the events wait for Numba to load.
-
-        return read_event_frame(self._snapshot)
-
-    @cached_property
-    def rejects(self) -> pd.DataFrame:
-        """The lines of the input that were not accepted."""
-        if not self.progress["rejected"].any():
-            return REJECTS.empty_table().to_pandas()
-        log = self._snapshot.log_root
-        table = open_table(log, "rejects")
-        if table is None:
-            raise BanditError(f"the rejected lines of {self.path} are in the log {log}, which is no longer there")
-        with reading(log):
-            return _sorted_frame(table.to_table(filter=self._snapshot.committed), ["segment", "file", "line"])
-
-    @cached_property
-    def settings(self) -> dict[str, Any]:
-        """The configuration, with defaults spelt out and sweeps expanded under `policies`."""
-        return self._snapshot.settings
-
-    @property
-    def synthetic(self) -> bool:
-        """Whether any of the events came from `banditlib generate`."""
-        return bool(self.progress["name"].str.startswith(_SYNTHETIC_PREFIX).any())
+        return _outcome_frame(self._report)
 
     @cached_property
     def _report(self) -> dict[str, Any]:
-        from banditlib.reporting.summary import report  # It builds on this module.
-
-        return report(self)
-
-    @property
-    def _snapshot(self) -> Snapshot:
-        if self._opened is None:
-            self._opened = open_stored_run(self.path)
-        return self._opened
-
-    def _columns(self, name: str) -> list[str]:
-        return [column for column in self._snapshot.schema(name).names if column not in _LEFT_OUT]
-
-    def _frame(self, name: str, order: list[str]) -> pd.DataFrame:
-        return _sorted_frame(self._snapshot.read(name, self._columns(name)), order)
-
-    def _current(self, name: str, where: pc.Expression | None = None) -> pd.DataFrame:
-        rows = self._snapshot.read(name, self._columns(name), where)
-        return _sorted_frame(without_retired(latest_rows(rows, STATE_KEYS[name])), ["policy", STATE_KEYS[name]])
+        return summarise(self)
 
 
 def open_run(path: PathLike) -> Run:
@@ -157,70 +62,60 @@ def finished_run(root: str) -> Run:
     return Run(root)
 
 
-def snapshot_of(run: Run) -> Snapshot:
-    return run._snapshot
+def report(run: PathLike | Run, *, html: PathLike | None = None, choose_share: float | None = None) -> dict[str, Any]:
+    """Each policy's estimates with their intervals, and warnings on what the log cannot tell.
+
+    `html` names a file for a page with plots. A sweep's settings are chosen on the first `choose_share` of the events,
+    by default 0.3, and judged on the rest.
+
+    >>> summary = banditlib.report("run", html="run.html")
+    >>> linucb = summary["policies"]["linucb"]
+    >>> linucb["ctr_low"] < linucb["ctr"] < linucb["ctr_high"]
+    True
+    """
+    choose_share = sweeps.DEFAULT_CHOOSE_SHARE if choose_share is None else choose_share
+    if not 0 < choose_share < 1:
+        raise BanditError(f"the share of the log to choose settings on must be between 0 and 1, not {choose_share}")
+    if not isinstance(run, Run) and experiments.is_experiment(run):
+        return _report_experiment(run, html)
+    opened = run if isinstance(run, Run) else open_run(run)
+    summary = summarise(opened, choose_share)
+    if html is not None:
+        from banditlib.reporting.page import write_run_page  # Only a page waits for matplotlib to load.
+
+        write_run_page(html, opened, summary)
+    return summary
 
 
-def current_users(run: Run, user_ids: Sequence[str] | None = None) -> pd.DataFrame:
-    where = None if user_ids is None else pc.field("user_id").isin(pa.array(user_ids, pa.string()))
-    users = run._current("user_state", where)
-    return users.assign(
-        ctr=users["match_weight_reward"] / users["match_weight"], logged_ctr=users["logged_reward"] / users["events"]
-    )
+def _report_experiment(path: PathLike, html: PathLike | None) -> dict[str, Any]:
+    summary = dict(json_safe(experiments.summarise(path)))
+    if html is not None:
+        from banditlib.reporting.page import write_experiment_page
+
+        write_experiment_page(html, path, experiments.render(summary))
+    return summary
 
 
-def busiest_users(run: Run, count: int) -> list[str]:
-    """The ids with the most events, found without holding every user."""
-    one_policy = pc.field("policy") == next(iter(run.settings["policies"]))
-    scanner = run._snapshot.scan("user_state", ["user_id", "events"], one_policy)
-    busiest = scanner.projected_schema.empty_table().to_pandas()
-    with reading(run.path):
-        for batch in scanner.to_batches():
-            # A user's count only grows, so the largest is the current one.
-            both = pd.concat([busiest, batch.to_pandas()])
-            both = both.sort_values(["events", "user_id"], ascending=[False, True])
-            busiest = both.drop_duplicates("user_id").head(count)
-    return list(busiest["user_id"])
+def _slice_frame(summary: Mapping[str, Any]) -> pd.DataFrame:
+    rows = [
+        (column, value, *row)
+        for column, by_value in summary["slices"].items()
+        for value, part in by_value.items()
+        for row in _rows(part)
+    ]
+    return _frame(rows, ["column", "value"])
 
 
-def notices_of(run: Run) -> list[tuple[int, Notice]]:
-    """Each with its segment, in order."""
-    by_segment = run.progress[["segment", "notices"]].itertuples()
-    return [(row.segment, Notice(**notice)) for row in by_segment for notice in row.notices]
+def _outcome_frame(summary: Mapping[str, Any]) -> pd.DataFrame:
+    return _frame([(name, *row) for name, part in summary["outcomes"].items() for row in _rows(part)], ["outcome"])
 
 
-def reject_reasons(run: Run) -> Counter[str]:
-    """How many lines were rejected for each reason. It is empty if the run's log can no longer be read."""
-    snapshot = run._snapshot
-    reasons: Counter[str] = Counter()
-    with suppress(BanditError), reading(snapshot.log_root):
-        table = open_table(snapshot.log_root, "rejects")
-        batches = [] if table is None else table.to_batches(["reason"], snapshot.committed)
-        for batch in batches:
-            for entry in batch["reason"].value_counts().to_pylist():
-                reasons[entry["values"]] += entry["counts"]
-        return reasons
-    return Counter()
+def _rows(part: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
+    for label, result in part["policies"].items():
+        for estimator, figures in {"replay": result, **result["estimates"]}.items():
+            counts = part["events"], part["logged_ctr"], result["matched"]
+            yield label, estimator, *counts, *(figures[name] for name in _FIGURES)
 
 
-def breakdown_rows(run: Run) -> pd.DataFrame | None:
-    """None for a run without slices, positions or further outcomes."""
-    snapshot = run._snapshot
-    if not snapshot.has("breakdowns"):
-        if snapshot.settings["slices"] or snapshot.last.carousel:
-            raise BanditError(f"{run.path} has lost its table breakdowns")
-        return None
-    rows = snapshot.read("breakdowns", snapshot.schema("breakdowns").names)
-    return _sorted_frame(rows, ["segment", "policy", "slice_column", "slice_value", "outcome"])
-
-
-def pair_sums(run: Run) -> dict[frozenset[str], list[float]]:
-    """The `pairs` of `progress`, added over segments."""
-    pairs = run._snapshot.read("progress", ["segment", "pairs"]).sort_by("segment")["pairs"]
-    rows = pa.Table.from_struct_array(pc.list_flatten(pairs).combine_chunks()).to_pandas()
-    sums = rows.groupby(["policy", "other"]).sum()
-    return dict(zip(map(frozenset, sums.index), sums.to_numpy().tolist(), strict=True))
-
-
-def _sorted_frame(rows: pa.Table, order: list[str]) -> pd.DataFrame:
-    return rows.sort_by([(column, "ascending") for column in order]).to_pandas()
+def _frame(rows: list[tuple[Any, ...]], names: list[str]) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=[*names, *_COLUMNS]).astype(dict.fromkeys(_FIGURES, float))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from banditlib.backends.opening import open_stored_run
 from banditlib.core.errors import BanditError
 from banditlib.core.fixed_faults import flawed_in
 from banditlib.core.profile import Carousel, position_name
@@ -21,7 +22,6 @@ from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.totals import rewards_are_clicks, totals, with_kept_weights
 from banditlib.evaluation.verdict import judge
 from banditlib.evaluation.wording import listing
-from banditlib.experiments import summary as experiments
 from banditlib.reporting.ab_tests import began_with, beside_a_test, judge_tests, recorded_tests
 from banditlib.reporting.answer import answer
 from banditlib.reporting.best import best_policy, shortfalls, training
@@ -29,57 +29,25 @@ from banditlib.reporting.figures import differences, part_figures, policy_figure
 from banditlib.reporting.fixed import Choices, fixed_findings, judge_choices
 from banditlib.reporting.intake import intake_findings
 from banditlib.reporting.policy_traits import ignored_features
-from banditlib.reporting.run import (
-    Run,
+from banditlib.reporting.tables import (
+    RunTables,
     breakdown_rows,
     busiest_users,
     current_users,
     notices_of,
-    open_run,
     pair_sums,
     snapshot_of,
 )
-from banditlib.store.paths import PathLike
 
 _USERS_SHOWN = 10
 
 
-def report(run: PathLike | Run, *, html: PathLike | None = None, choose_share: float | None = None) -> dict[str, Any]:
-    """Each policy's estimates with their intervals, and warnings on what the log cannot tell.
-
-    `html` names a file for a page with plots. A sweep's settings are chosen on the first `choose_share` of the events,
-    by default 0.3, and judged on the rest.
-
-    >>> summary = banditlib.report("run", html="run.html")
-    >>> linucb = summary["policies"]["linucb"]
-    >>> linucb["ctr_low"] < linucb["ctr"] < linucb["ctr_high"]
-    True
-    """
-    choose_share = sweeps.DEFAULT_CHOOSE_SHARE if choose_share is None else choose_share
-    if not 0 < choose_share < 1:
-        raise BanditError(f"the share of the log to choose settings on must be between 0 and 1, not {choose_share}")
-    if not isinstance(run, Run) and experiments.is_experiment(run):
-        return _report_experiment(run, html)
-    opened = run if isinstance(run, Run) else open_run(run)
-    summary = dict(_json_safe(_with_ab_tests(opened, _summarise(opened, choose_share))))
-    summary = {"answer": answer(summary)} | summary
-    if html is not None:
-        from banditlib.reporting.page import write_run_page  # Only a page waits for matplotlib to load.
-
-        write_run_page(html, opened, summary)
-    return summary
+def summarise(run: RunTables, choose_share: float = sweeps.DEFAULT_CHOOSE_SHARE) -> dict[str, Any]:
+    summary = dict(json_safe(_with_ab_tests(run, _summarise(run, choose_share))))
+    return {"answer": answer(summary)} | summary
 
 
-def _report_experiment(path: PathLike, html: PathLike | None) -> dict[str, Any]:
-    summary = dict(_json_safe(experiments.summarise(path)))
-    if html is not None:
-        from banditlib.reporting.page import write_experiment_page
-
-        write_experiment_page(html, path, experiments.render(summary))
-    return summary
-
-
-def _summarise(run: Run, choose_share: float) -> dict[str, Any]:
+def _summarise(run: RunTables, choose_share: float) -> dict[str, Any]:
     progress = run.progress
     summary: dict[str, Any] = {
         "events": progress["events"].sum(),
@@ -116,7 +84,7 @@ def _summarise(run: Run, choose_share: float) -> dict[str, Any]:
     return summary
 
 
-def _with_ab_tests(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
+def _with_ab_tests(run: RunTables, summary: dict[str, Any]) -> dict[str, Any]:
     snapshot = snapshot_of(run)
     if snapshot.log_root != snapshot.root:  # A replay of a live run has settings of its own, such as `minimise`.
         return summary
@@ -132,19 +100,19 @@ def _with_ab_tests(run: Run, summary: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _summary_of_start(run: Run) -> dict[str, Any] | None:
+def _summary_of_start(run: RunTables) -> dict[str, Any] | None:
     """Of the run that `start_from` named, if that is still as it was, and was itself no mixture of arms."""
     path = next(iter(snapshot_of(run).last.recipes.values())).run.get("start_from")
     if path is None:
         return None
     with suppress(BanditError):
-        start = open_run(path)
+        start = RunTables(path, open_stored_run(path))
         if began_with(snapshot_of(run), snapshot_of(start)) and not recorded_tests(start).standing:
             return _summarise(start, sweeps.DEFAULT_CHOOSE_SHARE)
     return None
 
 
-def _evaluate(run: Run, choose_share: float) -> tuple[dict[str, Any], list[Finding]]:
+def _evaluate(run: RunTables, choose_share: float) -> tuple[dict[str, Any], list[Finding]]:
     """The keys of the report that need evaluated events, and the findings on them."""
     last = snapshot_of(run).last
     settings = last.settings
@@ -223,7 +191,7 @@ _UNSPLIT_SWEEP = findings.UNSPLIT_SWEEP.saying(
 _UNEVALUATED = {"matched": 0, "clicks": 0} | dict.fromkeys(("ctr", "ctr_ratio", "low", "high", "ctr_low", "ctr_high"))
 
 
-def _break_down(run: Run, by_rows: Comparison, kappa: np.ndarray) -> Breakdown:
+def _break_down(run: RunTables, by_rows: Comparison, kappa: np.ndarray) -> Breakdown:
     rows = breakdown_rows(run)
     if rows is None:
         return Breakdown(by_rows, {}, {})
@@ -244,7 +212,7 @@ def _policies(metrics: pd.DataFrame, comparison: Comparison, estimators: Sequenc
     return policies
 
 
-def _fixed_choices(run: Run, comparison: Comparison) -> tuple[dict[str, Choices], list[Finding]]:
+def _fixed_choices(run: RunTables, comparison: Comparison) -> tuple[dict[str, Choices], list[Finding]]:
     """How much of each fixed policy the log could judge, and the findings on that."""
     fixed = [label for label, stored in run.settings["policies"].items() if stored["type"] == FIXED]
     if not fixed:
@@ -281,7 +249,7 @@ def _stray_zeros(positions: Mapping[str, Any], by_position: Mapping[str, Compari
         )
 
 
-def _users(run: Run) -> dict[str, Any]:
+def _users(run: RunTables) -> dict[str, Any]:
     busiest = busiest_users(run, _USERS_SHOWN)
     users: dict[str, Any] = {user_id: {} for user_id in busiest}
     for row in current_users(run, busiest).itertuples():
@@ -295,10 +263,10 @@ def _users(run: Run) -> dict[str, Any]:
     return users
 
 
-def _json_safe(value: Any) -> Any:
+def json_safe(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _json_safe(entry) for key, entry in value.items()}
+        return {key: json_safe(entry) for key, entry in value.items()}
     if isinstance(value, list):
-        return [_json_safe(entry) for entry in value]
+        return [json_safe(entry) for entry in value]
     plain = value.item() if isinstance(value, np.generic) else value
     return None if isinstance(plain, float) and not math.isfinite(plain) else plain

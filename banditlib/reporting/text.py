@@ -3,11 +3,11 @@
 from banditlib.experiments import summary as experiments
 from banditlib.reporting.answer import next_step
 from banditlib.reporting.cells import Section, Summary
-from banditlib.reporting.run import Run, snapshot_of
 from banditlib.reporting.sections import headline, messages, printable, sections
+from banditlib.reporting.tables import RunTables, snapshot_of
 
 
-def render(summary: Summary, run: Run | None = None) -> str:
+def render(summary: Summary, run: RunTables | None = None) -> str:
     """What `report` returned, for a run or an experiment, as text. Without the `run`, a command calls it RUN."""
     if "studies" in summary:
         return experiments.render(summary)
@@ -22,7 +22,7 @@ def render(summary: Summary, run: Run | None = None) -> str:
     return "\n\n".join("\n".join(map(printable, lines)) for lines in blocks if lines)
 
 
-def _folders(run: Run | None) -> tuple[str, str]:
+def _folders(run: RunTables | None) -> tuple[str, str]:
     """Of the log and of the run."""
     return ("RUN", "RUN") if run is None else (snapshot_of(run).log_root, run.path)
 

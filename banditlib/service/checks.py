@@ -6,13 +6,12 @@ from typing import Any
 import pyarrow as pa
 
 from banditlib.core.errors import BanditError
-from banditlib.readers.served import SERVED_KEYS
+from banditlib.core.served import RECORD_KEYS
 from banditlib.readers.table.columns import fold
 from banditlib.readers.table.ids import NULLS, lost_digits
 
 _NULLS = frozenset(NULLS)
-_OWN_KEYS = ("event_id", "timestamp", "user_id", "item_id", "candidates", "propensity", "reward", "model_version")
-_FOLDED_KEYS = frozenset(map(fold, (*_OWN_KEYS, *SERVED_KEYS)))
+_FOLDED_KEYS = frozenset(map(fold, RECORD_KEYS))
 
 
 def check_names(given: Any, role: str, allowed: Collection[str] = ()) -> None:

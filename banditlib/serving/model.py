@@ -16,11 +16,11 @@ from banditlib.backends.opening import open_stored_run
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, first_line
 from banditlib.core.events import ANONYMOUS, MICROSECONDS
-from banditlib.core.served import AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED
+from banditlib.core.served import KEYS_OF_POOL_AND_TEST
 from banditlib.engine.recalling import Profiles
 from banditlib.serving import explanation
 from banditlib.serving.arguments import id_text, is_whole
-from banditlib.serving.candidates import Catalogue, Pool, catalogue_pool, listed_pool
+from banditlib.serving.candidates import Catalogue, catalogue_pool, listed_pool
 from banditlib.serving.commits import (
     BEFORE_ALL,
     Mark,
@@ -44,7 +44,6 @@ Id = str | int
 
 _READ_ATTEMPTS = 3
 _KEY_BITS = 63
-_RESERVED_KEYS = frozenset(("candidates", CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, AB_UNIT))
 
 # Guards the state of every model. A fork waits for it, so that the child never has half of a commit.
 _state_lock = threading.Lock()
@@ -201,7 +200,7 @@ class Model:
             raise BanditError("give a user, or the features of one")
         user_id = None if user is None else user_text(self, user)
         context, logged_features = scorer.features.encode(features, user_id)
-        if logged_features and (taken := _keys_of_pool_and_test(logged_features, pool)):
+        if logged_features and (taken := (logged_features.keys() & KEYS_OF_POOL_AND_TEST) - pool.recorded.keys()):
             raise BanditError(f"a feature cannot be named {min(taken)} here, since the record needs that key")
         user_id = user_id or (scorer.features.cluster(context) if is_clustered else ANONYMOUS)
 
@@ -287,11 +286,6 @@ class Model:
             self._profiles = profiles if all_items else _updated(self._profiles, profiles)
             self._shared, self._mark = shared, marks[-1]
         return True
-
-
-def _keys_of_pool_and_test(features: dict[str, Any], pool: Pool) -> set[str]:
-    """The names of features that `learn` would take for the decision's candidates or for its A/B test."""
-    return (features.keys() & _RESERVED_KEYS) - pool.recorded.keys()
 
 
 def checked_request(model: Model, user: Any, candidates: Any, k: Any, features: Any, exclude: Any) -> Request:

@@ -1,16 +1,21 @@
 """Reading and checking a log: the tables `events`, `items` and `rejects`, made whole by a row in `segments`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
+from banditlib.core.traits import FIXED
 from banditlib.store.arrays import to_matrix
 from banditlib.store.blocks import decode_block
 from banditlib.store.history import History, LogHistory, RunHistory
-from banditlib.store.schemas import EVENTS, ITEMS, REJECTS
+from banditlib.store.latest import latest_rows, without_retired
+from banditlib.store.paths import normalise
+from banditlib.store.schemas import EVENTS, ITEM_STATE, ITEMS, REJECTS
 from banditlib.store.tables import Tables, restored_error
 
 LOG_TABLES = {"events": EVENTS, "items": ITEMS, "rejects": REJECTS}
@@ -24,6 +29,32 @@ class SegmentItems(NamedTuple):
     known: Items  # Those of earlier segments that it offers or changes, with their features before it.
     added: Items  # Its own rows of `items`.
     retired: pa.Array
+
+
+class StartingRun(NamedTuple):
+    tables: Tables
+    markers: RunHistory
+
+    def items(self) -> Items | None:
+        """The features that its items have now, if it has any items."""
+        last = self.markers.last
+        schema = ITEMS.append(ITEM_STATE.field("policy"))
+        rows = self.tables.collect("item_state", schema, last.state_base.first_segment, last.segment)
+        policies = last.settings["policies"]
+        # They all have the same features, but a rollback leaves a fixed policy without items.
+        any_policy = min(policies, key=lambda label: policies[label]["type"] == FIXED)
+        current = without_retired(latest_rows(rows.filter(pc.field("policy") == any_policy), "item_id"))
+        if not len(current):
+            return None
+        return Items(current["item_id"].combine_chunks(), to_matrix(current["features"]))
+
+
+def starting_run(tables_in: Callable[[str], Tables], start_from: str) -> StartingRun:
+    tables = tables_in(normalise(start_from))
+    markers = RunHistory(tables)
+    if not markers:
+        raise BanditError(f"start_from: {tables.root} is not a run, or its job has not committed anything yet")
+    return StartingRun(tables, markers)
 
 
 def read_items(log: Tables, last_segment: int, features: int = 1) -> tuple[Items, np.ndarray]:

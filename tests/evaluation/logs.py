@@ -6,7 +6,7 @@ import numpy as np
 
 from banditlib.evaluation.comparison import Comparison
 from banditlib.evaluation.totals import totals
-from benchmarks.interval_coverage import FIXED, sums_of
+from tests.evaluation.coverage import FIXED, sums_of
 from tests.worlds import local_run
 
 

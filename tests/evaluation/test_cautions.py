@@ -10,7 +10,7 @@ from banditlib.evaluation.wording import listing
 from banditlib.jobs.learning.identity import run_settings
 from banditlib.policies.base import Shape
 from banditlib.policies.traits import traits_of
-from benchmarks.interval_coverage import FIXED, World
+from tests.evaluation.coverage import FIXED, World
 from tests.evaluation.logs import run_on, with_amounts
 
 UNIFORM, SKEWED = World("uniform"), World("skewed")

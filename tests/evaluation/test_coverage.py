@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.interval_coverage import KINDS, fixed_policy
+from tests.evaluation.coverage import KINDS, fixed_policy
 
 
 @pytest.mark.parametrize("kind", KINDS)

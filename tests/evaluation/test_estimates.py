@@ -11,7 +11,7 @@ from banditlib.evaluation.comparison import Comparison
 from banditlib.evaluation.curves import curves
 from banditlib.evaluation.estimates import ESTIMATORS, describe, weights
 from banditlib.evaluation.totals import totals, with_kept_weights
-from benchmarks.interval_coverage import FIXED, FirstFeature, World
+from tests.evaluation.coverage import FIXED, FirstFeature, World
 from tests.evaluation.logs import run_on, with_amounts
 from tests.worlds import local_run
 

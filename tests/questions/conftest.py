@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.shop import Shop
+from tests.questions.shop import Shop
 
 
 @pytest.fixture(scope="session")

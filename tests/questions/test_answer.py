@@ -8,9 +8,9 @@ import pytest
 import banditlib
 from banditlib.cli import main
 from banditlib.reporting.text import render
-from benchmarks.shop import POLICIES, Shop
 from tests.logs import stored
 from tests.questions.reference import report_of
+from tests.questions.shop import POLICIES, Shop
 from tests.releases.archives import unpacked
 
 CHOICE = {"new": POLICIES["by-choice"]}

@@ -13,9 +13,9 @@ import banditlib
 from banditlib.compiled.jit import routine
 from banditlib.engine.choice import chance_of, rank_for_slot
 from banditlib.serving.slates import fill_slots
-from benchmarks.shop import ITEMS, POLICIES, Shop
 from tests.logs import assert_same_tables
 from tests.questions.reference import assert_part_is_right, finding, report_of
+from tests.questions.shop import ITEMS, POLICIES, Shop
 
 PAGES = {"position": "position"}
 SEEN = (1.0, 0.3, 0.1)

@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 import banditlib
-from benchmarks.shop import POLICIES, Shop
 from tests.logs import assert_same_rows, stored
 from tests.questions.reference import assert_part_is_right, figures, finding, report_of, weights_of
+from tests.questions.shop import POLICIES, Shop
 
 CHOICE = {"mine": POLICIES["by-choice"]}
 SCORES = {"mine": POLICIES["by-scores"]}

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 import banditlib
-from benchmarks.shop import POLICIES, Shop
 from tests.live.traffic import START, drop_file, impression, reward
 from tests.questions.reference import assert_part_is_right, finding
+from tests.questions.shop import POLICIES, Shop
 
 
 def learn(root, two_streams=False, **config):

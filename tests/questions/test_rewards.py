@@ -8,8 +8,8 @@ import pytest
 
 import banditlib
 from banditlib.reporting.text import render
-from benchmarks.shop import POLICIES, Shop
 from tests.questions.reference import assert_part_is_right, finding, report_of
+from tests.questions.shop import POLICIES, Shop
 
 RANDOM = {"random": {}}
 CHOICE = {"by-choice": POLICIES["by-choice"]}

@@ -9,9 +9,9 @@ from deltalake import DeltaTable
 import banditlib
 from banditlib.reporting.text import render
 from banditlib.store.local import LocalTables
-from benchmarks.shop import POLICIES, Shop
 from tests.logs import stored
 from tests.questions.reference import assert_part_is_right, finding, report_of
+from tests.questions.shop import POLICIES, Shop
 from tests.worlds import DATA
 
 CHOICE = {"by-choice": POLICIES["by-choice"]}

@@ -10,7 +10,6 @@ TEXT = b"".join(b"line %d\n" % number for number in range(100_000))
 
 
 def test_isal_still_has_the_private_reader_that_saves_a_copy(tmp_path):
-    """If this fails, gzip is read more slowly or not at all: see `_inflated` in readers/lines.py."""
     (tmp_path / "a.gz").write_bytes(gzip.compress(TEXT))
     target = bytearray(len(TEXT))
     with open_bytes(tmp_path / "a.gz") as stream:
@@ -19,11 +18,7 @@ def test_isal_still_has_the_private_reader_that_saves_a_copy(tmp_path):
     assert target == TEXT
 
 
-@pytest.mark.parametrize("private", [True, False])
-def test_either_reader_joins_members_and_notices_damage(tmp_path, monkeypatch, private):
-    if not private:
-        monkeypatch.delattr(isal_zlib, "_GzipReader")
-
+def test_members_are_joined_and_damage_is_noticed(tmp_path):
     def read(content):
         (tmp_path / "a.gz").write_bytes(content)
         with open_bytes(tmp_path / "a.gz") as stream:

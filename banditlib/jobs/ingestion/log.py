@@ -20,9 +20,8 @@ from banditlib.core.settings import first_difference
 from banditlib.jobs.ingestion.event_keys import StoredKeys
 from banditlib.jobs.ingestion.profiler import Profiler
 from banditlib.jobs.ingestion.summary import Summary
-from banditlib.jobs.learning.start import starting_run
 from banditlib.store.history import LogHistory
-from banditlib.store.log import LOG_TABLES, check_rejects, check_whole, read_items, recent_segments
+from banditlib.store.log import LOG_TABLES, check_rejects, check_whole, read_items, recent_segments, starting_run
 from banditlib.store.schemas import EVENT_KEYS, ITEMS, POSITION_SUMS
 from banditlib.store.tables import NewRows, Tables
 
@@ -60,7 +59,7 @@ class LogWriter:
             for name, schema in LOG_TABLES.items():
                 tables.check_ours(name, schema)
             if config.start_from is not None:  # Its model makes sense with no other encoding.
-                source = starting_run(backend, config.start_from)
+                source = starting_run(backend.tables, config.start_from)
                 self.encoding = source.markers.first.encoding
                 inherited = source.items() if inherits_items else None
                 self.items = inherited.by_id() if inherited else {}

@@ -5,48 +5,24 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from banditlib.backends.base import Backend, StateScan
 from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
-from banditlib.core.events import Items
 from banditlib.core.settings import first_difference
 from banditlib.core.tasks import Output, Rows
 from banditlib.core.training import digests
-from banditlib.core.traits import FIXED
 from banditlib.engine.records import USER_TALLIES, Records
 from banditlib.jobs.learning.identity import run_settings
 from banditlib.jobs.learning.integrity import updates_in
 from banditlib.jobs.learning.state_totals import state_total
-from banditlib.store.arrays import to_matrix
-from banditlib.store.history import RunHistory
-from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.layouts import check_layout
+from banditlib.store.log import starting_run
 from banditlib.store.migrate.state import Upgrade, upgraded
-from banditlib.store.paths import normalise
-from banditlib.store.schemas import COPIED, ITEM_STATE, ITEMS, STATE_KEYS, TASK_SCHEMAS
+from banditlib.store.schemas import COPIED, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.state_rows import of_policies
 from banditlib.store.tables import Tables
-
-
-class StartingRun(NamedTuple):
-    tables: Tables
-    markers: RunHistory
-
-    def items(self) -> Items | None:
-        """The features that its items have now, if it has any items."""
-        last = self.markers.last
-        schema = ITEMS.append(ITEM_STATE.field("policy"))
-        rows = self.tables.collect("item_state", schema, last.state_base.first_segment, last.segment)
-        policies = last.settings["policies"]
-        # They all have the same features, but a rollback leaves a fixed policy without items.
-        any_policy = min(policies, key=lambda label: policies[label]["type"] == FIXED)
-        current = without_retired(latest_rows(rows.filter(pc.field("policy") == any_policy), "item_id"))
-        if not len(current):
-            return None
-        return Items(current["item_id"].combine_chunks(), to_matrix(current["features"]))
 
 
 class CopiedModel(NamedTuple):
@@ -55,19 +31,11 @@ class CopiedModel(NamedTuple):
     digests: dict[str, str]  # Of the shared records as they are stored there.
 
 
-def starting_run(backend: Backend, start_from: str) -> StartingRun:
-    tables = backend.tables(normalise(start_from))
-    markers = RunHistory(tables)
-    if not markers:
-        raise BanditError(f"start_from: {tables.root} is not a run, or its job has not committed anything yet")
-    return StartingRun(tables, markers)
-
-
 def copy_model(
     backend: Backend, run: Tables, config: Config, encoding: Encoding, records: Mapping[str, Records]
 ) -> CopiedModel:
     """Fill a new run's state tables from `start_from`."""
-    source, markers = starting_run(backend, config.start_from or "")
+    source, markers = starting_run(backend.tables, config.start_from or "")
     last = markers.last
     if markers.first.encoding != encoding:
         raise BanditError(f"start_from: {source.root} encodes users or items otherwise than this log; ingest with it")

@@ -17,7 +17,7 @@ from banditlib.jobs.chores import Chores
 from banditlib.jobs.learning.commit import Commit, for_engine, in_commits, records_of
 from banditlib.jobs.learning.integrity import drop_undone_state
 from banditlib.jobs.learning.run import RunWriter
-from banditlib.jobs.learning.start import copy_model, starting_run
+from banditlib.jobs.learning.start import copy_model
 from banditlib.jobs.learning.state_totals import state_total
 from banditlib.jobs.learning.upkeep import Upkeep
 from banditlib.jobs.versions.restore import earlier_version, restore
@@ -25,7 +25,7 @@ from banditlib.jobs.versions.snapshots import keep_for_good
 from banditlib.jobs.versions.upgrade import upgraded_copy, write_with_changes
 from banditlib.jobs.widths import check_reward_model
 from banditlib.store.layouts import check_layout
-from banditlib.store.log import LOG_TABLES, SegmentItems
+from banditlib.store.log import LOG_TABLES, SegmentItems, starting_run
 from banditlib.store.migrate.markers import outdated
 from banditlib.store.schemas import COPIED, RUN_TABLES, STATE_KEYS
 from banditlib.store.tables import Tables
@@ -107,7 +107,7 @@ class Trainer:
     def _settled_for_new_run(self, encoding: Encoding, first: SegmentMarker) -> Config:
         config = self._config
         if config.start_from:
-            source = starting_run(self._backend, config.start_from)
+            source = starting_run(self._backend.tables, config.start_from)
             return config.inheriting(source.markers.last.settings["policies"])
         return config.sized(config.shape(encoding.item_features, encoding.user_features), first.items)
 

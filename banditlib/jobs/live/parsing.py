@@ -1,5 +1,6 @@
 """The task that parses a micro-batch's payloads."""
 
+import io
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ from banditlib.core.messages import PARSED, PARSER_OUTPUT
 from banditlib.core.notices import Code, Notice, added_up
 from banditlib.jobs.live.idless import identical_messages, value_keys
 from banditlib.jobs.live.lanes import Lane
-from banditlib.readers.lines import GZIP_MAGIC
+from banditlib.readers.lines import READING_ERRORS, inflated
 from banditlib.readers.message_files import Lines
 from banditlib.readers.messages import MessageParser, Part, holds_json
 from banditlib.readers.records import Reject
@@ -86,17 +87,19 @@ def _by_lane(messages: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 
 def _small_content(one: _File) -> bytes | None:
-    """None unless it is a small file of plain JSON Lines."""
+    """None unless it is a small file of JSON Lines."""
     if one.stop_byte or not holds_json(one.file):
         return None
-    content = one.payload or b""
-    if one.local_path:
-        try:
-            with Path(one.local_path).open("rb") as file:
-                content = file.read(_SMALL_FILE_BYTES + 1)
-        except OSError:
-            return None  # Read alone, it fails again, and that error is judged.
-    return None if len(content) > _SMALL_FILE_BYTES or content.startswith(GZIP_MAGIC) else content
+    try:
+        with (
+            Path(one.local_path).open("rb")
+            if one.local_path
+            else io.BufferedReader(io.BytesIO(one.payload or b"")) as file
+        ):
+            content = inflated(file).read(_SMALL_FILE_BYTES + 1)
+    except READING_ERRORS:
+        return None  # Read alone, it fails again, and that error is judged.
+    return content if len(content) <= _SMALL_FILE_BYTES else None
 
 
 def _parse_messages(parser: MessageParser, messages: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

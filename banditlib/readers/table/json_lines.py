@@ -71,10 +71,14 @@ def _regular_lines(lines: list[str]) -> pa.Table | None:
     all_objects = all(line[0] == "{" and line.rstrip()[-1] == "}" for line in lines)
     if not lines or not all_objects:
         return None
+    return read_objects(pa.py_buffer("\n".join(lines).encode()), lines[0], len(lines))
+
+
+def read_objects(data: pa.Buffer, first: str | bytes, count: int) -> pa.Table | None:
+    """So many JSON objects, in one call of Arrow. None if it cannot read them, or finds another number."""
     try:
         # Arrow would turn text that looks like a date into a time.
-        texts = [(key, pa.string()) for key, value in json.loads(lines[0]).items() if isinstance(value, str)]
-        data = "\n".join(lines).encode()
+        texts = [(key, pa.string()) for key, value in json.loads(first).items() if isinstance(value, str)]
         table = arrow_json.read_json(
             pa.BufferReader(data),
             arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
@@ -83,7 +87,7 @@ def _regular_lines(lines: list[str]) -> pa.Table | None:
         table.validate(full=True)
     except (ValueError, RecursionError, pa.ArrowException):
         return None
-    return table if len(table) == len(lines) else None
+    return table if len(table) == count else None
 
 
 def _may_be_altered(table: pa.Table, earlier: list[str], wanted: Wanted, path: str, settings: TableSettings) -> bool:

@@ -14,7 +14,8 @@ from banditlib.core.live_settings import SourceSettings
 from banditlib.core.markers import StoredFile
 from banditlib.core.messages import PARSED
 from banditlib.core.position import Position, SourcePosition
-from banditlib.readers.message_columns import SERVED_KEYS, Carried
+from banditlib.core.served import SERVED_KEYS
+from banditlib.readers.message_columns import Carried
 from banditlib.store.history import LogHistory
 from banditlib.store.listing import Files
 from banditlib.store.paths import from_hadoop, normalise
