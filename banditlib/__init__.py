@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, Any
 from banditlib.core.errors import BanditError
 
 if TYPE_CHECKING:
-    from banditlib.commands.events import read_events
-    from banditlib.commands.jobs import ingest, learn, replay
-    from banditlib.commands.rollback import rollback
-    from banditlib.commands.serve import serve
-    from banditlib.experiments.run import experiment
+    from banditlib.api import ingest, learn, read_events, replay, rollback
     from banditlib.reporting.run import open_run, report
+    from banditlib.research.generator import generate
+    from banditlib.research.run import experiment
     from banditlib.serving.frame import score_frame
+    from banditlib.serving.http.server import serve
     from banditlib.serving.model import load_model
-    from banditlib.synthetic.writer import generate
 
 __all__ = [
     "BanditError",
@@ -38,18 +36,18 @@ __all__ = [
 
 # Imported on first use, so that reading a run does not wait for Spark and Numba to load.
 _MODULES = {
-    "experiment": "experiments.run",
-    "generate": "synthetic.writer",
-    "ingest": "commands.jobs",
+    "experiment": "research.run",
+    "generate": "research.generator",
+    "ingest": "api",
     "load_model": "serving.model",
-    "learn": "commands.jobs",
+    "learn": "api",
     "open_run": "reporting.run",
-    "read_events": "commands.events",
-    "replay": "commands.jobs",
+    "read_events": "api",
+    "replay": "api",
     "report": "reporting.run",
-    "rollback": "commands.rollback",
+    "rollback": "api",
     "score_frame": "serving.frame",
-    "serve": "commands.serve",
+    "serve": "serving.http.server",
 }
 
 

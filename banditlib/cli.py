@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import banditlib
-from banditlib.core.errors import BanditError
-from banditlib.core.secrets import HIDDEN, redact
+from banditlib.core.errors import HIDDEN, BanditError, redact
 
 if TYPE_CHECKING:
     from banditlib.reporting.run import Run

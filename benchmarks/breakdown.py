@@ -16,14 +16,14 @@ from banditlib.config import load_config
 from banditlib.core.encoding import Encoding
 from banditlib.core.events import Events
 from banditlib.core.tasks import Rows
-from banditlib.engine.local import describe
-from banditlib.engine.plan import Plan
-from banditlib.engine.worker import Piece, Worker
-from banditlib.jobs.ingestion.parts import to_outputs
-from banditlib.readers.lines import open_bytes
-from banditlib.readers.yahoo_log import fit_encoding, read_clustered
+from banditlib.formats.lines import open_bytes
+from banditlib.formats.yahoo.reader import fit_encoding, read_clustered
+from banditlib.ingestion.parts import to_outputs
+from banditlib.learning.local import describe
+from banditlib.learning.plan import Plan
+from banditlib.learning.worker import Piece, Worker
+from banditlib.research.world import World
 from banditlib.store.blocks import Block, blocks_of
-from banditlib.synthetic.world import World
 
 STEPS = {
     "Inflating and finding lines": "line_blocks",

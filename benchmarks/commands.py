@@ -7,8 +7,8 @@ from pathlib import Path
 
 from common import Cost, measure
 
-from banditlib.synthetic.world import World
-from banditlib.synthetic.writer import write_world
+from banditlib.research.generator import write_world
+from banditlib.research.world import World
 
 
 class Commands:

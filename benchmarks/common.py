@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 
 from banditlib.config import Config
-from banditlib.engine.local import LocalRun
-from banditlib.readers.clusters import assign_clusters, fit_centres
-from banditlib.synthetic.world import World
+from banditlib.formats.clusters import assign_clusters, fit_centres
+from banditlib.learning.local import LocalRun
+from banditlib.research.world import World
 
 
 class Cost(NamedTuple):

@@ -15,13 +15,13 @@ from common import hardware
 from banditlib.config import load_config
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Events, Items
-from banditlib.engine.forgetting import Forgetting
-from banditlib.engine.local import LocalRun
-from banditlib.engine.origin import Origin
-from banditlib.engine.records import Records
+from banditlib.formats.table.features import MAX_TOTAL_WIDTH
+from banditlib.learning.forgetting import Forgetting
+from banditlib.learning.local import LocalRun
+from banditlib.learning.origin import Origin
+from banditlib.learning.records import Records
 from banditlib.policies.base import Shape
 from banditlib.policies.registry import built_in_policies, find_policy
-from banditlib.readers.table.features import MAX_TOTAL_WIDTH
 from banditlib.serving import kernels
 
 NARROW = Shape(item_features=6, user_features=6)

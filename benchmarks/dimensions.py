@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from banditlib.config import load_config
-from banditlib.engine.local import LocalRun
-from banditlib.experiments.hetrec import LastFM
-from banditlib.experiments.hetrec_files import LASTFM, read_likes
-from banditlib.experiments.simulation import Simulation
+from banditlib.learning.local import LocalRun
+from banditlib.research.hetrec import LASTFM, LastFM, read_likes
+from banditlib.research.simulation import Simulation
 
 DEFAULT = "hlinucb-pooled"
 PAPER = {"type": "hlinucb", "alpha_user": 0.1, "alpha_item": 0.1, "lambda_user": 0.1, "lambda_item": 0.1}

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from banditlib.config import load_config
 from banditlib.core.events import DAY, Events, Items
-from banditlib.engine.local import LocalRun
+from banditlib.learning.local import LocalRun
 
 POLICIES = ["hlinucb-pooled", "hlinucb", "linucb"]
 SETTINGS = {"hlinucb": {"alpha_user": 0.2, "lambda_user": 0.2, "lambda_item": 0.2, "start": "normal"}}

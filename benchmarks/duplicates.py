@@ -16,7 +16,7 @@ TURNS = 10
 _INGEST = "import sys, banditlib; banditlib.ingest(*sys.argv[1:3], engine='embedded', overrides={%s})"
 WITH_SEARCH = _INGEST % ""
 # No event ids are read, and no group of keys is searched.
-_NO_GROUPS = "from banditlib.jobs.ingestion.surveyor import Surveyor; Surveyor._groups = lambda *_: 0; "
+_NO_GROUPS = "from banditlib.ingestion.surveyor import Surveyor; Surveyor._groups = lambda *_: 0; "
 WITHOUT_SEARCH = _NO_GROUPS + _INGEST % "'table.event_id': ''"
 
 

@@ -17,8 +17,8 @@ from sklearn.ensemble import ExtraTreesRegressor
 import banditlib
 from banditlib.config import load_config
 from banditlib.core.events import Items
-from banditlib.engine.local import LocalRun
-from banditlib.experiments.dataset import numbered_ids, simulated_events
+from banditlib.learning.local import LocalRun
+from banditlib.research.dataset import numbered_ids, simulated_events
 
 TREES, BONUS, GROWTH = 50, 0.5, 1.1
 HOPEFUL_ROWS = (1, 4, 16)  # The settings to choose from.

@@ -15,7 +15,7 @@ from peer import Peer
 import banditlib
 from banditlib.config import load_config
 from banditlib.policies.registry import built_in_policies
-from banditlib.synthetic.world import World
+from banditlib.research.world import World
 
 EVENTS, DAYS = 45_811_883, 10
 SWEEP = ("policies.hlinucb.alpha_user=[0.1,0.2,0.3,0.4]", "policies.hlinucb.alpha_item=[0.05,0.1,0.2,0.4]")

@@ -13,7 +13,7 @@ from common import clustered_days, hardware
 from peer import Peer
 
 from banditlib.core.events import Events
-from banditlib.synthetic.world import World
+from banditlib.research.world import World
 
 USUAL, WIDE = World(4_000_000, 2, seed=0), World(200_000, 2, seed=0, pool_size=1_000)
 

@@ -24,8 +24,8 @@ from real_sets import LIKED
 import banditlib
 from banditlib.config import load_config
 from banditlib.core.events import Items
-from banditlib.engine.local import LocalRun
-from banditlib.experiments.dataset import numbered_ids, simulated_events
+from banditlib.learning.local import LocalRun
+from banditlib.research.dataset import numbered_ids, simulated_events
 
 DEFAULT = "hlinucb-pooled"
 POLICIES = {DEFAULT: {}, "hidden-1": {"type": DEFAULT, "hidden": 1}, "hlinucb": {}}

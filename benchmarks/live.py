@@ -26,8 +26,8 @@ from live_traffic import as_lines, as_streams, drop, events, write_items
 from pyspark.sql import SparkSession
 
 import banditlib
-from banditlib.backends.spark import backend, learning, outputs
-from banditlib.backends.spark.session import start_spark
+from banditlib.engines.spark import learning, outputs
+from banditlib.engines.spark.session import start_spark
 
 
 class Feed:
@@ -182,7 +182,7 @@ def executors(root: Path) -> None:
             jobs.append((started, time.monotonic()))
             yield outcome
 
-    backend.launch_plain = learning.launch_plain = timed_launch
+    engine.launch_plain = learning.launch_plain = timed_launch
     for count in (1, 2):
         spark = start_spark(f"local-cluster[{count},1,1024]", long_running=True)
         feed = Feed(root / str(count))

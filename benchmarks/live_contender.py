@@ -20,7 +20,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 import banditlib
-from banditlib.backends.spark import session
+from banditlib.engines.spark import session
 
 TURNS = 10
 MESSAGE = (

@@ -13,13 +13,13 @@ from peer import Peer
 
 from banditlib.config import load_config
 from banditlib.core.events import Events, Items
-from banditlib.engine.local import LocalRun, describe
-from banditlib.engine.loop import run_events
-from banditlib.engine.origin import Origin
-from banditlib.engine.plan import Plan
-from banditlib.engine.worker import Piece, Worker
+from banditlib.learning.local import LocalRun, describe
+from banditlib.learning.loop import run_events
+from banditlib.learning.origin import Origin
+from banditlib.learning.plan import Plan
+from banditlib.learning.worker import Piece, Worker
 from banditlib.policies.registry import built_in_policies
-from banditlib.synthetic.world import World
+from banditlib.research.world import World
 
 
 def loop_rate(policy: str, items: Items, events: Events, score_all: bool = False) -> float:

@@ -10,8 +10,8 @@ import peer
 from common import clustered_days
 
 from banditlib.config import load_config
-from banditlib.engine.local import LocalRun
-from banditlib.synthetic.world import World
+from banditlib.learning.local import LocalRun
+from banditlib.research.world import World
 
 EVENTS, TUNING_SEED = 1_000_000, 100
 EXPLORERS = (

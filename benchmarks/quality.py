@@ -5,7 +5,7 @@ import argparse
 from common import true_ctr_ratios
 
 from banditlib.config import load_config
-from banditlib.synthetic.world import EVENTS_PER_DAY, World
+from banditlib.research.world import EVENTS_PER_DAY, World
 
 POLICIES = ["hlinucb", "hlinucb-pooled", "linucb", "random"]
 ENGINES = {

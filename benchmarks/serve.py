@@ -21,9 +21,9 @@ from fastapi import Response
 from live_traffic import events
 
 import banditlib
-from banditlib.service.app import make_app
-from banditlib.service.settings import ServiceSettings
-from banditlib.service.worker import Worker
+from banditlib.serving.http.app import make_app
+from banditlib.serving.http.messages import ServiceSettings
+from banditlib.serving.http.worker import ServiceWorker
 
 ITEMS, CLIENTS, ROUNDS = 100_000, 8, 5
 
@@ -31,7 +31,7 @@ ITEMS, CLIENTS, ROUNDS = 100_000, 8, 5
 def run_server(run: str, log: str, listener: socket.socket) -> None:
     unset = dict.fromkeys(("policy", "segment", "kafka", "token", "ab_test"))
     settings = ServiceSettings(run=run, log=log, exploration=0.05, refresh_seconds=1, topic_prefix="", **unset)
-    app = make_app(Worker(settings), None)
+    app = make_app(ServiceWorker(settings), None)
 
     @app.get("/empty")
     async def empty() -> Response:

@@ -3,7 +3,7 @@ import uuid
 import pytest
 from hypothesis import settings
 
-from banditlib.backends.opening import open_backend
+from banditlib.engines.opening import open_engine
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def spark():
-    from banditlib.backends.spark.session import start_spark
+    from banditlib.engines.spark.session import start_spark
 
     return start_spark("local[2]")
 
@@ -40,7 +40,7 @@ def engine(request):
 
 @pytest.fixture
 def backend(engine):
-    with open_backend(engine) as opened:
+    with open_engine(engine) as opened:
         yield opened
 
 

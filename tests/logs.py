@@ -7,10 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.core.events import Events, Items
-from banditlib.engine.local import LocalRun
-from banditlib.readers.lines import BLOCK_BYTES, open_bytes
-from banditlib.readers.yahoo import YahooReader
-from banditlib.readers.yahoo_log import fit_encoding, read_clustered
+from banditlib.formats.lines import BLOCK_BYTES, open_bytes
+from banditlib.formats.yahoo.reader import YahooReader, fit_encoding, read_clustered
+from banditlib.learning.local import LocalRun
 from banditlib.store.snapshot import open_table
 
 ORDER = {

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from banditlib.config import load_config
 from banditlib.core.events import Events, Items
-from banditlib.engine.local import LocalRun
+from banditlib.learning.local import LocalRun
 
 DATA = Path(__file__).parent / "data"
 # One shape for most tests, because each new shape compiles each policy again.

@@ -1,8 +1,26 @@
-"""The one exception that users are meant to see, and which other errors are worth another try."""
+"""The one exception that users are meant to see, the secrets that it hides, and which errors are worth another try."""
 
 import errno
+import re
+from collections.abc import Collection, Mapping
 
-from banditlib.core.secrets import redact
+HIDDEN = "***"
+PASSWORD_IN_URL = "a URL must not hold a password, which would be stored; give credentials in Spark's settings"
+
+_SECRET_WORDS = r"password|passwd|pwd|secret|token|credential|jaas|user[._]info|keystore\.key|\bsas\b|\bsig\b"
+_KEY_WORDS = r"(?:access|account|api|private)[._-]?key|signature"
+_SECRET_NAME = re.compile(f"{_SECRET_WORDS}|{_KEY_WORDS}", re.IGNORECASE)
+# These only say where or how a secret is kept, and would blank out ordinary words.
+_HARMLESS_NAME = re.compile(r"(class|type|location|mechanism|provider|url|enabled|ms|seconds)$", re.IGNORECASE)
+
+# As in `password="a b"`, `'ssl.key.password': 'a'` or `?sig=a`. A bare word after a colon is only prose.
+_QUOTED = r"""\\?"(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?"""
+_ASSIGNED = rf"""\s*=\s*(?:{_QUOTED}|[^\s&;,]+)|['"]\s*:\s*(?:{_QUOTED}|[^\s,}}]+)"""
+_NAME_END = rf"account\.key\.[\w.-]+|(?:{_SECRET_NAME.pattern})(?:[._-](?:config|key))?"
+_ASSIGNMENT = re.compile(rf"({_NAME_END})(?:{_ASSIGNED})", re.IGNORECASE)
+_FOLDER_START = re.compile(r"/\w*$")  # As in the folder `has_token=true` of a partitioned table.
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d{2,5}/)\S+@")
+_JAAS_SYNTAX = re.compile(r"required|requisite|sufficient|optional|true|false|username|password|[\w.]+LoginModule")
 
 # These say that the path, or what it names, is wrong. Any other code comes from a disk, a network or a busy system.
 _LASTING_CODES = {
@@ -18,6 +36,41 @@ _LASTING_CODES = {
     errno.ENXIO,
     errno.ESPIPE,
 }
+
+
+def is_secret(name: str) -> bool:
+    """Whether a setting or an option of this name holds one."""
+    return bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
+
+
+def has_password(url: str) -> bool:
+    return bool(_URL_PASSWORD.search(url))
+
+
+def secret_values(options: Mapping[str, object]) -> set[str]:
+    """Each secret among these options, and each of its words, since a parser's error quotes the one it stopped at."""
+    values = set()
+    for name, value in options.items():
+        if is_secret(name) and not isinstance(value, bool):
+            all_words = re.findall(r"""[^\s"'=;]+""", str(value))
+            words = [word for word in all_words if not _JAAS_SYNTAX.fullmatch(word)]
+            pieces = re.findall(r"\w{4,}", " ".join(words))  # Kafka also splits a word at its punctuation.
+            values |= {str(value), *words, *pieces}
+    return values - {""}
+
+
+def redact(text: str, known: Collection[str] = ()) -> str:
+    """The text without the `known` secrets, and without what is written like one."""
+    for secret in sorted(known, key=len, reverse=True):
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
+    text = _URL_PASSWORD.sub(rf"\1{HIDDEN}@", text)
+    return _ASSIGNMENT.sub(_without_value, text)
+
+
+def _without_value(assignment: re.Match[str]) -> str:
+    before = assignment.string[: assignment.start()]
+    is_folder = _FOLDER_START.search(before[-100:]) and re.match(r"\w+=\w+/", assignment[0])
+    return assignment[0] if is_folder else f"{assignment[1]}={HIDDEN}"
 
 
 class BanditError(Exception):

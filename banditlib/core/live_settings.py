@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from banditlib.core.secrets import PASSWORD_IN_URL, has_password, secret_values
+from banditlib.core.errors import PASSWORD_IN_URL, has_password, secret_values
 from banditlib.core.settings import Settings
 
 _OF_THE_JOB = {"maxfilespertrigger", "cleansource", "sourcearchivedir"}

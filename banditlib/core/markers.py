@@ -1,19 +1,22 @@
-"""The rows of `segments` and `progress`. Each says that one segment is whole."""
+"""The rows of `segments` and `progress`, and the values in them. Each row says that one segment is whole."""
 
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, WrapSerializer
 
 from banditlib.core.encoding import Encoding
 from banditlib.core.notices import Code, Notice
-from banditlib.core.position import Position
 from banditlib.core.profile import Carousel, Profile
 from banditlib.core.settings import Stored
 from banditlib.core.training import Recipe
-from banditlib.core.traits import Traits
+
+_BEFORE_ALL = -(2**55)  # Microseconds: about the year 828, which Spark can still take as a time.
+
+FIXED = "fixed"  # The type of a policy that the user already has.
 
 FORMAT_VERSION = 5
 
@@ -21,6 +24,39 @@ FORMAT_VERSION = 5
 DUPLICATE_ROW = "the row repeats an event"
 FURTHER_REWARD = "the row's reward was combined with its event's"
 DUPLICATE_MESSAGE = "a duplicate of an earlier message"
+
+EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class SourcePosition(Stored):
+    """A folder needs none of this, since markers list the files that were read."""
+
+    # By Kafka partition, such as `clicks/0`: the next offset, and that up to which its losses are recorded.
+    offsets: dict[str, int] = Field(default_factory=dict)
+    lost_until: dict[str, int] = Field(default_factory=dict)
+    reset: tuple[str, ...] = ()  # The partitions that went back and stopped the job, until the user accepts that.
+    # Of a Delta table: its id, the next version to read, and the names of any files of that which are read already.
+    table: str | None = None
+    version: int | None = None
+    read_files: tuple[str, ...] = ()
+
+
+class Position(Stored):
+    batch: int = -1
+    clock: int = _BEFORE_ALL
+    newest_impression: int = _BEFORE_ALL
+    messages_segment: int = -1  # The last segment that stored messages, and how many.
+    messages: int = 0
+    sources: tuple[SourcePosition, SourcePosition] = (SourcePosition(), SourcePosition())  # Impressions, and rewards.
+    checkpoint: str | None = None  # The id of the query whose checkpoint has the rest, until `store.migrate` reads it.
+
+
+@dataclass(frozen=True)
+class Traits:
+    reward_limit: int | None  # How many rewards can change its choices: 0 if it does not learn, None for any number.
+    item_features: bool  # Whether it reads them.
+    user_features: bool
+    users: bool  # Whether it keeps state for each user.
 
 
 def _from_json(value: Any) -> Any:
@@ -166,3 +202,11 @@ class Totals(NamedTuple):
     def __str__(self) -> str:
         counts = f"{self.events:,} events, {self.rejected:,} rejected"
         return counts if self.ctr is None else f"{counts}, logged CTR {self.ctr:.4f}"
+
+
+def as_microseconds(time: datetime) -> int:
+    return (time - EPOCH) // timedelta(microseconds=1)
+
+
+def as_time(microseconds: int) -> datetime:
+    return EPOCH + timedelta(microseconds=microseconds)

@@ -1,8 +1,37 @@
-"""The columns of a live impression or reward, before and after it is parsed."""
+"""A live impression or reward: the keys of a decision's record, and its columns before and after it is parsed."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
-from banditlib.core.served import AB_TEST, AB_UNIT, ARM, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED
+from banditlib.core.errors import BanditError
+
+# The keys of a decision in an A/B test. The unit is a hash that stands for the user.
+AB_TEST, ARM, AB_UNIT = "ab_test", "arm", "ab_unit"
+# Those of a decision among all of a model's items, which has no `candidates`.
+CATALOGUE_DIGEST, CATALOGUE_EXCLUDED = "catalogue_digest", "catalogue_excluded"
+SERVED_KEYS = (AB_TEST, ARM, AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED)
+# All that a record may have besides its policy and the visitor's features.
+RECORD_KEYS = (
+    "event_id",
+    "timestamp",
+    "user_id",
+    "item_id",
+    "candidates",
+    "propensity",
+    "reward",
+    "model_version",
+    *SERVED_KEYS,
+)
+# `learn` would take a feature of such a name for the decision's candidates, or for its A/B test.
+KEYS_OF_POOL_AND_TEST = frozenset(("candidates", CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, AB_UNIT))
+
+CONTROL, RANDOM = "control", "random"  # The arms that need no model.
+
+_SHARE_DIGITS = 6
 
 NO_ITEM = "-"  # The item of a reward that names none.
 
@@ -19,6 +48,50 @@ PAYLOADS = pa.schema(
         "stop_byte": pa.int64(),
     }
 )
+
+
+def catalogue_digest(sorted_ids: Sequence[str]) -> str:
+    return hashlib.blake2b("\0".join(sorted_ids).encode(), digest_size=8).hexdigest()
+
+
+class ABTest(NamedTuple):
+    """As text it stands in each record, so a report needs nothing but the log."""
+
+    name: str
+    shares: dict[str, float]  # By arm. The others are compared with the first.
+
+    @classmethod
+    def of(cls, name: str, weights: Mapping[str, float]) -> Self:
+        if not name or ": " in name:
+            raise BanditError(f"the name of an A/B test cannot be empty or hold ': ', as {name!r} does")
+        if len(weights) < 2:
+            raise BanditError("an A/B test needs at least two arms")
+        for arm, weight in weights.items():
+            if not arm or "; " in arm:
+                raise BanditError(f"the name of an arm cannot be empty or hold '; ', as {arm!r} does")
+            if not isinstance(weight, int | float) or not 0 < weight < math.inf:
+                raise BanditError(f"the share of the arm {arm} must be a number above 0, not {weight!r}")
+        total = sum(weights.values())
+        return cls(name, {arm: weight / total for arm, weight in weights.items()})
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        name, _, arms = text.partition(": ")
+        parts = [arm.rpartition("=") for arm in arms.split("; ")]
+        try:
+            return cls.of(name, {arm: float(share) for arm, _, share in parts})
+        except (BanditError, ValueError):
+            return None
+
+    def __str__(self) -> str:
+        arms = "; ".join(f"{arm}={share:.{_SHARE_DIGITS}g}" for arm, share in self.shares.items())
+        return f"{self.name}: {arms}"
+
+
+def pinned_version(arm: str) -> tuple[str, int | None]:
+    """The label and the segment in `label@segment`."""
+    label, at, segment = arm.rpartition("@")
+    return (label, int(segment)) if at and segment.isdecimal() else (arm, None)
 
 
 def _by_name(kind: pa.DataType) -> pa.DataType:

@@ -1,7 +1,7 @@
-"""What ingestion finds out about a log's kept columns and positions, for learning and the report to use."""
+"""The kept columns and positions of a log, by which a run divides its sums."""
 
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -12,6 +12,15 @@ LAST_POSITION = 50  # Later positions are measured together with this one.
 
 # What a column is given to a model as. "words" are a text file's, in which NULL or NA is no value.
 Kind = Literal["text", "words", "whole", "number", "float32", "truth", "list", "date", "time", "UTC time", "unknown"]
+
+MISSING_SLICE = "(missing)"
+OTHER_SLICE = "(other)"
+
+# What an event adds to each of these sums is multiplied with what the other rows of its page add.
+PAGE_TERMS = (
+    *("events", "logged_reward", "match_weight", "match_weight_reward"),
+    *("weight", "weight_reward", "kept_weight", "kept_weight_reward", "robust"),
+)
 
 
 class Attention(Stored):
@@ -52,3 +61,15 @@ class Profile(Stored):
 
 def position_name(position: int) -> str:
     return f"{LAST_POSITION}+" if position >= LAST_POSITION else str(position)
+
+
+class Cut(NamedTuple):
+    """The slices of one column, or one further outcome. With neither it is the whole log, for the sums within pages."""
+
+    column: str | None = None
+    values: tuple[str, ...] = ()  # The names of the column's slices.
+    outcome: str | None = None
+
+    @property
+    def groups(self) -> int:
+        return max(len(self.values), 1)

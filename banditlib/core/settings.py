@@ -8,8 +8,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from banditlib.core.errors import BanditError
-from banditlib.core.secrets import is_secret
+from banditlib.core.errors import BanditError, is_secret
 
 # By type of policy, the settings that only a stored run may still name. They have no effect.
 REMOVED_SETTINGS = {"hlinucb-pooled": ("edition", "user_optimism")}

@@ -9,8 +9,9 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from banditlib.evaluation.totals import MOMENTS, Sums, rewards_are_clicks
+from banditlib.evaluation.totals import MOMENTS, Sums, events_through, rewards_are_clicks, totals
 
 Z = NormalDist().inv_cdf(0.975)
 _ROUNDING = 1e-12
@@ -148,3 +149,18 @@ def weights(sums: Sums) -> dict[str, float]:
         "max": sums["max_weight"],
         "effective_sample_size": sums["weight"] ** 2 / sums["weight2"] if sums["weight2"] else 0.0,
     }
+
+
+def curves(metrics: pd.DataFrame, points: int, cumulative: bool) -> pd.DataFrame:
+    """For each policy and up to `points` stretches of whole periods, the replay estimate with its interval."""
+    through = events_through(metrics)
+    stretch = np.ceil(through * points / through.max())
+    rows = []
+    running: dict[str, dict[str, np.float64]] = {}
+    for _, part in metrics.groupby(stretch):
+        place = {"events": through[part.index].max(), "time": part["time"].max()}
+        for label, sums in totals(part).items():
+            before = running.get(label, {}) if cumulative else {}
+            running[label] = {name: value + before.get(name, 0.0) for name, value in sums.items()}
+            rows.append({"policy": label} | place | describe(running[label]))
+    return pd.DataFrame(rows)

@@ -1,11 +1,13 @@
 """Every kind of thing that a report may warn of, and the wording of notices. Programs rely on the codes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from banditlib.core.notices import Code, Notice
 
 Severity = Literal["severe", "warning", "info"]
+
+_LISTED = 5
 
 
 class Finding(NamedTuple):
@@ -417,3 +419,13 @@ _SUBJECTS: Mapping[str, Callable[..., str]] = {
     Code.NUMBER_MARKS: "'{subject}' with '{mark}' for decimals".format,
     Code.RESET_OFFSETS: _reset,
 }
+
+
+def listing(names: Sequence[str], limit: int = _LISTED) -> str:
+    """As in "a, b and c", or "a, b and 7 more"."""
+    shown = list(names[:limit])
+    if len(names) > limit:
+        shown.append(f"{len(names) - limit:,} more")
+    if len(shown) == 1:
+        return shown[0]
+    return f"{', '.join(shown[:-1])} and {shown[-1]}"

@@ -15,7 +15,7 @@ _TIGHTEST_AT = 10_000  # Decisions. A hundred times more or fewer cost about a f
 _SPLIT_PRIOR_USERS = (10, 1_000)  # The weak prior finds a gross fault early, and the strong one a slight fault at all.
 
 
-class Users(NamedTuple):
+class ArmUsers(NamedTuple):
     """One arm, with an entry for each user."""
 
     decisions: np.ndarray
@@ -56,7 +56,7 @@ class Lift(NamedTuple):
     relative: Interval | None  # None unless the control's mean is clearly above 0.
 
 
-def lift(arm: Users, control: Users, comparisons: int = 1) -> Lift | None:
+def lift(arm: ArmUsers, control: ArmUsers, comparisons: int = 1) -> Lift | None:
     """None while it is too early to say anything."""
     fewest = min(len(arm.rewards), len(control.rewards))
     both = arm.joined(control)
@@ -96,12 +96,12 @@ def _log_bayes_factor(users: Sequence[int], shares: Sequence[float], prior_users
     return log_factor
 
 
-def _variance_of_mean(own: Users, both: Users) -> float:
+def _variance_of_mean(own: ArmUsers, both: ArmUsers) -> float:
     """An arm that was unlucky so far has little spread of its own, so it gets at least what equal arms would have."""
     return max(_variance_among(own, len(own.rewards)), _variance_among(both, len(own.rewards)))
 
 
-def _variance_among(users: Users, count: int) -> float:
+def _variance_among(users: ArmUsers, count: int) -> float:
     """Of the mean reward of `count` such users."""
     return users.spread / count / float(users.decisions.mean()) ** 2
 

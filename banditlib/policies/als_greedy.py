@@ -10,13 +10,14 @@ from banditlib.compiled.jit import Record, kernel
 from banditlib.compiled.lanes import LANES, dot_lanes, four, lanes_like, scratch_like, store
 from banditlib.compiled.linalg import dot
 from banditlib.policies.base import Event, Layout, Policy, Shape
-from banditlib.policies.regression import regress, solve
 from banditlib.policies.ridge import (
     copy_hidden,
     fade_hidden,
     fade_ridge,
     join_feature_lanes,
     join_features,
+    regress,
+    solve,
     start_ridge,
 )
 

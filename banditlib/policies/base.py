@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -176,3 +176,35 @@ class Policy(Settings):
     @kernel
     def forget_shared(settings: Record, shared: Record, keep: float) -> None:
         """The same for the shared sums."""
+
+
+class Sample(NamedTuple):
+    """Events from the start of a segment, whatever their shard. It does not say which item earned which reward."""
+
+    contexts: np.ndarray
+    rewards: np.ndarray
+    item_features: np.ndarray  # Of the items in their pools.
+
+
+@runtime_checkable
+class Calibrated(Protocol):
+    def wants_sample(self, shared: np.void) -> bool:
+        """Asked before each segment that has events."""
+
+    def calibrate(self, shared: np.void, shape: Shape, sample: Sample) -> None:
+        """Fill fields of the shared record. `describe_items` and `refresh_shared` follow."""
+
+    def describe_items(self, shared: np.void, items: np.ndarray) -> None:
+        """Fill the fields that depend on the items' features and on what was fitted."""
+
+    def user_weights(self, shared: np.void, users: np.ndarray) -> np.ndarray:
+        """The column `theta` of these users."""
+
+
+@runtime_checkable
+class FoldsFeatures(Protocol):
+    def refold_item(self, shared: np.void, item: np.void, features: np.ndarray) -> None:
+        """Restate the item's part of the shared sums for the `features` that it is about to get.
+
+        `refresh_shared` follows.
+        """

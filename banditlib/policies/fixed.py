@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, field_serializer, model_validator
 
 from banditlib.core.errors import BanditError
-from banditlib.core.traits import FIXED
+from banditlib.core.markers import FIXED
 from banditlib.policies.base import Policy
 
 UNNAMED_MODEL = "a Python object"

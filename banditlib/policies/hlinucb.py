@@ -21,8 +21,8 @@ from banditlib.compiled.lanes import (
 )
 from banditlib.compiled.linalg import add_outer, add_scaled, dot, invert, limit_norm, multiply, observe
 from banditlib.policies.base import Event, Layout, Policy, Shape
-from banditlib.policies.regression import copy
 from banditlib.policies.ridge import (
+    copy,
     copy_hidden,
     fade_hidden,
     fade_ridge,

@@ -14,8 +14,7 @@ from threadpoolctl import threadpool_limits
 from banditlib.compiled.draws import normals
 from banditlib.compiled.tiles import as_square
 from banditlib.core.notices import Code
-from banditlib.policies.base import Layout, Policy, Shape
-from banditlib.policies.calibration import Sample
+from banditlib.policies.base import Layout, Policy, Sample, Shape
 from banditlib.policies.pooled import bases, common, learning, rewards, scoring
 from banditlib.policies.pooled import penalties as kinds
 from banditlib.policies.pooled import users as user_side

@@ -8,8 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from banditlib.compiled.jit import Record, kernel
 from banditlib.compiled.lanes import LANES, dot_lanes, four, lanes, lanes_like, quadratic_lanes, root, store
 from banditlib.policies.base import Event, Layout, Policy, Shape
-from banditlib.policies.regression import regress, solve
-from banditlib.policies.ridge import fade_ridge, start_ridge
+from banditlib.policies.ridge import fade_ridge, regress, solve, start_ridge
 
 
 class LinUCB(Policy):

@@ -22,8 +22,7 @@ from banditlib.compiled.lanes import (
 from banditlib.compiled.linalg import add_outer, add_scaled, dot, multiply
 from banditlib.policies.base import Event, Layout, Shape
 from banditlib.policies.per_item import PerItemRidge, predict_lanes
-from banditlib.policies.regression import copy, regress, solve
-from banditlib.policies.ridge import inverse_lanes, start_ridge
+from banditlib.policies.ridge import copy, inverse_lanes, regress, solve, start_ridge
 
 
 class HybridLinUCB(PerItemRidge):

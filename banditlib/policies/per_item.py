@@ -8,8 +8,7 @@ from pydantic import PositiveFloat
 from banditlib.compiled.jit import Record, kernel
 from banditlib.compiled.lanes import LANES, dot_lanes, four, lanes, lanes_like, root, scratch_like, store
 from banditlib.policies.base import Layout, Policy, Shape
-from banditlib.policies.regression import copy, regress, solve
-from banditlib.policies.ridge import fade_ridge, item_variance_lanes, start_ridge
+from banditlib.policies.ridge import copy, fade_ridge, item_variance_lanes, regress, solve, start_ridge
 
 
 class PerItemRidge(Policy):

@@ -1,16 +1,21 @@
-"""Finding a policy by name."""
+"""Finding a policy by name, and reading its traits from its code, so that a user's own has to declare nothing."""
 
 import importlib
+import inspect
 import pkgutil
 from functools import cache
 
 from banditlib import policies
+from banditlib.compiled.mentions import mentions
 from banditlib.core.errors import BanditError
+from banditlib.core.markers import Traits
 from banditlib.core.settings import suggestion
-from banditlib.policies.base import Policy
+from banditlib.policies.base import Layout, Policy, Shape
 from banditlib.policies.fixed import FixedPolicy
 
 DEFAULT_POLICY = "hlinucb-pooled"
+
+_COUNTS = {"updates", "evidence"}  # The engine advances these, even for a policy that has no `update`.
 
 
 @cache
@@ -44,3 +49,29 @@ def find_policy(name: str) -> type[Policy]:
 
 def _is_policy(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, Policy)
+
+
+def traits_of(policy: Policy, shape: Shape, deploys: bool) -> Traits:
+    """`deploys` says whether the run has a deployment bucket."""
+    layout = policy.layout(shape)
+    used = mentions(*_methods(type(policy)))
+    return Traits(
+        reward_limit=policy.reward_limit(deploys) if _can_learn(type(policy), layout) else 0,
+        item_features="features" in used,
+        user_features=policy.uses_context and "context" in used,
+        users=bool(layout.user),
+    )
+
+
+def _can_learn(kind: type[Policy], layout: Layout) -> bool:
+    fields = {*layout.user, *layout.item, *layout.item_sums, *layout.shared, *layout.shared_sums, "features"}
+    updates_state = fields & mentions(kind.update)
+    scores_by_count = _COUNTS & mentions(kind.score)
+    return bool(updates_state or scores_by_count)
+
+
+def _methods(kind: type[Policy]) -> list[object]:
+    """Its kernels and its Python methods. `start_items`, for one, may read the features on a kernel's behalf."""
+    names = {name for base in kind.__mro__ if base not in Policy.__mro__ for name in vars(base)}
+    methods = [inspect.getattr_static(kind, name) for name in names if not name.startswith("__")]
+    return [getattr(method, "__func__", method) for method in methods]

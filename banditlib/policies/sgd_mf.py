@@ -11,7 +11,7 @@ from banditlib.compiled.lanes import scratch_like
 from banditlib.compiled.linalg import add_scaled, dot
 from banditlib.core.events import HOUR
 from banditlib.policies.base import Event, Layout, Policy, Shape
-from banditlib.policies.regression import copy
+from banditlib.policies.ridge import copy
 
 
 class SGDMF(Policy):

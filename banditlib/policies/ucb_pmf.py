@@ -20,8 +20,7 @@ from banditlib.compiled.lanes import (
 )
 from banditlib.policies.base import Event, Layout, Shape
 from banditlib.policies.factor_model import FactorModel
-from banditlib.policies.regression import copy, regress, solve
-from banditlib.policies.ridge import inverse_lanes, start_ridge
+from banditlib.policies.ridge import copy, inverse_lanes, regress, solve, start_ridge
 
 
 class UCBPMF(FactorModel):

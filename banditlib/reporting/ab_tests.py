@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import acero
 
+from banditlib.core.messages import CONTROL, ABTest
 from banditlib.core.notices import Code
-from banditlib.core.served import CONTROL, ABTest
 from banditlib.core.training import digests
 from banditlib.evaluation import findings, online
 from banditlib.evaluation.findings import Finding
-from banditlib.evaluation.online import Users
+from banditlib.evaluation.online import ArmUsers
 from banditlib.reporting.cells import Summary
 from banditlib.reporting.tables import RunTables, notices_of, snapshot_of
 from banditlib.store.history import undone_segments
@@ -110,12 +110,12 @@ def _user_sums(snapshot: Snapshot, undone: list[range]) -> pa.Table:
         return acero.Declaration.from_sequence(plan).to_table(use_threads=False)
 
 
-def _users(of_test: pa.Table, arm: str) -> Users:
+def _users(of_test: pa.Table, arm: str) -> ArmUsers:
     own = of_test.filter(pc.field("arm") == arm)
-    return Users(own["decisions"].to_numpy(), own["reward"].to_numpy())
+    return ArmUsers(own["decisions"].to_numpy(), own["reward"].to_numpy())
 
 
-def _judged(test: ABTest, users: Mapping[str, Users], minimise: bool) -> dict[str, Any]:
+def _judged(test: ABTest, users: Mapping[str, ArmUsers], minimise: bool) -> dict[str, Any]:
     control = next(iter(test.shares))
     split_p = online.split_p_value([len(own.rewards) for own in users.values()], list(test.shares.values()))
     split_is_off = split_p < online.SPLIT_ERROR_RATE
@@ -130,7 +130,7 @@ def _judged(test: ABTest, users: Mapping[str, Users], minimise: bool) -> dict[st
     return {"name": test.name, "control": control, "split_p": split_p, "split_is_off": split_is_off, "arms": arms}
 
 
-def _against(arm: Users, control: Users, comparisons: int, minimise: bool) -> dict[str, Any]:
+def _against(arm: ArmUsers, control: ArmUsers, comparisons: int, minimise: bool) -> dict[str, Any]:
     figures: dict[str, Any] = {"difference": arm.mean - control.mean}
     if control.mean > 0:
         figures["lift"] = arm.mean / control.mean - 1

@@ -5,7 +5,7 @@ from typing import Any
 
 from banditlib.core.training import model_folder, training_command
 from banditlib.evaluation import findings
-from banditlib.evaluation.wording import listing
+from banditlib.evaluation.findings import listing
 from banditlib.reporting.ab_sections import ab_answer
 from banditlib.reporting.cells import Summary, format_for, number, reward_name
 

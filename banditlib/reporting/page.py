@@ -14,14 +14,7 @@ from banditlib.core.errors import BanditError
 from banditlib.reporting import plots
 from banditlib.reporting.answer import next_step
 from banditlib.reporting.cells import Section, Summary
-from banditlib.reporting.sections import (
-    headline,
-    messages,
-    printable,
-    ranked,
-    sections,
-    shortlist,
-)
+from banditlib.reporting.sections import headline, messages, printable, ranked, sections, shortlist
 from banditlib.reporting.tables import RunTables, snapshot_of
 from banditlib.store.paths import PathLike, normalise
 

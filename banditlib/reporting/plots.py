@@ -16,7 +16,7 @@ from matplotlib.transforms import Bbox
 from banditlib.core.errors import BanditError
 from banditlib.core.settings import suggestion
 from banditlib.evaluation.comparison import Comparison
-from banditlib.evaluation.curves import curves
+from banditlib.evaluation.estimates import curves
 from banditlib.evaluation.totals import rewards_are_clicks, totals
 from banditlib.reporting.cells import Summary, reward_name
 from banditlib.reporting.sections import printable, ranked, shortlist
@@ -51,7 +51,7 @@ class _Figure(Figure):
         self.suptitle(title)
 
     def _repr_png_(self) -> bytes:
-        """Lets a notebook show the figure without pyplot, which would keep it open and need a backend."""
+        """Lets a notebook show the figure without pyplot, which would keep it open and need a engine."""
         image = io.BytesIO()
         self.savefig(image, format="png")
         return image.getvalue()

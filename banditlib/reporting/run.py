@@ -7,12 +7,12 @@ from typing import Any
 
 import pandas as pd
 
-from banditlib.backends.opening import open_stored_run
 from banditlib.core.errors import BanditError
+from banditlib.engines.opening import open_stored_run
 from banditlib.evaluation import sweeps
-from banditlib.experiments import summary as experiments
 from banditlib.reporting.summary import json_safe, summarise
 from banditlib.reporting.tables import RunTables
+from banditlib.research import summary as experiments
 from banditlib.store.paths import PathLike, is_local
 from banditlib.store.s3_access import is_lent
 

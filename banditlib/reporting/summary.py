@@ -8,27 +8,31 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from banditlib.backends.opening import open_stored_run
 from banditlib.core.errors import BanditError
-from banditlib.core.fixed_faults import flawed_in
+from banditlib.core.markers import FIXED
+from banditlib.core.notices import flawed_in
 from banditlib.core.profile import Carousel, position_name
-from banditlib.core.traits import FIXED
+from banditlib.engines.opening import open_stored_run
 from banditlib.evaluation import findings, sweeps
-from banditlib.evaluation.breakdowns import Breakdown, break_down
-from banditlib.evaluation.cautions import cautions
 from banditlib.evaluation.comparison import Comparison
 from banditlib.evaluation.estimates import ESTIMATORS
-from banditlib.evaluation.findings import Finding
+from banditlib.evaluation.findings import Finding, listing
+from banditlib.evaluation.slices import Breakdown, break_down
 from banditlib.evaluation.totals import rewards_are_clicks, totals, with_kept_weights
-from banditlib.evaluation.verdict import judge
-from banditlib.evaluation.wording import listing
+from banditlib.evaluation.verdict import cautions, judge
 from banditlib.reporting.ab_tests import began_with, beside_a_test, judge_tests, recorded_tests
 from banditlib.reporting.answer import answer
-from banditlib.reporting.best import best_policy, shortfalls, training
-from banditlib.reporting.figures import differences, part_figures, policy_figures, replayed, whole
-from banditlib.reporting.fixed import Choices, fixed_findings, judge_choices
-from banditlib.reporting.intake import intake_findings
-from banditlib.reporting.policy_traits import ignored_features
+from banditlib.reporting.figures import (
+    best_policy,
+    differences,
+    part_figures,
+    policy_figures,
+    replayed,
+    shortfalls,
+    training,
+    whole,
+)
+from banditlib.reporting.findings import ChoiceShares, fixed_findings, ignored_features, intake_findings, judge_choices
 from banditlib.reporting.tables import (
     RunTables,
     breakdown_rows,
@@ -212,7 +216,7 @@ def _policies(metrics: pd.DataFrame, comparison: Comparison, estimators: Sequenc
     return policies
 
 
-def _fixed_choices(run: RunTables, comparison: Comparison) -> tuple[dict[str, Choices], list[Finding]]:
+def _fixed_choices(run: RunTables, comparison: Comparison) -> tuple[dict[str, ChoiceShares], list[Finding]]:
     """How much of each fixed policy the log could judge, and the findings on that."""
     fixed = [label for label, stored in run.settings["policies"].items() if stored["type"] == FIXED]
     if not fixed:

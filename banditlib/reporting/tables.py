@@ -10,9 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.backends.opening import open_stored_run
 from banditlib.core.errors import BanditError
 from banditlib.core.notices import Notice
+from banditlib.engines.opening import open_stored_run
 from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.schemas import OF_POLICIES, REJECTS, STATE_KEYS
 from banditlib.store.snapshot import Snapshot, open_table, reading

@@ -1,10 +1,10 @@
 """A report for the terminal."""
 
-from banditlib.experiments import summary as experiments
 from banditlib.reporting.answer import next_step
 from banditlib.reporting.cells import Section, Summary
 from banditlib.reporting.sections import headline, messages, printable, sections
 from banditlib.reporting.tables import RunTables, snapshot_of
+from banditlib.research import summary as experiments
 
 
 def render(summary: Summary, run: RunTables | None = None) -> str:

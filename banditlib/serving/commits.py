@@ -1,25 +1,31 @@
 """Reading one policy's state from a run, a whole commit at a time."""
 
+import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow.compute as pc
 
 from banditlib.config import Config, Variant
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
+from banditlib.core.markers import FIXED
 from banditlib.core.settings import suggestion
 from banditlib.core.training import learns_from_everything, training_command, training_options
-from banditlib.core.traits import FIXED
-from banditlib.engine.records import Records
+from banditlib.learning.records import Records
 from banditlib.policies.base import Shape
 from banditlib.store.latest import without_retired
 from banditlib.store.layouts import check_layout
 from banditlib.store.migrate.editions import Conversion
 from banditlib.store.migrate.markers import outdated
 from banditlib.store.migrate.state import conversion_of, converted_users
-from banditlib.store.schemas import COPIED
-from banditlib.store.snapshot import Snapshot
+from banditlib.store.paths import is_local
+from banditlib.store.s3_access import is_s3
+from banditlib.store.schemas import COPIED, STATE_KEYS
+from banditlib.store.snapshot import Snapshot, open_table
 
 BEFORE_ALL = COPIED - 1  # Before the segment of any row.
 _ENOUGH_SHARE = 0.9
@@ -77,18 +83,19 @@ def describe(run: Snapshot, policy: str | None) -> Description:
     return description
 
 
-def warn_if_undertrained(run: Snapshot, label: str, learnt: int) -> None:
-    """Of a model that a replay taught only a small part of its log."""
+def warn_if_undertrained(run: Snapshot, label: str, shared: np.ndarray, depth: int) -> None:
+    """Of a model that a replay taught only a small part of its log. The user's code is `depth` calls above."""
     if learns_from_everything(run.settings):
         return
     limit = run.last.traits[label].reward_limit if label in run.last.traits else None
     events = pc.sum(run.read("progress", ["events"])["events"], min_count=0).as_py()
+    learnt = int(shared["updates"][0])
     if learnt < _ENOUGH_SHARE * events and (limit is None or learnt < limit):
         options = training_options(run.settings["policies"][label], run.last.recipes[label])
         warnings.warn(
             f"{label} has learnt from {learnt:,} of the {events:,} events of {run.root}, as evaluation needs. "
             f"Before you serve it, train it on all of them: {training_command(options, run.log_root, run.root)}",
-            stacklevel=4,  # The caller of `load_model`.
+            stacklevel=depth + 1,
         )
 
 
@@ -140,3 +147,20 @@ def _variant(run: Snapshot, policy: str | None) -> Variant:
             f"{label} is a fixed policy, of which {run.root} holds only the figures; serve your own model"
         )
     return Config.of_run(run.settings, [label]).variants()[0]
+
+
+@contextmanager
+def earlier_commit(run: Snapshot, label: str, segment: int) -> Iterator[tuple[Snapshot, bytes]]:
+    """The run as of a segment, with the state of one policy; and that policy's shared record."""
+    # A service that follows the latest commit need not wait for these imports.
+    from banditlib.engines.embedded import EmbeddedEngine
+    from banditlib.training.rebuild import rebuild
+
+    roots = run.root, run.log_root
+    if not all(is_local(root) or is_s3(root) for root in roots):
+        raise BanditError(f"an earlier version is made without Spark, so copy {run.root} and its log to a local folder")
+    engine = EmbeddedEngine(reads_s3=True)
+    with tempfile.TemporaryDirectory(prefix="banditlib-version-") as folder:
+        tables, log = map(engine.tables, roots)
+        version = rebuild(engine, tables, log, segment, [label], engine.tables(folder))
+        yield run.as_of(segment, {name: open_table(folder, name) for name in STATE_KEYS}), version.shared[label]

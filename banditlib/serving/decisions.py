@@ -56,3 +56,55 @@ class Request(NamedTuple):
             "propensity": probability,
             "reward": 0.0,
         }
+
+
+class Neighbour(NamedTuple):
+    item: str
+    similarity: float  # The cosine between the two items' vectors, from −1 to 1.
+
+
+class Directions:
+    """Each item's vector, scaled to a length of 1. An item whose vector is zero has no direction, and is left out."""
+
+    def __init__(self, ids: list[str], vectors: np.ndarray) -> None:
+        lengths = np.linalg.norm(vectors, axis=1)
+        rows = np.flatnonzero(lengths > 0)
+        self._ids = [ids[row] for row in rows]
+        self._rows = {id_: row for row, id_ in enumerate(self._ids)}
+        self._directions = vectors[rows] / lengths[rows, np.newaxis]
+
+    def __contains__(self, item_id: str) -> bool:
+        return item_id in self._rows
+
+    def nearest(self, item_id: str, count: int) -> list[Neighbour]:
+        row = self._rows[item_id]
+        cosines = np.clip(self._directions @ self._directions[row], -1.0, 1.0)
+        order = np.argsort(-cosines, kind="stable")
+        return [Neighbour(self._ids[other], float(cosines[other])) for other in order[order != row][:count]]
+
+
+class Filled(NamedTuple):
+    places: list[int]  # Among the candidates, for each slot.
+    probabilities: list[float]  # Of that candidate in that slot, whatever the other slots hold.
+
+
+def fill_slots(scores: np.ndarray, k: int, epsilon: float, key: int) -> Filled:
+    """With probability ε the page is a uniform draw.
+
+    Otherwise it holds the best candidates in order, with ties shuffled.
+    """
+    draws = np.random.default_rng(key)
+    if draws.random() < epsilon:
+        places = draws.choice(len(scores), k, replace=False)
+    else:
+        contenders = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
+        shuffled = draws.permutation(contenders)
+        places = shuffled[np.argsort(-scores[shuffled], kind="stable")[:k]]
+
+    ascending = np.sort(scores)
+    better = len(scores) - np.searchsorted(ascending, scores[places], "right")
+    ties = len(scores) - np.searchsorted(ascending, scores[places], "left") - better
+    slots = np.arange(k)
+    can_stand_there = (better <= slots) & (slots < better + ties)
+    probabilities = epsilon / len(scores) + (1 - epsilon) * can_stand_there / ties
+    return Filled(places.tolist(), probabilities.tolist())

@@ -10,13 +10,12 @@ import pyarrow as pa
 
 from banditlib.core.encoding import Embedding, Encoding
 from banditlib.core.errors import BanditError
-from banditlib.readers.clusters import by_feature, nearest_centre
-from banditlib.readers.records import MAX_FEATURE
-from banditlib.readers.table.columns import FEATURE, fold
-from banditlib.readers.table.faults import refuse_faults
-from banditlib.readers.table.features import Encoder
-from banditlib.readers.table.lists import as_feature, plain_numbers
-from banditlib.readers.table.values import python_text
+from banditlib.formats.clusters import by_feature, nearest_centre
+from banditlib.formats.records import MAX_FEATURE
+from banditlib.formats.table.columns import FEATURE, fold
+from banditlib.formats.table.features import Encoder
+from banditlib.formats.table.lists import as_feature, plain_numbers
+from banditlib.formats.table.values import python_text, refuse_faults
 from banditlib.store.arrays import to_matrix
 
 # The context that a policy sees, and the fields from which a reader of the decision's record rebuilds it.

@@ -7,19 +7,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from banditlib.backends.opening import open_stored_run
-from banditlib.backends.spark.scoring import FrameToScore, Scoring
 from banditlib.compiled.draws import text_keys
 from banditlib.core.events import MICROSECONDS
-from banditlib.engine.recalling import Profiles
-from banditlib.readers.clusters import nearest_centres
-from banditlib.readers.table.ids import whole_ids
-from banditlib.readers.table.values import as_id_lists, as_text
-from banditlib.serving.commits import BEFORE_ALL, Description, describe, read_conversion, read_records, read_shared
+from banditlib.engines.opening import open_stored_run
+from banditlib.engines.spark.scoring import FrameToScore, Scoring
+from banditlib.formats.clusters import nearest_centres
+from banditlib.formats.table.ids import whole_ids
+from banditlib.formats.table.values import as_id_lists, as_text
+from banditlib.learning.origin import Profiles
+from banditlib.serving.commits import (
+    BEFORE_ALL,
+    Description,
+    describe,
+    read_conversion,
+    read_records,
+    read_shared,
+    warn_if_undertrained,
+)
 from banditlib.serving.features import Features
 from banditlib.serving.scorer import Scorer
-from banditlib.serving.undertrained import warn_if_undertrained
-from banditlib.store.editions import Conversion
+from banditlib.store.migrate.editions import Conversion
 from banditlib.store.migrate.state import converted_users
 from banditlib.store.paths import PathLike
 
@@ -61,7 +68,7 @@ def score_frame(run: PathLike, frame: "DataFrame", policy: str | None = None) ->
     shared = conversion.shared if conversion else read_shared(snapshot, scorer.label)
     scorer.check("item", next(iter(items.values()), None))
     commit = _Commit(description, shared, items, int(time.time() * MICROSECONDS), conversion)
-    warn_if_undertrained(snapshot, description, scorer.shared(commit.shared), depth=2)
+    warn_if_undertrained(snapshot, scorer.label, scorer.shared(commit.shared), depth=2)
     scoring = Scoring(snapshot, scorer.label, commit, _name_users, _score)
     return rows.scored(scoring, scorer.features.names if needs_features else [])
 

@@ -7,7 +7,7 @@ import numpy as np
 from banditlib.compiled.draws import uniform
 from banditlib.compiled.jit import kernel
 from banditlib.compiled.lanes import LANES
-from banditlib.engine.choice import Draws, chance_of, choose, rank
+from banditlib.learning.choice import Draws, chance_of, choose, rank
 from banditlib.policies.base import Event, Policy
 
 score = Policy.score

@@ -12,31 +12,28 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 import pyarrow as pa
 
-from banditlib.backends.opening import open_stored_run
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, first_line
 from banditlib.core.events import ANONYMOUS, MICROSECONDS
-from banditlib.core.served import KEYS_OF_POOL_AND_TEST
-from banditlib.engine.recalling import Profiles
-from banditlib.serving import explanation
-from banditlib.serving.arguments import id_text, is_whole
-from banditlib.serving.candidates import Catalogue, catalogue_pool, listed_pool
+from banditlib.core.messages import KEYS_OF_POOL_AND_TEST
+from banditlib.engines.opening import open_stored_run
+from banditlib.learning.origin import Profiles
+from banditlib.serving import scorer as explanation
+from banditlib.serving.candidates import Catalogue, catalogue_pool, id_text, is_whole, listed_pool
 from banditlib.serving.commits import (
     BEFORE_ALL,
     Mark,
     Users,
     describe,
+    earlier_commit,
     marks_from,
     read_conversion,
     read_records,
     read_shared,
     warn_if_undertrained,
 )
-from banditlib.serving.decisions import Decision, ExplainedDecision, Request, Slate
-from banditlib.serving.earlier import earlier_commit
-from banditlib.serving.neighbours import Directions, Neighbour
+from banditlib.serving.decisions import Decision, Directions, ExplainedDecision, Neighbour, Request, Slate, fill_slots
 from banditlib.serving.scorer import Ranked, Scorer, Visit
-from banditlib.serving.slates import fill_slots
 from banditlib.store.paths import PathLike
 from banditlib.store.snapshot import Snapshot, open_snapshot
 
@@ -84,7 +81,7 @@ class Model:
             with earlier_commit(run, self._scorer.label, segment) as (run, shared):
                 self._load_changes(run, shared)
         self._compile()
-        warn_if_undertrained(run, self._scorer.label, int(self._shared["updates"][0]))
+        warn_if_undertrained(run, self._scorer.label, self._shared, depth=3)
 
     def __repr__(self) -> str:
         return f"<Model {self._scorer.label} at segment {self.segment} of {self._path}>"

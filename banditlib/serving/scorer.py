@@ -1,6 +1,7 @@
 """One policy's compiled scoring over stored records, which starts the users and items that have none."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,9 @@ import pyarrow as pa
 from banditlib.compiled.lanes import LANES
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.engine.forgetting import Forgetting
-from banditlib.engine.origin import Origin
-from banditlib.engine.recalling import Profiles, Recall
-from banditlib.engine.records import as_matrix
+from banditlib.learning.forgetting import Forgetting
+from banditlib.learning.origin import Origin, Profiles, Recall
+from banditlib.learning.records import as_matrix
 from banditlib.policies.recall import recalled_keys, recalls
 from banditlib.serving import kernels
 from banditlib.serving.commits import Description
@@ -20,6 +20,8 @@ from banditlib.serving.features import Features
 from banditlib.store.layouts import check_size
 
 _PART_BYTES = 2**23  # A large pool is scored in parts, since all its records together could take gigabytes.
+
+PARTS = ("item", "context", "user", "hidden", "bonus")
 
 
 class Visit(NamedTuple):
@@ -170,3 +172,24 @@ class Scorer:
             items = np.frombuffer(joined, self._origin.records.item)
         items.flags.writeable = False  # Like stored ones. Numba would compile the kernels again for a writable array.
         return items
+
+
+def explain(scorer: Scorer, visit: Visit, item_ids: list[str], stored: list[bytes | None]) -> list[dict[str, float]]:
+    """The policy scores each item five times, and knows one thing more each time.
+
+    A part is what that step changed. So any policy can be explained, and the parts always sum to the score.
+    """
+    whole_items = scorer.items(item_ids, stored, visit.shared)
+    plain_items = scorer.without_hidden_features(whole_items)
+    newcomer = visit._replace(user=scorer.user("", None, visit.shared))
+    steps = [
+        np.zeros(len(item_ids)),
+        scorer.score_items(newcomer._replace(context=scorer.features.typical), plain_items, explore=False),
+        scorer.score_items(newcomer, plain_items, explore=False),
+        scorer.score_items(visit, plain_items, explore=False),
+        scorer.score_items(visit, whole_items, explore=False),
+        scorer.score_items(visit, whole_items, explore=True),
+    ]
+    # An untried item may score infinity in several steps.
+    changes = [np.subtract(new, old, out=np.zeros(len(new)), where=new != old) for old, new in pairwise(steps)]
+    return [dict(zip(PARTS, parts, strict=True)) for parts in np.transpose(changes).tolist()]

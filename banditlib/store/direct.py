@@ -25,10 +25,9 @@ from banditlib.core.errors import BanditError, PassingError, first_line, is_pass
 from banditlib.core.extras import conformed
 from banditlib.store import table_rules
 from banditlib.store.lookup import StateFiles
-from banditlib.store.open_log import DataFile, OpenLog, OutdatedLogError, add_action
+from banditlib.store.open_log import DataFile, OpenLog, OutdatedLogError, Selection, add_action
 from banditlib.store.s3_access import storage_options
 from banditlib.store.schemas import CHECKPOINT_INTERVAL, COPIED, STATE_KEYS, TABLE_PROPERTIES
-from banditlib.store.selection import Selection
 from banditlib.store.snapshot import open_table, reading
 from banditlib.store.staging import StagedFile, StagedFiles, Staging, is_our_file, write_files
 from banditlib.store.storage import Storage

@@ -10,7 +10,7 @@ import numpy as np
 
 from banditlib.core.errors import BanditError
 from banditlib.core.markers import Fingerprint, ProgressMarker
-from banditlib.engine.records import Records
+from banditlib.learning.records import Records
 from banditlib.store.migrate.markers import outdated
 
 

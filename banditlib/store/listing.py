@@ -35,7 +35,7 @@ class Source(NamedTuple):
 
 
 class Files:
-    """The local file system. A backend that reaches others overrides the first seven methods."""
+    """The local file system. A engine that reaches others overrides the first seven methods."""
 
     def matches(self, pattern: str) -> list[Source]:
         """What a normalised path or glob names."""

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.traits import FIXED
+from banditlib.core.markers import FIXED
 from banditlib.store.arrays import to_matrix
 from banditlib.store.blocks import decode_block
 from banditlib.store.history import History, LogHistory, RunHistory

@@ -5,8 +5,7 @@ import os
 import re
 from urllib.parse import unquote
 
-from banditlib.core.errors import BanditError
-from banditlib.core.secrets import PASSWORD_IN_URL, has_password
+from banditlib.core.errors import PASSWORD_IN_URL, BanditError, has_password
 
 PathLike = str | os.PathLike[str]
 

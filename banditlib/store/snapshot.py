@@ -17,7 +17,7 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, PassingError, first_line, is_passing
 from banditlib.core.extras import conformed
 from banditlib.core.markers import ProgressMarker, StateBase
-from banditlib.store import delta_log
+from banditlib.store import delta_access as delta_log
 from banditlib.store.delta_access import ForkedError, delta_runtime, table_uri
 from banditlib.store.latest import scan_latest
 from banditlib.store.migrate.markers import OldMarkers, is_old

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.events import Items, user_buckets
-from banditlib.engine.learner import Learner, Saved
-from banditlib.engine.records import TALLY_PLACES, USER_TALLIES, Records, as_matrix
-from banditlib.engine.worker import Worker
-from banditlib.policies.calibration import Calibrated
+from banditlib.learning.learner import Learner, Saved
+from banditlib.learning.records import TALLY_PLACES, USER_TALLIES, Records, as_matrix
+from banditlib.learning.worker import Worker
+from banditlib.policies.base import Calibrated
 from banditlib.store.arrays import to_binary, to_lists, to_matrix
 from banditlib.store.latest import latest_rows
 from banditlib.store.layouts import check_size

@@ -1,10 +1,10 @@
 import pytest
 
 import banditlib
-from banditlib.commands import choice
+from banditlib import choice
 from banditlib.config import load_config
-from banditlib.jobs.inputs import Inputs
-from tests.readers.test_table import clicks
+from banditlib.ingestion.inputs import Inputs
+from tests.formats.test_table import clicks
 
 ROWS = clicks(20_000)
 

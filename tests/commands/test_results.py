@@ -8,7 +8,7 @@ import pytest
 
 import banditlib
 from banditlib.reporting import run as run_module
-from tests.readers.test_table import clicks
+from tests.formats.test_table import clicks
 
 CONFIG = {"policies": {"random": {}}, "table": {"user_features": ["age"]}}
 

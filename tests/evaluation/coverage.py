@@ -10,10 +10,10 @@ import pyarrow as pa
 from banditlib.compiled.jit import Record, kernel
 from banditlib.config import load_config
 from banditlib.core.events import Events, Items
-from banditlib.engine.local import Choices, LocalRun
 from banditlib.evaluation.comparison import Comparison, Pairs
 from banditlib.evaluation.estimates import ESTIMATORS, describe
 from banditlib.evaluation.totals import totals, with_kept_weights
+from banditlib.learning.local import Choices, LocalRun
 from banditlib.policies.base import Event, Policy
 
 KINDS = ("uniform", "skewed", "mixed pools")

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from banditlib.config import load_config
-from banditlib.evaluation.cautions import cautions
-from banditlib.evaluation.verdict import judge
-from banditlib.evaluation.wording import listing
-from banditlib.jobs.learning.identity import run_settings
+from banditlib.evaluation.findings import listing
+from banditlib.evaluation.verdict import cautions, judge
 from banditlib.policies.base import Shape
-from banditlib.policies.traits import traits_of
+from banditlib.policies.registry import traits_of
+from banditlib.training.checks import run_settings
 from tests.evaluation.coverage import FIXED, World
 from tests.evaluation.logs import run_on, with_amounts
 

@@ -8,8 +8,7 @@ import pytest
 from scipy import stats
 
 from banditlib.evaluation.comparison import Comparison
-from banditlib.evaluation.curves import curves
-from banditlib.evaluation.estimates import ESTIMATORS, describe, weights
+from banditlib.evaluation.estimates import ESTIMATORS, curves, describe, weights
 from banditlib.evaluation.totals import totals, with_kept_weights
 from tests.evaluation.coverage import FIXED, FirstFeature, World
 from tests.evaluation.logs import run_on, with_amounts

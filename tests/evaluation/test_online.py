@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from banditlib.evaluation.online import SPLIT_ERROR_RATE, Users, lift, split_p_value, standard_errors
+from banditlib.evaluation.online import SPLIT_ERROR_RATE, ArmUsers, lift, split_p_value, standard_errors
 
 LOOKS = 50
 
@@ -14,7 +14,7 @@ def looks(rng, users, visits, share=0.5, gain=1.0, spread=1.0, ctr=0.05, revenue
     decisions = rng.poisson(visits * activity / activity.sum(), (LOOKS, users))
     rewards = rng.binomial(decisions, chance) * (rng.lognormal(0, 1, decisions.shape) if revenue else 1.0)
     for seen, earned in zip(decisions.cumsum(axis=0), rewards.cumsum(axis=0), strict=True):
-        yield [Users(seen[own & (seen > 0)], earned[own & (seen > 0)]) for own in (in_arm, ~in_arm)]
+        yield [ArmUsers(seen[own & (seen > 0)], earned[own & (seen > 0)]) for own in (in_arm, ~in_arm)]
 
 
 def claims(found):
@@ -39,7 +39,7 @@ def test_of_a_thousand_a_a_tests_that_are_looked_at_after_every_batch_few_ever_c
 
 def test_taking_each_decision_for_a_user_would_claim_lifts_that_are_not_there():
     def by_decision(arm):
-        return Users(np.ones(arm.decisions.sum()), 1.0 * (np.arange(arm.decisions.sum()) < arm.rewards.sum()))
+        return ArmUsers(np.ones(arm.decisions.sum()), 1.0 * (np.arange(arm.decisions.sum()) < arm.rewards.sum()))
 
     rng = np.random.default_rng(1)
     last_looks = [list(looks(rng, 200, 1_000))[-1] for _ in range(20)]
@@ -51,8 +51,8 @@ def test_taking_each_decision_for_a_user_would_claim_lifts_that_are_not_there():
 def test_a_bot_in_one_arm_makes_no_winner(times_the_others):
     rng = np.random.default_rng(6)
     for _ in range(50):
-        arm, control = (Users(np.full(300, 3), rng.binomial(3, 0.1, 300)) for _ in range(2))
-        assert not claims(lift(arm.joined(Users(900 * times_the_others, 0)), control))
+        arm, control = (ArmUsers(np.full(300, 3), rng.binomial(3, 0.1, 300)) for _ in range(2))
+        assert not claims(lift(arm.joined(ArmUsers(900 * times_the_others, 0)), control))
 
 
 def test_a_true_lift_is_found_and_lies_in_every_interval():
@@ -72,13 +72,13 @@ def test_an_arm_that_earns_nothing_is_found_to_lose():
 
 def test_an_arm_with_negative_rewards_can_lose_more_than_the_control_earns():
     rng = np.random.default_rng(7)
-    arm, control = (Users(np.ones(2_000), rng.normal(mean, 1, 2_000)) for mean in (-1, 1))
+    arm, control = (ArmUsers(np.ones(2_000), rng.normal(mean, 1, 2_000)) for mean in (-1, 1))
     assert lift(arm, control).relative.low < -2 < lift(arm, control).relative.high
 
 
 @pytest.mark.parametrize("rewards", [np.arange(29.0), np.zeros(500), np.ones(500), 1.0 * (np.arange(500) < 9)])
 def test_too_few_users_or_rewards_give_no_interval(rewards):
-    arm = Users(np.ones(len(rewards)), rewards)
+    arm = ArmUsers(np.ones(len(rewards)), rewards)
     assert lift(arm, arm) is None
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from banditlib.config import load_config
 from banditlib.evaluation.sweeps import choose_and_judge, grid_points, is_sweep
-from banditlib.jobs.learning.identity import run_settings
+from banditlib.training.checks import run_settings
 from tests.evaluation.coverage import FIXED, World, sums_of
 from tests.evaluation.logs import run_on
 

@@ -1,7 +1,7 @@
 import threading
 
-from banditlib.jobs.arrivals import Arrivals
 from banditlib.store.listing import Source
+from banditlib.training.replay import Arrivals
 
 
 def arrivals(*looks):

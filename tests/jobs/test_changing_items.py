@@ -13,13 +13,13 @@ import pytest
 
 import banditlib
 from banditlib import BanditError
-from banditlib.backends.spark import query
 from banditlib.core.notices import Code, Notice
-from banditlib.jobs.ingestion.log import LogWriter
+from banditlib.engines.spark import query
+from banditlib.ingestion.log import LogWriter
 from banditlib.store import schemas
 from banditlib.store.local import LocalTables
+from tests.formats.test_table import clicks
 from tests.logs import assert_same_tables, stored
-from tests.readers.test_table import clicks
 
 POLICIES = {"linucb": {}, "linucb-hybrid": {"half_life_hours": 2}}
 CONFIG = {"shards": 2, "window": 40, "learn_from": "all", "policies": POLICIES}

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from banditlib.jobs import chores
+from banditlib.training import upkeep as chores
 
 
 def test_the_chore_in_hand_outlasts_ctrl_c(monkeypatch):

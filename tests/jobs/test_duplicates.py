@@ -9,9 +9,9 @@ import pytest
 
 import banditlib
 from banditlib import BanditError
-from banditlib.jobs.ingestion import surveyor, table_sources
-from banditlib.readers.records import REJECT_TEXT_LENGTH
-from banditlib.readers.table import order
+from banditlib.formats.records import REJECT_TEXT_LENGTH
+from banditlib.formats.table import order
+from banditlib.ingestion import surveyor, table_sources
 from tests.logs import assert_same_tables
 
 CONFIG = {"window": 150, "table": {"user_features": ["age"]}, "policies": {"hlinucb": {}}}

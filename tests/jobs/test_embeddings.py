@@ -10,8 +10,8 @@ from deltalake import write_deltalake
 
 import banditlib
 from banditlib import BanditError
-from banditlib.engine.records import Records
-from banditlib.jobs.ingestion.table import TableFormat
+from banditlib.ingestion.table import TableFormat
+from banditlib.learning.records import Records
 from banditlib.policies.base import Layout, Policy, Shape
 from banditlib.policies.registry import find_policy
 from banditlib.store.local import LocalTables

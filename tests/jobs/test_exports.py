@@ -9,9 +9,9 @@ import pytest
 
 import banditlib
 from banditlib import BanditError
-from banditlib.jobs.ingestion.surveyor import Surveyor
-from banditlib.jobs.ingestion.table import TableFormat
-from banditlib.readers.table.spelling import Habits
+from banditlib.formats.table.spelling import Habits
+from banditlib.ingestion.surveyor import Surveyor
+from banditlib.ingestion.table import TableFormat
 
 EXPORTS = Path(__file__).parents[1] / "data" / "exports"
 CONFIG = {"policies": {"hlinucb": {}}}

@@ -8,19 +8,19 @@ from deltalake import write_deltalake
 
 import banditlib
 from banditlib import BanditError
-from banditlib.backends.opening import open_backend
 from banditlib.config import load_config
-from banditlib.jobs.ingestion import table_sources
-from banditlib.jobs.ingestion.summary import Summary
-from banditlib.jobs.inputs import Inputs
-from banditlib.readers.checksum import MODULUS, events_checksum
-from banditlib.readers.table import order
-from banditlib.readers.table.columns import log_columns
-from banditlib.readers.table.settings import TableSettings
+from banditlib.engines.opening import open_engine
+from banditlib.formats.checksum import MODULUS, events_checksum
+from banditlib.formats.table import order
+from banditlib.formats.table.columns import log_columns
+from banditlib.formats.table.settings import TableSettings
+from banditlib.ingestion import table_sources
+from banditlib.ingestion.inputs import Inputs
+from banditlib.ingestion.summary import Summary
 from banditlib.store.listing import Files
 from banditlib.store.snapshot import open_table
-from tests.readers.local_table import read_log
-from tests.readers.test_table import FEATURES, clicks
+from tests.formats.local_table import read_log
+from tests.formats.test_table import FEATURES, clicks
 
 ODD_NAME = "a.b `c` d"
 
@@ -102,13 +102,13 @@ def test_a_spark_frame_gives_the_same_events_in_any_time_zone(spark, tmp_path):
         rows["timestamp"] = rows["timestamp"].dt.floor("h")  # Ties keep the order of the rows, across partitions.
         return spark.createDataFrame(rows), spark.createDataFrame(items)
 
-    with open_backend("spark") as backend:
+    with open_engine("spark") as backend:
         assert_same_events_as_from_pandas(backend, tmp_path, store)
 
     frame, names = spark.createDataFrame(clicks()), set()
     for zone in ("Asia/Kolkata", spark.conf.get("spark.sql.session.timeZone")):
         spark.conf.set("spark.sql.session.timeZone", zone)
-        with open_backend("spark") as backend:
+        with open_engine("spark") as backend:
             names.add(backend.hold(frame, log_columns(TableSettings())).name)
     assert len(names) == 1
 
@@ -119,7 +119,7 @@ def test_a_delta_table_with_column_mapping_needs_spark(spark, tmp_path):
         writer.partitionBy("device").save(str(tmp_path / "clicks"))
         return tmp_path / "clicks", items
 
-    with open_backend("spark") as backend:
+    with open_engine("spark") as backend:
         assert_same_events_as_from_pandas(backend, tmp_path, store)
     with pytest.raises(BanditError, match="has features that only Spark reads"):
         banditlib.ingest(tmp_path / "clicks", tmp_path / "log", engine="embedded")
@@ -137,7 +137,7 @@ def test_a_column_that_a_delta_table_gained_later_is_empty_in_its_older_files(tm
     rows, folder = clicks(), tmp_path / "clicks"
     write_deltalake(folder, rows[:100].drop(columns="age"))
     write_deltalake(folder, rows[100:], mode="append", schema_mode="merge")
-    with open_backend("embedded") as backend:
+    with open_engine("embedded") as backend:
         _, (summary,) = parse(backend, tmp_path, folder)
     expected = read_log([rows.assign(age=rows["age"].where(rows.index >= 100))], load_config(FEATURES))
     assert checksum_of_events(summary) == events_checksum(expected.events)
@@ -197,7 +197,7 @@ def test_a_file_on_another_file_system_gives_the_same_events(remote, tmp_path, n
     rows = clicks().assign(timestamp=np.arange(200) // 50)
     rows.to_csv(tmp_path / "a.csv.gz")
     rows.to_parquet(tmp_path / "a.parquet")
-    with open_backend("spark") as backend:
+    with open_engine("spark") as backend:
         _, (summary,) = parse(backend, tmp_path, f"{remote}/{name}")
     assert checksum_of_events(summary) == events_checksum(read_log([rows], load_config(FEATURES)).events)
 

@@ -4,10 +4,10 @@ import pytest
 
 import banditlib
 from banditlib.config import Config
-from banditlib.engine.local import LocalRun
-from banditlib.readers.table.settings import TableSettings
+from banditlib.formats.table.settings import TableSettings
+from banditlib.learning.local import LocalRun
 from banditlib.store.snapshot import open_table
-from tests.readers.local_table import read_log
+from tests.formats.local_table import read_log
 
 DATA = Path(__file__).parents[3] / "shared" / "data" / "open-bandit"
 needs_sample = pytest.mark.skipif(not DATA.is_dir(), reason="the Open Bandit sample is not beside the repository")

@@ -5,14 +5,14 @@ import pandas as pd
 import pytest
 
 import banditlib
-from banditlib.backends.opening import open_backend
-from banditlib.backends.spark import backend as spark_backend
-from banditlib.backends.spark import learning
 from banditlib.config import load_config
+from banditlib.engines.opening import open_engine
+from banditlib.engines.spark import engine as spark_engine
+from banditlib.engines.spark import learning
 from banditlib.store.local import LocalTables
+from tests.formats.test_table import clicks
 from tests.jobs.conftest import CONFIG
 from tests.logs import ORDER, assert_same_rows, assert_same_tables, replay_in_process, stored
-from tests.readers.test_table import clicks
 
 
 def test_a_stored_run_equals_the_in_process_engine_to_the_bit(unbroken, days):
@@ -91,7 +91,7 @@ def test_scanning_the_stored_users_equals_looking_them_up(spark, unbroken, days,
     monkeypatch.setattr(learning.FileInput, "of", lambda work: None)
     monkeypatch.setattr(learning, "_dealt_rows", scan)
     monkeypatch.setattr(learning, "_LOOKED_UP_BYTES", through_driver)
-    monkeypatch.setattr(spark_backend, "DRIVER_STATE_ROWS", 0)  # Executors also drop the replaced rows.
+    monkeypatch.setattr(spark_engine, "DRIVER_STATE_ROWS", 0)  # Executors also drop the replaced rows.
     banditlib.replay(unbroken, tmp_path, config=CONFIG | {"commit_events": 1, "tasks": 2})
     assert scanned == [False, True, True]
     assert_same_tables(tmp_path, unbroken)
@@ -122,7 +122,7 @@ def test_a_local_run_has_one_writer(backend, engine, days, tmp_path):
 def test_spark_resumes_a_run_on_another_file_system_as_its_one_writer(remote, spark, unbroken, days, tmp_path):
     banditlib.replay(days[0], tmp_path / "run", config=CONFIG, engine="embedded")
     with (
-        open_backend("spark") as backend,
+        open_engine("spark") as backend,
         backend.sole_writer(f"{remote}/run"),
         pytest.raises(banditlib.BanditError, match="another job is writing"),
     ):

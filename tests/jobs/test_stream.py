@@ -13,9 +13,9 @@ from pyspark.sql.streaming import StreamingQueryListener
 import banditlib
 from banditlib.store.local import LocalTables
 from banditlib.store.snapshot import open_table
+from tests.formats.test_table import clicks
 from tests.jobs.conftest import CONFIG
 from tests.logs import assert_same_tables
-from tests.readers.test_table import clicks
 from tests.worlds import DATA
 
 SMALL = {"policies": {"random": {}}, "poll_seconds": 0.2}

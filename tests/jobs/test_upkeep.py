@@ -1,7 +1,7 @@
 import pytest
 
 from banditlib.config import Config
-from banditlib.jobs.learning.upkeep import Upkeep
+from banditlib.training.upkeep import Upkeep
 
 NAMES = list("abcdefghi")
 

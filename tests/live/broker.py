@@ -12,7 +12,7 @@ from pathlib import Path
 from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
-from banditlib.backends.spark.jars import package_jars
+from banditlib.engines.spark.launch import package_jars
 
 PACKAGE = "org.apache.kafka:kafka_2.13:4.1.1"
 _QUIET = {"log_level": 0}

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import banditlib
-from banditlib.jobs import learn as learn_job
+from banditlib.live import job as learn_job
 from tests.jobs.test_changing_items import WAITS, wait_until
 from tests.live.traffic import drop_file, visits
 

@@ -9,10 +9,10 @@ import pandas as pd
 import pytest
 
 import banditlib
-from banditlib.backends.embedded.backend import EmbeddedBackend
-from banditlib.backends.spark import folders
 from banditlib.core.live_settings import SourceSettings
 from banditlib.core.notices import Code
+from banditlib.engines.embedded import EmbeddedEngine
+from banditlib.engines.spark import folders
 from tests.live.traffic import (
     START,
     as_learnt,
@@ -108,7 +108,7 @@ def test_a_folder_is_listed_as_spark_lists_it(spark, tmp_path):
         (tmp_path / name).write_text("{}")
     source = SourceSettings(folder=str(tmp_path))
     expected = [f"{tmp_path}/{name}" for name in ("_day=2/c", "a", "day=1/b c%20")]
-    assert sorted(EmbeddedBackend().folder_names(source)) == sorted(folders.folder_names(spark, source)) == expected
+    assert sorted(EmbeddedEngine().folder_names(source)) == sorted(folders.folder_names(spark, source)) == expected
 
 
 @pytest.mark.parametrize("cleaning", ["delete", "archive"])

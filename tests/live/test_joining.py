@@ -3,12 +3,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from banditlib.backends.live import Clock
 from banditlib.core.markers import DUPLICATE_MESSAGE
 from banditlib.core.messages import PARSER_OUTPUT
-from banditlib.jobs.live.id_index import IndexView
-from banditlib.jobs.live.join import LATE_IMPRESSION, LATE_REWARD, ORPHAN, UNPLACED
-from banditlib.jobs.live.joiner import Joiner, StoredMessages
+from banditlib.engines.live import Clock
+from banditlib.live.id_index import IndexView
+from banditlib.live.join import LATE_IMPRESSION, LATE_REWARD, ORPHAN, UNPLACED
+from banditlib.live.joiner import Joiner, StoredMessages
 from banditlib.store.storage import Disk
 
 WAIT = 10

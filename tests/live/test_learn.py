@@ -7,7 +7,7 @@ from deltalake import DeltaTable, write_deltalake
 
 import banditlib
 from banditlib.core.markers import DUPLICATE_MESSAGE
-from banditlib.jobs.live.join import ORPHAN
+from banditlib.live.join import ORPHAN
 from banditlib.store.local import LocalTables
 from tests.live.traffic import as_learnt, as_sent, drop_file, impression, learn, part, reward, split_rewards, visits
 from tests.live.versions import state

@@ -9,10 +9,11 @@ import pyarrow as pa
 import pytest
 
 from banditlib.core.notices import Notice
-from banditlib.jobs.live import id_index, tasks
-from banditlib.readers import message_files, regular_messages
-from banditlib.readers.message_files import Lines, line_chunks
-from banditlib.readers.messages import MessageParser
+from banditlib.formats.messages import lines as message_files
+from banditlib.formats.messages import lines as regular_messages
+from banditlib.formats.messages.lines import Lines, line_chunks
+from banditlib.formats.messages.parser import MessageParser
+from banditlib.live import id_index, tasks
 from tests.live.test_messages import parser, sort_out
 from tests.live.traffic import START, as_learnt, as_sent, drop_file, impression, learn, part, split_rewards, visits
 
@@ -86,8 +87,8 @@ def test_any_two_spans_of_a_file_have_its_lines_once(content, monkeypatch):
 
 def test_files_and_joins_that_tasks_share_give_every_event_in_order(engine, tmp_path, monkeypatch):
     """Each batch adds a file to the index of ids, and the last repeats ids from files that have been merged."""
-    monkeypatch.setattr("banditlib.backends.spool._LEAST_SPAN_BYTES", 500)
-    monkeypatch.setattr("banditlib.jobs.live.log.CHUNK_MESSAGES", 10)
+    monkeypatch.setattr("banditlib.engines.spool._LEAST_SPAN_BYTES", 500)
+    monkeypatch.setattr("banditlib.live.log.CHUNK_MESSAGES", 10)
     monkeypatch.setattr(id_index, "_FILES_MERGED", 2)
     sent = list(visits(250))
     impressions, clicks = split_rewards(sent)

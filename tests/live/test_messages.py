@@ -7,16 +7,16 @@ import pytest
 from banditlib.core.encoding import Encoding, Numeric
 from banditlib.core.messages import PAYLOADS
 from banditlib.core.notices import Code, Notice
-from banditlib.jobs.live.kafka_source import lost_ranges
-from banditlib.jobs.live.lanes import Lane
-from banditlib.jobs.live.parsing import parse_payloads
-from banditlib.readers import message_files
-from banditlib.readers import messages as reader
-from banditlib.readers.message_columns import Carried
-from banditlib.readers.messages import PARSED, MessageParser, table_encoding
-from banditlib.readers.records import Reject
-from banditlib.readers.table.encoding import to_events
-from banditlib.readers.table.settings import TableSettings
+from banditlib.formats.messages import lines as message_files
+from banditlib.formats.messages import parser as reader
+from banditlib.formats.messages.columns import Carried
+from banditlib.formats.messages.parser import PARSED, MessageParser, table_encoding
+from banditlib.formats.records import Reject
+from banditlib.formats.table.encoding import to_events
+from banditlib.formats.table.settings import TableSettings
+from banditlib.live.kafka_source import lost_ranges
+from banditlib.live.lanes import Lane
+from banditlib.live.parsing import parse_payloads
 from tests.live.traffic import START, impression, reward
 
 PLAIN = Encoding(item_features=1, user_features=1)

@@ -3,7 +3,7 @@
 import pytest
 
 import banditlib
-from banditlib.jobs.ingestion import log
+from banditlib.ingestion import log
 from tests.live.traffic import drop_file, impression
 from tests.live.versions import scores, served, state, write_items
 from tests.questions.reference import finding

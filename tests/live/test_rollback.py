@@ -7,10 +7,10 @@ import pytest
 
 import banditlib
 from banditlib.cli import main
-from banditlib.jobs.live.joiner import UNDONE
-from banditlib.jobs.versions.rebuild import lineage
-from banditlib.jobs.versions.snapshots import Kept, kept_snapshots
+from banditlib.live.joiner import UNDONE
 from banditlib.store.local import LocalTables
+from banditlib.training.rebuild import lineage
+from banditlib.training.snapshots import Kept, kept_snapshots
 from tests.live.traffic import drop_file, impression, visits
 from tests.live.versions import scores, served, state, write_items
 from tests.logs import stored

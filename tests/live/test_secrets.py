@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import banditlib
-from banditlib.backends.spark.failures import failure_message
 from banditlib.cli import main
 from banditlib.config import load_config
-from banditlib.core.secrets import redact
+from banditlib.core.errors import redact
+from banditlib.engines.spark.query import failure_message
 from tests.live.traffic import as_learnt, as_sent, learn, visits
 
 SECRET = "hunter2xyz"

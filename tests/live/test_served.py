@@ -9,8 +9,8 @@ import pytest
 from deltalake import write_deltalake
 
 import banditlib
-from banditlib.core.served import catalogue_digest
-from banditlib.jobs.live.catalogues import MAX_CATALOGUE, Catalogues
+from banditlib.core.messages import catalogue_digest
+from banditlib.live.served import MAX_CATALOGUE, Catalogues
 from banditlib.reporting.text import render
 from banditlib.store.local import LocalTables
 from banditlib.store.schemas import ITEMS

@@ -10,8 +10,8 @@ import banditlib
 from banditlib.core.encoding import Encoding
 from banditlib.core.events import ANONYMOUS
 from banditlib.core.notices import Code
-from banditlib.readers.messages import MessageParser
-from banditlib.readers.table.settings import TableSettings
+from banditlib.formats.messages.parser import MessageParser
+from banditlib.formats.table.settings import TableSettings
 from tests.jobs.test_exports import EXPORTS
 from tests.live.test_messages import sort_out
 from tests.live.traffic import START, drop_file, impression, learn

@@ -8,8 +8,8 @@ import pyarrow as pa
 from banditlib.compiled.jit import specialise
 from banditlib.compiled.lanes import LANES
 from banditlib.core.events import DAY
-from banditlib.engine.learner import Saved
-from banditlib.engine.worker import Worker
+from banditlib.learning.learner import Saved
+from banditlib.learning.worker import Worker
 from banditlib.policies.base import Event, Policy
 from tests.worlds import local_run, random_world
 

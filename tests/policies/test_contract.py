@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from banditlib.core.events import DAY, Items
-from banditlib.engine.loop import NO_CHOICE
-from banditlib.engine.records import as_matrix
+from banditlib.learning.loop import NO_CHOICE
+from banditlib.learning.records import as_matrix
 from banditlib.policies.registry import built_in_policies
 from tests.policies.harness import LABEL, restart, scores_of, start, state_of, world
 from tests.worlds import FEATURES, make_events, make_items

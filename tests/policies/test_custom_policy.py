@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from banditlib.config import load_config
-from banditlib.engine.local import LocalRun
+from banditlib.learning.local import LocalRun
 from tests.worlds import random_world
 
 PAGE = (Path(__file__).parents[2] / "docs" / "guides" / "extend.md").read_text(encoding="utf-8")

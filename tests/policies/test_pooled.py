@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from banditlib.compiled.tiles import as_square
-from banditlib.engine.records import Records
+from banditlib.formats.table.features import MAX_TOTAL_WIDTH
+from banditlib.learning.records import Records
 from banditlib.policies.base import Shape
 from banditlib.policies.hlinucb_pooled import PooledHLinUCB
 from banditlib.policies.pooled import penalties as kinds
-from banditlib.readers.table.features import MAX_TOTAL_WIDTH
 from banditlib.store.state_rows import user_rows
 from tests.policies.harness import LABEL, pool_of, scores_of, start, state_of, world
 from tests.policies.pooled_reference import Reference

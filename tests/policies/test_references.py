@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from banditlib.core.events import DAY
-from banditlib.engine.learner import Learner
+from banditlib.learning.learner import Learner
 from banditlib.policies.registry import built_in_policies
 from tests.policies.harness import LABEL, pool_of, scores_of, start, world
 from tests.policies.references import REFERENCES, MergedPTS, Visit, mix

@@ -10,8 +10,7 @@ from banditlib.policies.base import Shape
 from banditlib.policies.epsilon_greedy import EpsilonGreedy
 from banditlib.policies.explore_commit import ExploreCommit
 from banditlib.policies.linucb import LinUCB
-from banditlib.policies.registry import built_in_policies
-from banditlib.policies.traits import traits_of
+from banditlib.policies.registry import built_in_policies, traits_of
 
 PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "policies.md").read_text(encoding="utf-8")
 

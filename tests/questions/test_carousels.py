@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import banditlib
 from banditlib.compiled.jit import routine
-from banditlib.engine.choice import chance_of, rank_for_slot
-from banditlib.serving.slates import fill_slots
+from banditlib.learning.choice import chance_of, rank_for_slot
+from banditlib.serving.decisions import fill_slots
 from tests.logs import assert_same_tables
 from tests.questions.reference import assert_part_is_right, finding, report_of
 from tests.questions.shop import ITEMS, POLICIES, Shop

@@ -12,7 +12,7 @@ import pytest
 import banditlib
 from banditlib import BanditError, open_run
 from banditlib.core.markers import FORMAT_VERSION
-from banditlib.engine.metrics import METRICS
+from banditlib.learning.metrics import METRICS
 from banditlib.store import schemas, snapshot
 from tests.reporting.edits import change, read, with_column, write
 from tests.worlds import DATA

@@ -8,8 +8,8 @@ import pytest
 import banditlib
 from banditlib import BanditError
 from banditlib.cli import main
-from banditlib.experiments.trials import RESULTS
 from banditlib.reporting.text import render
+from banditlib.research.trials import RESULTS
 from tests.reporting.edits import change, read, with_column, write
 
 POLICY = "hlinucb[alpha_item=0.05,alpha_user=0.1,seed=1]"

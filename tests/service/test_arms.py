@@ -3,10 +3,9 @@ from collections import Counter
 import pytest
 
 from banditlib.cli import main
-from banditlib.core.served import ABTest
-from banditlib.service.arms import Arms
-from banditlib.service.messages import RankRequest
-from banditlib.service.settings import ServiceSettings
+from banditlib.core.messages import ABTest
+from banditlib.serving.http.arms import Arms
+from banditlib.serving.http.messages import RankRequest, ServiceSettings
 from tests.service.running import records, served
 from tests.service.test_routes import make_run
 from tests.serving.runs import CONTEXT, ITEM_IDS, StoredRun

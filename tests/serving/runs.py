@@ -10,10 +10,10 @@ from deltalake import DeltaTable, write_deltalake
 
 from banditlib.core.events import Items
 from banditlib.core.markers import FORMAT_VERSION
-from banditlib.jobs.learning.identity import run_settings
 from banditlib.store.schemas import ITEM_STATE, PROGRESS, USER_STATE
 from banditlib.store.snapshot import open_table
 from banditlib.store.state_rows import item_rows, user_rows
+from banditlib.training.checks import run_settings
 from tests.policies.harness import scores_of, start, world
 from tests.worlds import FEATURES, ids
 

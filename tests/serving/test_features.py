@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from banditlib import BanditError
 from banditlib.core.encoding import Categorical, Encoding, Numeric
 from banditlib.serving.features import Features
-from tests.readers.references import encode_user
+from tests.formats.references import encode_user
 
 COLUMNS = (Numeric(name="age", mean=40.0, scale=12.5), Categorical(name="plan", categories=("1", "free", "true")))
 ENCODING = Encoding(item_features=1, user_features=5, user_columns=COLUMNS)

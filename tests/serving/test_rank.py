@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from banditlib import BanditError, load_model
+from banditlib.formats.clusters import nearest_centres
 from banditlib.policies.hlinucb import HLinUCB
 from banditlib.policies.registry import built_in_policies
-from banditlib.readers.clusters import nearest_centres
 from banditlib.serving import scorer
 from tests.serving.runs import CENTRES, CONTEXT, ITEM_IDS, UNSEEN_ITEM, StoredRun, served
 

@@ -34,8 +34,8 @@ def by_deltalake(run):
 
 
 def by_spark(run):
-    from banditlib.backends.spark.failures import SPARK_ERRORS
-    from banditlib.backends.spark.session import start_spark
+    from banditlib.engines.spark.query import SPARK_ERRORS
+    from banditlib.engines.spark.session import start_spark
 
     spark = start_spark("local[1]")
     while True:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import banditlib
-from banditlib.store.bucket_tables import BucketTables
+from banditlib.store.bucket import BucketTables
 from tests.live.traffic import drop_file, split_rewards, visits
 from tests.live.versions import served, state
 from tests.logs import assert_same_tables, stored

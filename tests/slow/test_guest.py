@@ -10,7 +10,7 @@ from tests.slow.processes import BIN, output_of, started, wait_for
 pytestmark = pytest.mark.slow
 
 SHOW_THE_JVM = """
-from banditlib.backends.spark.session import start_spark
+from banditlib.engines.spark.session import start_spark
 print(*start_spark()._jvm.java.lang.management.ManagementFactory.getRuntimeMXBean().getInputArguments())
 """
 USE_CONNECT = """

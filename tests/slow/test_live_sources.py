@@ -10,7 +10,7 @@ from deltalake import write_deltalake
 
 import banditlib
 from banditlib.core.notices import Code
-from banditlib.jobs import learn as learn_job
+from banditlib.live import job as learn_job
 from tests.jobs.test_changing_items import wait_until
 from tests.live.broker import Broker
 from tests.live.traffic import as_learnt, as_sent, drop_file, impression, learn, part, split_rewards, visits

@@ -11,13 +11,13 @@ import pytest
 from deltalake import DeltaTable
 
 import banditlib
-from banditlib.backends.opening import open_backend
-from banditlib.backends.spark import lease
 from banditlib.core.errors import PassingError
-from banditlib.jobs.learning.run import RunWriter
+from banditlib.engines.opening import open_engine
+from banditlib.engines.spark import lease
 from banditlib.store import s3_access
-from banditlib.store.bucket_tables import BucketTables
+from banditlib.store.bucket import BucketTables
 from banditlib.store.staging import write_files
+from banditlib.training.run import RunWriter
 from tests.live.traffic import drop_file, part, split_rewards, visits
 from tests.live.versions import served, state
 from tests.logs import assert_same_tables, stored
@@ -211,7 +211,7 @@ def test_the_requests_of_a_batch_do_not_grow_with_the_run(s3, sparks_bucket, bro
 
 def test_a_writer_that_lost_its_lease_changes_nothing(s3, sparks_bucket, monkeypatch):
     root = f"{sparks_bucket}/run"
-    with open_backend("spark") as backend, backend.sole_writer(root) as tables:
+    with open_engine("spark") as backend, backend.sole_writer(root) as tables:
         for _ in range(3):
             tables.append("table", ROWS)
         tables.merge_small_files("table")

@@ -7,9 +7,9 @@ import signal
 import pytest
 
 import banditlib
-from banditlib.jobs.live.joiner import UNDONE
-from banditlib.jobs.versions.snapshots import kept_snapshots
+from banditlib.live.joiner import UNDONE
 from banditlib.store.local import LocalTables
+from banditlib.training.snapshots import kept_snapshots
 from tests.live.traffic import drop_file, impression, part, split_rewards, visits
 from tests.live.versions import served, state
 from tests.logs import stored

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from banditlib.core.events import BUCKETS, Events
-from banditlib.readers.checksum import MODULUS, events_checksum
+from banditlib.formats.checksum import MODULUS, events_checksum
 from banditlib.store.blocks import decode_block, encode_block
 from tests.logs import plain
 from tests.worlds import random_world

@@ -6,7 +6,7 @@ import pytest
 from deltalake import write_deltalake
 
 from banditlib import BanditError
-from banditlib.store.delta_log import read_table
+from banditlib.store.delta_access import read_table
 from banditlib.store.local import LocalTables
 from banditlib.store.snapshot import open_local_table
 from tests.releases.archives import unpacked

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from banditlib.backends.spark.tables import latest_frame
+from banditlib.engines.spark.tables import latest_frame
 from banditlib.store import latest
 from banditlib.store.local import LocalTables
 from banditlib.store.snapshot import open_table

@@ -10,7 +10,7 @@ from deltalake import DeltaTable, write_deltalake
 
 import banditlib
 from banditlib import BanditError
-from banditlib.backends.opening import open_backend
+from banditlib.engines.opening import open_engine
 from banditlib.store import table_rules
 from banditlib.store.local import LocalTables
 from banditlib.store.storage import Disk
@@ -176,7 +176,7 @@ def test_a_change_data_feed_gets_each_insert_and_delete_once(spark, tables):
 
 def test_sparks_own_writer_trims_a_live_log_and_respects_the_users_retention(spark, remote, tmp_path):
     rows, folder = segments(0), tmp_path / "a `run" / "table"
-    with open_backend("spark") as backend, backend.sole_writer(f"{remote}/a `run") as tables:
+    with open_engine("spark") as backend, backend.sole_writer(f"{remote}/a `run") as tables:
         tables.append("table", rows)
         (replaced,) = folder.glob("*.parquet")
         tables.overwrite("table", rows)

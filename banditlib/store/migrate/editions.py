@@ -16,9 +16,9 @@ from banditlib.compiled.tiles import as_square, as_tiles
 from banditlib.config import Variant
 from banditlib.core.events import Items
 from banditlib.core.markers import Fingerprint
-from banditlib.engine.loop import refresh_merged
-from banditlib.engine.origin import Origin
-from banditlib.engine.records import ENGINE_FIELDS
+from banditlib.learning.loop import refresh_merged
+from banditlib.learning.origin import Origin
+from banditlib.learning.records import ENGINE_FIELDS
 from banditlib.policies.base import Shape
 from banditlib.policies.hlinucb_pooled import PooledHLinUCB
 from banditlib.policies.pooled import bases, common, rewards

@@ -11,11 +11,9 @@ import pyarrow as pa
 from banditlib.core.errors import BanditError
 from banditlib.core.extras import POSITION, conformed
 from banditlib.core.live_settings import SourceSettings
-from banditlib.core.markers import StoredFile
-from banditlib.core.messages import PARSED
-from banditlib.core.position import Position, SourcePosition
-from banditlib.core.served import SERVED_KEYS
-from banditlib.readers.message_columns import Carried
+from banditlib.core.markers import Position, SourcePosition, StoredFile
+from banditlib.core.messages import PARSED, SERVED_KEYS
+from banditlib.formats.messages.columns import Carried
 from banditlib.store.history import LogHistory
 from banditlib.store.listing import Files
 from banditlib.store.paths import from_hadoop, normalise

@@ -10,9 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from banditlib.core.encoding import Encoding
-from banditlib.core.fixed_faults import Flaw
 from banditlib.core.markers import FORMAT_VERSION, StateBase
-from banditlib.core.notices import Code, Notice
+from banditlib.core.notices import Code, Flaw, Notice
 from banditlib.core.training import SHAPING_SETTINGS
 
 Row = dict[str, Any]
@@ -230,7 +229,7 @@ def _recipe(settings: Row, stored: Row) -> Row:
 def _traits(settings: Row, encoding: Encoding) -> Row:
     from banditlib.config import Config  # Only such a run waits for Numba to load.
     from banditlib.policies.base import Shape
-    from banditlib.policies.traits import traits_of
+    from banditlib.policies.registry import traits_of
 
     shape = Shape(encoding.item_features, encoding.user_features)
     traits = {}

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.markers import ProgressMarker
-from banditlib.engine.records import Records
+from banditlib.learning.records import Records
 from banditlib.policies.base import Shape
 from banditlib.store.history import RunHistory
 from banditlib.store.latest import latest_rows, without_retired

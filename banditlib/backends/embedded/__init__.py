@@ -1,1 +1,0 @@
-"""Running the jobs in this process, with no JVM."""

@@ -1,0 +1,176 @@
+"""What `learn` asks of an engine besides `Engine`: micro-batches, and the tasks that parse and join their messages."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from banditlib.core.errors import BanditError
+from banditlib.core.live_settings import LiveSettings, SourceSettings
+from banditlib.core.markers import Position
+from banditlib.core.tasks import Output, Task
+from banditlib.engines.base import Engine
+from banditlib.engines.outcome import Outcome
+from banditlib.store.direct import DirectTables
+from banditlib.store.listing import Source, files_below
+from banditlib.store.paths import is_local, normalise
+from banditlib.store.tables import Tables
+
+# A reward may be a wait away from its impression, and is an orphan after two more.
+MEMORY_WAITS = 3
+
+# It turns rows of PAYLOADS into rows of PARSER_OUTPUT.
+Parser = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
+
+
+class LiveFile(NamedTuple):
+    source: Source
+    is_reward: bool
+
+
+class Clock(NamedTuple):
+    """Event time in microseconds, before and after a micro-batch."""
+
+    before: int
+    after: int
+    wait: int
+
+    @property
+    def forgotten(self) -> int:
+        """Messages up to this time can no longer matter."""
+        return self.before - MEMORY_WAITS * self.wait
+
+    def passing(self, waits: int) -> range:
+        """The times of the messages that become this many waits old in the micro-batch."""
+        return range(self.before - waits * self.wait + 1, self.after - waits * self.wait + 1)
+
+    def passes(self, times: np.ndarray, waits: int) -> np.ndarray:
+        passing = self.passing(waits)
+        return (times >= passing.start) & (times < passing.stop)
+
+
+class JoinShare(NamedTuple):
+    """What one of the tasks of a join is given."""
+
+    # Rows of PARSER_OUTPUT. Where tasks cannot read the run, also the stored messages that matter, with a `segment`.
+    parsed: Sequence[pa.RecordBatch]
+    number: int
+    tasks: int
+
+
+JoinTask = Callable[[JoinShare], Iterator[Output]]
+
+
+class Join(NamedTuple):
+    """How the new messages of one micro-batch become a segment."""
+
+    task: JoinTask
+    tasks: int  # How many are worth starting.
+    clock: Clock
+    two_streams: bool
+    new_messages: int
+    any_stored: bool  # Whether the table `messages` holds earlier ones.
+
+
+class ParsedBatch(ABC):
+    @abstractmethod
+    def lanes(self) -> list[str]:
+        """The parser's notes on each partition or file."""
+
+    @abstractmethod
+    def join(self, join: Join) -> AbstractContextManager[Outcome]: ...
+
+
+class KafkaPlan(NamedTuple):
+    """By partition, such as `clicks/0`."""
+
+    ends: dict[str, int]  # The offset after those of the micro-batch.
+    latest: dict[str, int]  # The same for all that the brokers had when it was planned.
+
+
+class DeltaPlan(NamedTuple):
+    table: str  # Its id.
+    next_version: int
+
+
+class MicroBatch(NamedTuple):
+    """What the engine has taken from Kafka and Delta. The job itself adds the files of folders."""
+
+    messages: Any = None  # Rows of PAYLOADS, in the engine's own form.
+    plans: Mapping[int, KafkaPlan | DeltaPlan] = MappingProxyType({})  # By source: 0 is the impressions.
+
+
+class Stream(NamedTuple):
+    name: str
+    sources: LiveSettings
+    start: Position
+    poll_seconds: float | None  # None reads what is there now, and ends.
+    stop: threading.Event
+    on_batch: Callable[[MicroBatch], None]  # With a folder among the sources, it is called at each poll.
+    on_idle: Callable[[], None]  # Called now and then while no micro-batch comes, and never during one.
+
+
+class LiveEngine(Engine):
+    @abstractmethod
+    def stream(self, stream: Stream) -> None:
+        """Read on from `start`. The engine need keep nothing from one call to the next."""
+
+    @abstractmethod
+    def parse(
+        self, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile], run: Tables
+    ) -> AbstractContextManager[ParsedBatch]:
+        """The batch's messages, and those of the `files`."""
+
+    @abstractmethod
+    def run(self, tasks: Sequence[Task], into: DirectTables) -> AbstractContextManager[Outcome]:
+        """Tasks that need no input from the engine."""
+
+    def check_source(self, source: SourceSettings) -> None:
+        path = normalise(source.delta or source.folder or "")
+        if not self.files.exists(f"{path}/_delta_log" if source.delta else path):
+            raise BanditError(f"no such {'Delta table' if source.delta else 'folder'}: {path}")
+        if source.cleaning == "archive" and f"{normalise(source.option('sourceArchiveDir', ''))}/".startswith(
+            f"{path}/"
+        ):
+            raise BanditError(f"sourceArchiveDir must lie outside {path}, or its files would be read again")
+
+    def failures_passing(self, secrets: Collection[str]) -> AbstractContextManager[None]:
+        """Inside this, a failure of the engine that a new start may get over is raised as a PassingError.
+
+        No error quotes any of the `secrets`.
+        """
+        return nullcontext()
+
+    def folder_names(self, source: SourceSettings) -> list[str]:
+        """The paths of a folder's files, read or not."""
+        if need := need_of_spark(source):
+            raise BanditError(f"the embedded engine cannot be used, because {need}; use --engine spark")
+        return files_below(normalise(source.folder or ""))
+
+    def folder_files(self, source: SourceSettings) -> list[Source]:
+        """The same with their sizes and times, which takes longer."""
+        return [file for file in map(self.files.status, self.folder_names(source)) if file]
+
+    def kafka_offsets(self, source: SourceSettings) -> dict[str, range]:
+        """What the brokers hold now, by partition. It is empty if they cannot be asked."""
+        return {}
+
+
+def need_of_spark(source: SourceSettings) -> str | None:
+    """Why only Spark can read a source, if that is so."""
+    if not source.folder:
+        return f"a source is {'Kafka' if source.kafka else 'a Delta table'}"
+    folder = normalise(source.folder)
+    if not is_local(folder):
+        return f"{folder} is not on the local file system"
+    if source.reader_options:
+        return f"the source {folder} has options for Spark's reader"
+    if Path(folder, "_spark_metadata").exists():
+        return f"a query of Spark writes {folder}, and only its log says which files are whole"
+    return None

@@ -1,0 +1,128 @@
+"""A micro-batch of `learn`: its payloads are parsed, and then joined to the stored messages.
+
+If tasks can reach the run, the parsed messages go from one job to the next in files. Otherwise they stay in Spark.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial, reduce
+
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as sql
+
+from banditlib.core.messages import BULK, PARSER_OUTPUT
+from banditlib.core.tasks import Output
+from banditlib.engines.live import Clock, Join, JoinTask, LiveEngine, LiveFile, MicroBatch, ParsedBatch, Parser
+from banditlib.engines.outcome import Outcome, with_retries
+from banditlib.engines.spark.folders import parse_files
+from banditlib.engines.spark.internals import computed_once
+from banditlib.engines.spark.outputs import Launcher, launch, spare_lasting_objects
+from banditlib.engines.spark.session import adopt, no_rows, spark_schema
+from banditlib.engines.spark.tables import read_frame
+from banditlib.engines.spool import Spooled, SpooledBatch, join_spooled, parse_local, spool
+from banditlib.store.direct import DirectTables
+from banditlib.store.paths import is_local
+from banditlib.store.storage import Disk, Storage
+from banditlib.store.tables import Tables
+
+_BROADCAST_IDS = 2_000_000
+_TASKS_PER_CORE = 2  # With one, the partitions of impressions could share a task while those of rewards have another.
+
+
+def stirs(clock: Clock, two_streams: bool) -> Column:
+    """Whether a stored message falls due, or may become an orphan."""
+    if not two_streams:
+        return _passes(clock, 0)
+    return (_passes(clock, 1) & ~sql.col("is_reward")) | (_passes(clock, 2) & sql.col("is_reward"))
+
+
+def remembered(stored: DataFrame, clock: Clock, two_streams: bool, new: DataFrame, few_ids: bool) -> DataFrame:
+    """The stored messages that stir, and those that share an id with one of them or with a `new` one."""
+    recent = stored.where(sql.col("time") > sql.timestamp_micros(sql.lit(clock.forgotten)))
+    stirring = recent.where(stirs(clock, two_streams))
+    others = recent.where(~stirs(clock, two_streams)).drop(*BULK)
+    ids = new.select("event_id").union(stirring.select("event_id"))
+    hashes = ids.select(sql.xxhash64("event_id").alias("stirring")).hint("broadcast" if few_ids else "merge")
+    others = others.join(hashes, sql.xxhash64("event_id") == sql.col("stirring"), "left_semi")
+    return stirring.unionByName(others, allowMissingColumns=True)
+
+
+def _passes(clock: Clock, waits: int) -> Column:
+    """In this form Parquet's statistics can skip the other messages."""
+    times = clock.passing(waits)
+    start, stop = (sql.timestamp_micros(sql.lit(time)) for time in (times.start, times.stop))
+    return (sql.col("time") >= start) & (sql.col("time") < stop)
+
+
+@contextmanager
+def parse(
+    engine: LiveEngine, spark: SparkSession, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile], run: Tables
+) -> Iterator[ParsedBatch]:
+    if not isinstance(run, DirectTables):
+        with computed_once(_united(spark, _frames(spark, parser, batch, files))) as parsed:
+            yield _InSpark(parsed, run)
+        return
+
+    # Parsing has a fixed cost for each batch. Rows with lists must not get this: Spark's cost for those is square.
+    spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", "50000")
+    with run.temporary_folder() as folder:
+        spooled = parse_local(engine, parser, [file for file in files if is_local(file.source.path)], run, folder)
+        others = [file for file in files if not is_local(file.source.path)]
+        if frames := _frames(spark, partial(_only_notes, run.storage, folder, parser), batch, others):
+            spooled += [Spooled(note.file, note.text.splitlines()) for note in _united(spark, frames).collect()]
+        yield SpooledBatch(engine, run, spooled)
+
+
+def _frames(spark: SparkSession, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile]) -> list[DataFrame]:
+    frames = parse_files(spark, files, parser)
+    if batch.messages is not None:
+        spread = adopt(spark, batch.messages).coalesce(_TASKS_PER_CORE * spark.sparkContext.defaultParallelism)
+        frames.append(spread.mapInArrow(parser, spark_schema(PARSER_OUTPUT)))
+    return frames
+
+
+def _united(spark: SparkSession, frames: Sequence[DataFrame]) -> DataFrame:
+    return reduce(DataFrame.union, frames) if frames else no_rows(spark, spark_schema(PARSER_OUTPUT))
+
+
+def _only_notes(
+    storage: Storage, folder: str, parser: Parser, payloads: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    """A parser that leaves its rows in a file, and gives one row with that file and the lanes."""
+    spare_lasting_objects()
+    spooled = spool(storage, folder, parser(payloads))
+    yield pa.RecordBatch.from_pylist([{"file": spooled.path, "text": "\n".join(spooled.lanes)}], PARSER_OUTPUT)
+
+
+class _InSpark(ParsedBatch):
+    def __init__(self, rows: DataFrame, run: Tables) -> None:
+        self._rows = rows
+        self._run = run
+        self._spark = rows.sparkSession
+
+    def lanes(self) -> list[str]:
+        return [row.lane for row in self._rows.where(sql.col("lane").isNotNull()).select("lane").collect()]
+
+    def join(self, join: Join) -> AbstractContextManager[Outcome]:
+        rows = self._rows.where(sql.col("lane").isNull()).withColumn("segment", sql.lit(None).cast("long"))
+        if join.any_stored:
+            rows = rows.unionByName(self._earlier(rows, join), allowMissingColumns=True)
+
+        def outputs(launcher: Launcher) -> DataFrame:
+            return launcher.over_frame(rows.repartition(1), partial(_join_rows, join.task))
+
+        return with_retries(partial(launch, self._spark, self._run, outputs))
+
+    def _earlier(self, new: DataFrame, join: Join) -> DataFrame:
+        stored = read_frame(self._spark, self._run, "messages")
+        # The ids that stir are broadcast. After a pause in traffic they can be all that were waiting.
+        stirring = join.new_messages + stored.where(stirs(join.clock, join.two_streams)).count()
+        return remembered(stored, join.clock, join.two_streams, new, few_ids=stirring <= _BROADCAST_IDS)
+
+
+def _join_rows(task: JoinTask, rows: Iterator[pa.RecordBatch]) -> Iterator[Output]:
+    with tempfile.TemporaryDirectory() as folder:
+        spooled = spool(Disk(), folder, rows, PARSER_OUTPUT.append(pa.field("segment", pa.int64())))
+        yield from join_spooled(task, Disk(), [spooled.path], 0, 1)

@@ -1,0 +1,218 @@
+"""Running tasks on executors, and carrying their outputs as rows of a DataFrame.
+
+For tables that they can reach, the tasks write files and only small results come back. Otherwise their rows stay on
+the executors until Spark's own writer takes them.
+"""
+
+import gc
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from py4j.protocol import Py4JError
+from pyspark import RDD
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as sql
+
+from banditlib.core.tasks import Output, Parcel, Rows, Task, TaskResult
+from banditlib.engines.outcome import Outcome, run_task
+from banditlib.engines.reading import Regroup
+from banditlib.engines.spark.internals import computed_once
+from banditlib.engines.spark.session import no_rows, spark_schema
+from banditlib.engines.spark.tables import small_frame
+from banditlib.engines.spark.versions import dealt
+from banditlib.store.arrays import from_bytes, to_bytes
+from banditlib.store.direct import DirectTables
+from banditlib.store.schemas import TASK_SCHEMAS
+from banditlib.store.staging import Staging
+from banditlib.store.tables import Staged, Tables
+
+# `kind` is one of the two below, or the name of a table. `number` is a parcel's group, or the segment of rows.
+_OUTPUTS = pa.schema({"kind": pa.string(), "number": pa.int64(), "content": pa.binary()})
+_RESULT, _PARCEL = "result", "parcel"
+_TASKS_PER_CORE = 4  # Beyond this, a Spark task runs several of ours in turn.
+
+FrameTask = Callable[[Iterator[pa.RecordBatch]], Iterator[Output]]
+
+
+def spare_lasting_objects() -> None:
+    """Call this at the start of a task, when few of the worker's objects are the task's own.
+
+    PySpark searches all of a worker's objects for garbage after each task. Nearly all of them were made by imports and
+    will never be garbage, and the search takes longer than a small live task does.
+    """
+    _freeze_once(len(sys.modules))
+
+
+@cache
+def _freeze_once(imported_modules: int) -> None:
+    """Only after new imports: a frozen cycle is never freed, so freezing in every task could leak without end."""
+    gc.collect()
+    gc.freeze()
+
+
+class Launcher:
+    """Each method describes some tasks as a DataFrame of their outputs."""
+
+    def __init__(self, spark: SparkSession, staging: Staging | None) -> None:
+        self.spark = spark
+        self._staging = staging
+        self._schema = spark_schema(_OUTPUTS)
+
+    def over_frame(self, frame: DataFrame, task: FrameTask, together: bool = False) -> DataFrame:
+        """One task for each partition. Those that run `together` all start at once."""
+        return frame.mapInArrow(partial(_run_on_partition, task, self._staging), self._schema, barrier=together)
+
+    def on_executors(self, tasks: Sequence[Task]) -> DataFrame:
+        partitions = min(len(tasks), _TASKS_PER_CORE * self.spark.sparkContext.defaultParallelism)
+        numbers = self.spark.range(0, len(tasks), 1, partitions)
+        return numbers.mapInArrow(partial(_run_numbered, tasks, self._staging), self._schema)
+
+    def on_driver(self, task: Task) -> DataFrame:
+        return small_frame(self.spark, pa.Table.from_batches(_encoded(task, self._staging), _OUTPUTS))
+
+    def united(self, outputs: Sequence[DataFrame]) -> DataFrame:
+        return reduce(DataFrame.union, outputs) if outputs else no_rows(self.spark, self._schema)
+
+    def regrouped(self, outputs: DataFrame, regroup: Regroup) -> DataFrame:
+        group = sql.when(sql.col("kind") == _PARCEL, sql.col("number")).otherwise(0)
+        return dealt(outputs, regroup.groups, group).mapInArrow(
+            partial(_run_group, regroup, self._staging), self._schema
+        )
+
+
+@contextmanager
+def launch(spark: SparkSession, into: Tables | None, tasks: Callable[[Launcher], DataFrame]) -> Iterator[Outcome]:
+    """One attempt at the tasks. Without `into` they yield no rows."""
+    if into is None:
+        yield Outcome(_results(tasks(Launcher(spark, None))))
+    elif isinstance(into, DirectTables):
+        with into.staging() as staging:
+            yield Outcome(_results(tasks(Launcher(spark, staging))))
+    else:
+        with computed_once(tasks(Launcher(spark, None))) as outputs:
+            yield _KeptOutcome(outputs)
+
+
+@contextmanager
+def launch_plain(
+    spark: SparkSession, into: DirectTables, tasks: Sequence[Task], together: bool = False
+) -> Iterator[Outcome]:
+    """One attempt at tasks that read and write files themselves. Planning a query would take longer than many do."""
+    partitions: RDD[Any] = spark.sparkContext.parallelize([], len(tasks))
+    with into.staging() as staging:
+        run = partial(_run_plain, tasks, staging)
+        results = (partitions.barrier() if together else partitions).mapPartitionsWithIndex(run).collect()
+        yield Outcome(results)
+
+
+def _run_plain(tasks: Sequence[Task], staging: Staging, number: int, nothing: Iterable[Any]) -> Iterator[Any]:
+    spare_lasting_objects()
+    yield from nothing  # Spark cannot use a worker again that has left its input unread.
+    yield from run_task(tasks[number], staging)
+
+
+class _KeptOutcome(Outcome):
+    def __init__(self, outputs: DataFrame) -> None:
+        super().__init__(_results(outputs.where(sql.col("kind") == _RESULT)))
+        self._outputs = outputs
+
+    def rows(self, table: str) -> Staged:
+        return KeptRows(table, self._outputs.where(sql.col("kind") == table))
+
+
+class KeptRows(NamedTuple):
+    """Rows for one table, on the executors' disks."""
+
+    table: str
+    outputs: DataFrame
+
+    def before(self, segment: int) -> Self:
+        return self._replace(outputs=self.outputs.where(sql.col("number") < segment))
+
+    def frame(self) -> DataFrame:
+        return self.outputs.mapInArrow(_decoded_rows, spark_schema(TASK_SCHEMAS[self.table]))
+
+
+def _run_on_partition(
+    task: FrameTask, staging: Staging | None, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    batches = iter(batches)
+    yield from _encoded(partial(task, batches), staging)
+    for _ in batches:  # Spark cannot use a worker again that has left some of its input unread.
+        pass
+
+
+def _run_numbered(
+    tasks: Sequence[Task], staging: Staging | None, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        for number in batch["id"].to_pylist():
+            yield from _encoded(tasks[number], staging)
+
+
+def _run_group(
+    regroup: Regroup, staging: Staging | None, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    """The first round's other outputs pass through."""
+    group = None
+    contents = []
+    for batch in batches:
+        is_parcel = pc.equal(batch["kind"], _PARCEL)
+        yield batch.filter(pc.invert(is_parcel))
+        for parcel in batch.filter(is_parcel).to_pylist():
+            group = parcel["number"]
+            contents.append(parcel["content"])
+    if group is not None:
+        yield from _encoded(partial(regroup.task, group, contents), staging)
+
+
+def _encoded(task: Task, staging: Staging | None) -> Iterator[pa.RecordBatch]:
+    for output in run_task(task, staging):
+        if isinstance(output, Rows):
+            row = output.table, output.segment, to_bytes(output.batch)
+        elif isinstance(output, Parcel):
+            row = _PARCEL, output.group, output.content
+        else:
+            row = _RESULT, 0, pickle.dumps(output)  # Only on its way to the driver, as with any result in PySpark.
+        yield pa.record_batch([[value] for value in row], schema=_OUTPUTS)
+
+
+def _results(outputs: DataFrame) -> list[TaskResult]:
+    return [pickle.loads(row.content) for row in outputs.collect()]
+
+
+def _decoded_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        for content in batch["content"]:
+            yield from from_bytes(content.as_buffer()).to_batches()
+
+
+@contextmanager
+def finished_tasks(spark: SparkSession, on_share: Callable[[float], None]) -> Iterator[None]:
+    """Twice a second, report the share of the running stages' tasks that have finished."""
+    tracker = spark.sparkContext.statusTracker()
+    done = threading.Event()
+
+    def watch() -> None:
+        with suppress(Py4JError, ConnectionError):
+            while not done.wait(0.5):
+                found = map(tracker.getStageInfo, tracker.getActiveStageIds())
+                stages = [stage for stage in found if stage is not None]
+                total = sum(stage.numTasks for stage in stages)
+                if total:
+                    on_share(sum(stage.numCompletedTasks for stage in stages) / total)
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -1,1 +1,0 @@
-"""The paper's experiments: their files, data sets, trials, tables and figures."""

@@ -1,0 +1,1 @@
+"""Live impressions and rewards."""

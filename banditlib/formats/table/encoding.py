@@ -1,0 +1,264 @@
+"""Fitting a log's encoding on its first rows, and turning checked rows into events with it."""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditlib.core.encoding import Embedding, Encoding, Feature
+from banditlib.core.errors import BanditError
+from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE, MICROSECONDS, Events, Items
+from banditlib.core.extras import FILE, KEPT, LINE, LISTED, OUTCOME, POSITION, Extras, names_after
+from banditlib.core.notices import Code, Notice
+from banditlib.formats.clusters import assign_clusters, fit_centres
+from banditlib.formats.pools import distinct_pools, places_in_pools
+from banditlib.formats.records import Parsed
+from banditlib.formats.table.catalogue import ListedItems
+from banditlib.formats.table.columns import FEATURE, is_categorical
+from banditlib.formats.table.features import Encoder, fit_features, width
+from banditlib.formats.table.ids import whole_ids
+from banditlib.formats.table.kept import may_hold_lists
+from banditlib.formats.table.rewards import reward_sizes
+from banditlib.formats.table.settings import TableSettings
+from banditlib.formats.table.values import as_mask, lengths_of, offsets_of, with_entries
+
+_PLACEHOLDERS = ("na", "-1", "anon", "anonymous", "guest", "unknown", "00000000-0000-0000-0000-000000000000")
+_BUSY_TIMES = 5
+_NAMED_ITEMS = 20
+_CENTRE_DECIMALS = 4
+# As days since 1900 these are the years 2000 to 2050; as seconds they are a few hours of 1 January 1970.
+_SPREADSHEET_DAYS = (36_526 * MICROSECONDS, 55_153 * MICROSECONDS)
+
+
+def fit_encoding(
+    start: pa.Table | None,
+    catalogue: ListedItems | None,
+    settings: TableSettings,
+    clusters: int,
+    list_lengths: Mapping[str, int] | None = None,
+    categories: Set[str] = frozenset(),
+) -> Encoding:
+    """`start` is the log's first checked rows, in order, if it has any.
+
+    Its survey found the `list_lengths`, and the keys of the features whose type says that they are `categories`.
+    """
+    item_columns = fit_features(catalogue.columns, _also(settings, catalogue.categories)) if catalogue else ()
+    user_columns: tuple[Feature, ...] = ()
+    centres = None
+    if start is not None:
+        columns = _feature_columns(start)
+        _check_categorical([*columns, *(catalogue.columns if catalogue else ())], settings)
+        _check_time_unit(start, settings)
+        user_columns = fit_features(columns, _also(settings, categories), list_lengths)
+        if start["user_id"].null_count:
+            centres = _fit_user_centres(start, user_columns, clusters).tolist()
+    return Encoding(
+        item_features=width(item_columns),
+        user_features=width(user_columns),
+        centres=centres,
+        item_columns=item_columns,
+        user_columns=user_columns,
+        whole_ids=True,
+    )
+
+
+def _also(settings: TableSettings, categories: Set[str]) -> TableSettings:
+    names = [key.removeprefix(FEATURE) for key in categories]
+    return settings.model_copy(update={"categorical": (*settings.categorical, *names)})
+
+
+def _check_categorical(keys: Sequence[str], settings: TableSettings) -> None:
+    for name in settings.categorical:
+        alone = settings.model_copy(update={"categorical": (name,)})
+        if not any(is_categorical(key, alone) for key in keys):
+            raise BanditError(f"table.categorical: '{name}' is not one of the user or item features")
+
+
+def _check_time_unit(start: pa.Table, settings: TableSettings) -> None:
+    times = start["time"].to_numpy()
+    if (
+        settings.timestamp
+        and not settings.time_format
+        and _SPREADSHEET_DAYS[0] <= times[0] <= times[-1] < _SPREADSHEET_DAYS[1]
+    ):
+        raise BanditError(
+            f"{start['file'][0]}: the timestamp {times[0] / MICROSECONDS} may count seconds or a spreadsheet's days; "
+            'set table.time_format to "s" or "excel"'
+        )
+
+
+def _fit_user_centres(start: pa.Table, features: Sequence[Feature], clusters: int) -> np.ndarray:
+    encoder = Encoder(features)
+    columns, faults = encoder.read(_feature_columns(start))
+    good = np.ones(len(start), bool)
+    for fault in faults:
+        good &= ~fault.rows
+    if not good.any():
+        return np.eye(1, width(features))
+    good_columns = {key: column.filter(good) for key, column in columns.items()}
+    context = encoder.encode_columns(good_columns, int(good.sum()), np.float32)
+    centres = fit_centres(context, clusters)
+    has_lists = any(isinstance(feature, Embedding) for feature in features)
+    # Centres are stored as JSON, in which all the digits of wide ones would take 13 MB.
+    return centres.round(_CENTRE_DECIMALS) if has_lists else centres
+
+
+def every_item(shown: Set[str], listed: Items | None) -> pa.Array:
+    """The pool of a row without candidates, in order of id."""
+    ids = shown | set(listed.ids.to_pylist() if listed else ())
+    if len(ids) > MAX_POOL_SIZE:
+        raise BanditError(
+            f"without a candidates column every item is a candidate, and there are more than {MAX_POOL_SIZE:,}"
+        )
+    return pa.array(sorted(ids), pa.string())
+
+
+def to_events(
+    rows: pa.Table,
+    encoding: Encoding,
+    listed: Items | None = None,
+    everything: pa.Array | None = None,
+    first_position: int = 0,
+) -> Iterator[Parsed]:
+    """The items, notices and events of one or more rows that passed `check_rows` with this encoding, in their order.
+
+    `listed` is the encoded items table. Rows without candidates choose among `everything`, which holds their items.
+    """
+    count = len(rows)
+    pools = _pools(rows["candidates"].combine_chunks(), everything)
+    shown_items = _places(rows["item_id"].combine_chunks(), pools.ids)
+    times_shown = np.bincount(shown_items[shown_items >= 0], minlength=len(pools.ids))
+    yield from described_items(pools.ids, times_shown, listed, width(encoding.item_columns))
+
+    propensity = rows["propensity"].to_numpy()
+    assumed = np.isnan(propensity)
+    if assumed.any():
+        yield Notice(Code.UNIFORM_ASSUMED, "", int(assumed.sum()))
+    if encoding.centres is not None and not encoding.user_columns:
+        yield Notice(Code.ONE_USER, "", count)
+    encoder = Encoder(encoding.user_columns)
+    columns = _feature_columns(rows)
+    yield from encoder.notices(columns)
+
+    user_ids = rows["user_id"].combine_chunks()
+    users = user_ids.fill_null(ANONYMOUS).dictionary_encode()
+    if encoding.centres is None:
+        yield from _user_notices(users)
+    if not encoding.whole_ids:
+        for role, ids in (("user ids", users.dictionary), ("item ids", pools.ids)):
+            if not whole_ids(ids).equals(ids):
+                yield Notice(Code.FLOAT_IDS, role)
+    yield reward_sizes(rows)
+    for name in names_after(OUTCOME, rows.column_names):
+        if missing := rows[OUTCOME + name].null_count:
+            yield Notice(Code.MISSING_OUTCOME, name, missing)
+    pool_sizes = np.diff(pools.offsets)[pools.of_row]
+    events = Events(
+        position=np.arange(first_position, first_position + count),
+        time=rows["time"].to_numpy().copy(),
+        user=users.indices.to_numpy().copy(),
+        pool=pools.of_row,
+        shown=places_in_pools(pools.offsets, pools.items, pools.of_row, shown_items),
+        reward=rows["reward"].to_numpy().copy(),
+        propensity=np.where(assumed, 1.0 / pool_sizes, propensity),
+        context=encoder.encode_columns(columns, count, np.float32),
+        user_ids=users.dictionary,
+        item_ids=pools.ids,
+        pool_offsets=pools.offsets,
+        pool_items=pools.items,
+        extras=_extras(rows, pools),
+    )
+    if (events.shown < 0).any():
+        raise BanditError("the input changed while it was being read; run the command again")
+    if encoding.centres is not None:
+        events = assign_clusters(events, np.array(encoding.centres))
+        named = as_mask(user_ids.is_valid())  # Only a live message can name its cluster.
+        events.user[named] = user_ids.drop_null().cast(pa.int32()).to_numpy()
+    yield events
+
+
+def _user_notices(users: pa.DictionaryArray) -> Iterator[Notice]:
+    visits = np.bincount(users.indices.to_numpy())
+    is_odd = pc.is_in(pc.utf8_lower(users.dictionary), pa.array([ANONYMOUS, *_PLACEHOLDERS]))
+    # Ids often count from 0, so that one is odd only if it is far busier than all others.
+    is_zero = as_mask(pc.equal(users.dictionary, "0"))
+    is_busy_zero = is_zero & (visits > _BUSY_TIMES * visits[~is_zero].max(initial=1)) & (len(visits) > 1)
+    for user in np.flatnonzero(as_mask(is_odd) | is_busy_zero).tolist():
+        user_id = users.dictionary[user].as_py()
+        if user_id == ANONYMOUS:
+            yield Notice(Code.ANONYMOUS_VISITS, "", int(visits[user]))
+        else:
+            yield Notice(Code.PLACEHOLDER_USER, user_id, int(visits[user]))
+
+
+def _feature_columns(rows: pa.Table) -> dict[str, pa.Array]:
+    return {key: rows[key].combine_chunks() for key in rows.column_names if key.startswith(FEATURE)}
+
+
+def _places(ids: pa.Array, among: pa.Array) -> np.ndarray:
+    return pc.index_in(ids, among).fill_null(-1).to_numpy().copy()
+
+
+class _Pools(NamedTuple):
+    """The distinct pools of some rows."""
+
+    ids: pa.Array  # In order.
+    offsets: np.ndarray
+    items: np.ndarray  # Places in `ids`.
+    of_row: np.ndarray
+
+
+def _pools(candidates: pa.Array, everything: pa.Array | None) -> _Pools:
+    has_own = as_mask(candidates.is_valid())
+    lists = candidates.drop_null()
+    entries = lists.flatten()
+    sizes = pc.list_value_length(lists).to_numpy()
+    if not has_own.all():  # The other rows share one more list, which comes last.
+        assert everything is not None
+        entries = pa.concat_arrays([entries, everything])
+        sizes = np.append(sizes, len(everything))
+    list_of_row = np.where(has_own, has_own.cumsum() - 1, -1)
+
+    numbered = entries.dictionary_encode()
+    ids = numbered.dictionary.sort()
+    places = _places(numbered.dictionary, ids).take(numbered.indices.to_numpy())
+    offsets, items, pool_of_list, _ = distinct_pools(offsets_of(sizes), places)
+    return _Pools(ids, offsets, items, pool_of_list[list_of_row])
+
+
+def _extras(rows: pa.Table, pools: _Pools) -> Extras:
+    extras = {}
+    for key in sorted(rows.column_names):
+        if key.startswith(KEPT):
+            extras[key] = rows[key].combine_chunks().fill_null("").dictionary_encode()
+        elif key.startswith(OUTCOME) or key == POSITION:
+            extras[key] = rows[key].combine_chunks().fill_null(0)
+    kept = [column for key, column in extras.items() if key.startswith(KEPT)]
+    if kept:
+        extras[FILE] = rows["file"].combine_chunks().dictionary_encode()
+        extras[LINE] = rows["line"].combine_chunks()
+    if not rows["candidates"].null_count and any(map(may_hold_lists, kept)):  # Scores follow the row's own order.
+        candidates = rows["candidates"].combine_chunks()
+        pool_of_entry = np.repeat(pools.of_row, lengths_of(candidates))
+        places = places_in_pools(pools.offsets, pools.items, pool_of_entry, _places(candidates.flatten(), pools.ids))
+        extras[LISTED] = with_entries(candidates, pa.array(places))
+    return extras
+
+
+def described_items(
+    ids: pa.Array, times_shown: np.ndarray, listed: Items | None, features: int
+) -> Iterator[Items | Notice]:
+    vectors = np.zeros((len(ids), features))
+    vectors[:, 0] = 1.0
+    if listed is not None:
+        places = _places(ids, listed.ids)
+        vectors[places >= 0] = listed.features[places[places >= 0]]
+        unlisted = np.flatnonzero(places < 0).tolist()
+        for item in unlisted[:_NAMED_ITEMS]:
+            yield Notice(Code.UNLISTED_ITEM, ids[item].as_py(), int(times_shown[item]))
+        others = unlisted[_NAMED_ITEMS:]
+        if others:
+            yield Notice(Code.UNLISTED_ITEM, "others", int(times_shown[others].sum()))
+    yield Items(ids, vectors)

@@ -1,0 +1,1 @@
+"""Adding input to a log. `job` reads from top to bottom."""

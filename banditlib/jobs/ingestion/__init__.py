@@ -1,1 +1,0 @@
-"""From sources to the segments of a log."""

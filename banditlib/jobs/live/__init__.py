@@ -1,1 +1,0 @@
-"""From micro-batches of messages to the segments of a log."""

@@ -1,0 +1,135 @@
+"""Finding the stored messages that have some ids, at a cost that does not follow how many are stored.
+
+The index is a few files of `Entries` in order of key. Each micro-batch adds one, and those of like size are merged. It
+is only a cache of the table `messages`, and a job makes it anew when it starts.
+"""
+
+import math
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from banditlib.core.tasks import Output, TaskResult
+from banditlib.engines.live import LiveEngine
+from banditlib.live.join import FIELDS, Entries
+from banditlib.live.message_rows import stored_briefs
+from banditlib.store.arrays import mapped_numbers
+from banditlib.store.direct import DirectTables
+from banditlib.store.storage import Storage
+from banditlib.training.upkeep import Chores
+
+_FILES_MERGED = 4
+_MOST_MERGED = 2**20  # Entries. A larger file is left as it is, which bounds the memory of a merge.
+
+
+@dataclass(frozen=True)
+class IndexFile(TaskResult):
+    path: str
+    entries: int
+    last_time: int
+
+
+class IndexView(NamedTuple):
+    """What a task is given of the index."""
+
+    storage: Storage
+    folder: str
+    files: Sequence[IndexFile] = ()
+
+    def read(self, kind: str = "ids") -> list[Entries]:
+        paths = self.storage.local_files([file.path for file in self.files], kind)
+        return [
+            Entries(mapped_numbers(path).reshape(-1, file.entries))
+            for path, file in zip(paths, self.files, strict=True)
+        ]
+
+    def find(self, keys: np.ndarray) -> Iterator[Entries]:
+        keys = np.sort(keys)  # A search is quicker for keys that come in order.
+        keys = keys[np.append(True, np.diff(keys) != 0)[: len(keys)]]
+        for file, entries in zip(self.files, self.read(), strict=True):
+            starts = np.searchsorted(entries.key, keys)
+            is_stored = entries.key[starts.clip(max=file.entries - 1)] == keys
+            starts = starts[is_stored]
+            counts = np.searchsorted(entries.key, keys[is_stored], "right") - starts
+            yield entries.take(np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum()))
+
+    def write(self, entries: Entries, forgotten: int) -> Iterator[IndexFile]:
+        """A new file of the entries that can still matter, if there are any."""
+        rows = np.flatnonzero(entries.has_id & (entries.time > forgotten))
+        if len(rows):
+            path = f"{self.folder}/{uuid.uuid4().hex}.ids"
+            draft = Path(self.storage.draft(path))
+            draft.parent.mkdir(parents=True, exist_ok=True)
+            entries.take(rows[np.argsort(entries.key[rows])]).numbers.tofile(draft)
+            self.storage.publish(path)
+            yield IndexFile(path, len(rows), int(entries.time[rows].max()))
+
+
+class IdIndex:
+    """The driver's side, which holds only the list of files."""
+
+    def __init__(
+        self, engine: LiveEngine, run: DirectTables, chores: Chores, outcomes: Sequence[str], forgotten: int
+    ) -> None:
+        self._run = run
+        self._chores = chores
+        self._folder = f"{run.indexes}/{uuid.uuid4().hex}"
+        self._forgotten = forgotten
+        self._files: list[IndexFile] = []
+        stored = [file.path for file in run.data_files("messages") if file.last_time > forgotten]
+        if stored:
+            shares = [stored[first :: engine.cores] for first in range(min(engine.cores, len(stored)))]
+            tasks = [partial(_index_stored, share, self.view(), outcomes, forgotten) for share in shares]
+            with engine.run(tasks, run) as outcome:
+                self._files = outcome.results(IndexFile)
+
+    def view(self) -> IndexView:
+        return IndexView(self._run.storage, self._folder, list(self._files))
+
+    def files_of_messages(self, times: Sequence[range]) -> list[str]:
+        """Those that may hold some of these times."""
+        return [file.path for file in self._run.data_files("messages") if any(map(file.may_hold, times))]
+
+    def add(self, files: Sequence[IndexFile], forgotten: int) -> None:
+        """Once their messages are committed."""
+        self._forgotten = forgotten
+        self._replace([file for file in self._files if file.last_time <= forgotten], files)
+        if self._alike_in_size():
+            self._chores.add("index of ids", self._merge)
+
+    def _alike_in_size(self) -> list[IndexFile]:
+        by_size = defaultdict(list)
+        for file in self._files:
+            if file.entries <= _MOST_MERGED:
+                by_size[int(math.log(file.entries, _FILES_MERGED))].append(file)
+        return next((files[:_FILES_MERGED] for _, files in sorted(by_size.items()) if len(files) >= _FILES_MERGED), [])
+
+    def _merge(self) -> None:
+        while True:
+            with self._run.in_use:
+                alike = self.view()._replace(files=self._alike_in_size())
+                if not alike.files:
+                    return
+                parts = [entries.numbers for entries in alike.read("merged ids")]  # They stay readable if they expire.
+            self._replace(alike.files, list(alike.write(Entries(np.hstack(parts)), self._forgotten)))
+
+    def _replace(self, old: Sequence[IndexFile], new: Sequence[IndexFile]) -> None:
+        with self._run.in_use:
+            self._files = [*(file for file in self._files if file not in old), *new]
+            self._run.storage.delete([file.path for file in old])
+
+
+def _index_stored(paths: Sequence[str], index: IndexView, outcomes: Sequence[str], forgotten: int) -> Iterator[Output]:
+    waiting = [np.zeros((FIELDS + len(outcomes), 0), np.int64)]
+    paths = index.storage.local_files(paths, "messages")
+    for path in paths:
+        waiting += [Entries.of(brief, outcomes).numbers for brief in stored_briefs(path)]
+        if path == paths[-1] or sum(part.shape[1] for part in waiting) > _MOST_MERGED:
+            yield from index.write(Entries(np.hstack(waiting)), forgotten)
+            del waiting[1:]

@@ -1,0 +1,234 @@
+"""Joining rewards to impressions, and counting each once.
+
+Accepted messages are only ever appended. What happens to one follows from its time and from the clock before and
+after the micro-batch, so no state is rewritten. Spark's own stream join would drop late rows without a trace.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts, wide_keys
+from banditlib.core.markers import DUPLICATE_MESSAGE
+from banditlib.engines.live import Clock
+from banditlib.formats.messages.columns import named
+from banditlib.formats.table.values import as_mask
+
+FIELDS = 9  # Besides any outcomes.
+
+LATE_IMPRESSION = "the impression came too late"
+LATE_REWARD = "the reward came after its impression's waiting time"
+ORPHAN = "the reward has no impression within the waiting time"
+UNPLACED = "the reward names none of the items that were shown under its event id"
+
+_LOWEST = np.iinfo(np.int64).min
+
+
+class Entries(NamedTuple):
+    numbers: np.ndarray  # int64, with a column for each message. Its rows are the properties below, in order.
+
+    @classmethod
+    def of(cls, messages: pa.Table, outcomes: Sequence[str]) -> Self:
+        """`messages` have a `segment`."""
+        ids = messages["event_id"].combine_chunks()
+        keys, checks = np.stack(wide_keys(ids)) * as_mask(ids.is_valid())
+        times = messages["time"].cast(pa.int64()).to_numpy()
+        is_reward = messages["is_reward"].to_numpy()
+        rewards = messages["reward"].to_numpy()
+        items = mixed_with_texts(np.zeros(len(ids), np.int64), messages["item_id"].combine_chunks())
+
+        values = mixed_with_numbers(np.where(is_reward, 0, times), rewards)  # A reward may be timed by its arrival.
+        values = mixed_with_numbers(values, messages["propensity"].fill_null(0).to_numpy())
+        values = mixed_with_texts(values, messages["user_id"].combine_chunks())
+
+        earned = [rewards, *(values.fill_null(0.0).to_numpy() for values in named(messages["outcomes"], outcomes))]
+        places = [messages[name].fill_null(0).to_numpy() for name in ("segment", "line")]
+        fields = [keys, checks, times, is_reward, items, values, *places]
+        return cls(np.stack(fields + [column.view(np.int64) for column in earned]))
+
+    @property
+    def key(self) -> np.ndarray:
+        """This and `check` stand for the event id. Both are 0 without one."""
+        return self._field(0)
+
+    @property
+    def check(self) -> np.ndarray:
+        return self._field(1)
+
+    @property
+    def time(self) -> np.ndarray:
+        return self._field(2)
+
+    @property
+    def is_reward(self) -> np.ndarray:
+        return np.asarray(self._field(3) != 0)
+
+    @property
+    def item(self) -> np.ndarray:
+        return self._field(4)
+
+    @property
+    def values(self) -> np.ndarray:
+        """What a duplicate should have in common with the message that it repeats."""
+        return self._field(5)
+
+    @property
+    def segment(self) -> np.ndarray:
+        return self._field(6)
+
+    @property
+    def line(self) -> np.ndarray:
+        return self._field(7)
+
+    @property
+    def earned(self) -> np.ndarray:
+        """A row for the reward, and one for each outcome."""
+        return np.ascontiguousarray(self.numbers[FIELDS - 1 :]).view(np.float64)
+
+    @property
+    def has_id(self) -> np.ndarray:
+        return np.asarray((self.key | self.check) != 0)
+
+    def take(self, rows: np.ndarray) -> Self:
+        return type(self)(self.numbers.take(rows, axis=1))
+
+    def _field(self, place: int) -> np.ndarray:
+        return np.asarray(self.numbers[place])
+
+
+class Messages(NamedTuple):
+    """The new ones, and all stored ones that share an id with those or with one that stirs."""
+
+    entries: Entries
+    is_new: np.ndarray
+    file: np.ndarray  # For a new one, the rank of its file's name.
+
+
+class Decided(NamedTuple):
+    """One value for each message."""
+
+    rejected: dict[str, np.ndarray]  # By reason. No message has two.
+    keep: np.ndarray  # It is stored now.
+    due: np.ndarray  # It is learnt now,
+    earned: np.ndarray  # with the reward in the first row, and any outcomes in the others.
+    conflicts: int  # How many duplicates differ from the message that counts.
+
+
+def decide_one_stream(messages: Messages, clock: Clock, in_order: bool, released: np.ndarray) -> Decided:
+    """With `in_order`, an event waits for the clock to reach it. `released` are the stored ones whose wait ends."""
+    entries, is_new = messages.entries, messages.is_new
+    has_id = entries.has_id
+    own_number = np.where(has_id, 0, np.arange(len(has_id)))
+    first = _first_of(_numbered(entries.key, entries.check, entries.item, own_number), messages)
+
+    duplicate = is_new & (first != np.arange(len(first)))
+    late = is_new & ~duplicate & has_id & (entries.time <= clock.forgotten)
+    accepted = is_new & ~duplicate & ~late
+    waits = (entries.time > clock.after) & in_order
+    return Decided(
+        rejected={DUPLICATE_MESSAGE: duplicate, LATE_IMPRESSION: late},
+        keep=accepted & (has_id | waits),
+        due=(accepted & ~waits) | released,
+        earned=entries.earned[:1],
+        conflicts=_conflicts(messages, first),
+    )
+
+
+def decide_two_streams(messages: Messages, clock: Clock, rule: str | None) -> Decided:
+    """`rule` is that of `table.combine_rewards`. Without one, an event's rewards but the first are duplicates."""
+    entries, is_new = messages.entries, messages.is_new
+    time, is_reward = entries.time, entries.is_reward
+    late = is_new & ~is_reward & (time + clock.wait <= clock.before)
+    event, is_page = _events(entries, shown=~is_reward & ~late)
+
+    kind = 2 * event + is_reward
+    if rule:  # Each reward that differs from the others in its time or its values counts.
+        kind = _numbered(kind, time * is_reward, *entries.earned.view(np.int64) * is_reward)
+    first = _first_of(kind, messages)
+    is_first = first == np.arange(len(first))
+
+    shown_at = _highest(event, time, is_first & ~is_reward & ~late)
+    was_shown = shown_at > _LOWEST
+    shown_at[~was_shown] = 0
+    fits = was_shown & (np.abs(time - shown_at) <= clock.wait)
+    expired = np.where(is_new, time + 2 * clock.wait <= clock.after, clock.passes(time, 2))
+
+    duplicate = is_new & ~is_first
+    missed = is_new & is_reward & is_first & was_shown & (~fits | (shown_at + clock.wait <= clock.before))
+    alone = is_reward & ~duplicate & ~missed & ~fits & expired
+    unplaced = alone & is_page & ~was_shown
+    accepted = ~(duplicate | late | missed | alone)
+    rejected = {DUPLICATE_MESSAGE: duplicate, LATE_IMPRESSION: late & is_first, LATE_REWARD: missed}
+    return Decided(
+        rejected=rejected | {UNPLACED: unplaced, ORPHAN: alone & ~unplaced},
+        keep=is_new & accepted,
+        due=~is_reward & accepted & clock.passes(time, 1),
+        earned=np.where(is_reward, entries.earned, _combined(entries, event, is_reward & accepted & fits, rule)),
+        conflicts=_conflicts(messages, first),
+    )
+
+
+def _events(entries: Entries, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A number for each message's event, and whether its id is a page's.
+
+    Impressions that share an id and show different items are a page. Only there must a reward name its item.
+    """
+    same_id = _numbered(entries.key, entries.check)
+    one_item = _highest(same_id, entries.item, shown)
+    has_impression = np.bincount(same_id, shown)[same_id] > 0
+    is_page = np.bincount(same_id, shown & (entries.item != one_item))[same_id] > 0
+    slot = np.where(entries.is_reward & has_impression & ~is_page, one_item, entries.item)
+    has_one_slot = _highest(same_id, slot, np.ones(len(slot), bool)) == slot
+    return same_id if has_one_slot.all() else _numbered(same_id, slot), is_page
+
+
+def _first_of(groups: np.ndarray, messages: Messages) -> np.ndarray:
+    """For each message, the one of its group that counts: a stored one, or the earliest, or the best rewarded."""
+    first = np.arange(len(groups))
+    shared = np.flatnonzero(np.bincount(groups)[groups] > 1)
+    if len(shared):
+        own = messages.entries.take(shared)
+        order = groups[shared], messages.is_new[shared], own.time, -own.earned[0], messages.file[shared], own.line
+        rows = shared[np.lexsort((own.values, *reversed(order)))]
+        begins_group = np.append(True, np.diff(groups[rows]) != 0)
+        first[rows] = rows[begins_group][begins_group.cumsum() - 1]
+    return first
+
+
+def _conflicts(messages: Messages, first: np.ndarray) -> int:
+    values = messages.entries.values
+    return int((messages.is_new & (values != values[first])).sum())
+
+
+def _combined(entries: Entries, event: np.ndarray, counts: np.ndarray, rule: str | None) -> np.ndarray:
+    """For each message, what the rewards that count make of its event's reward and outcomes. It is 0 without any."""
+    totals = np.zeros((len(entries.earned), event.max(initial=0) + 1))
+    rewards, events = entries.take(np.flatnonzero(counts)), event[counts]
+    if len(events):
+        in_order = np.lexsort((rewards.earned[0], rewards.line, rewards.segment, rewards.time, events))
+        values, events = rewards.earned[:, in_order], events[in_order]  # This also fixes the rounding of a sum.
+        firsts = np.flatnonzero(np.append(True, np.diff(events) != 0))
+        if rule in ("first", "last"):
+            combined = values[:, firsts if rule == "first" else np.append(firsts[1:], len(events)) - 1]
+        elif rule == "sum":
+            combined = np.array([np.bincount(events, row)[events[firsts]] for row in values])
+        else:
+            combined = np.maximum.reduceat(values, firsts, axis=1)
+        totals[:, events[firsts]] = combined
+    return totals.take(event, axis=1)
+
+
+def _highest(groups: np.ndarray, values: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """For each row, the highest value in its group of the rows `among`."""
+    highest = np.full(groups.max(initial=0) + 1, _LOWEST)
+    np.maximum.at(highest, groups[among], values[among])
+    return highest.take(groups)
+
+
+def _numbered(*columns: np.ndarray) -> np.ndarray:
+    """Small numbers, which are equal for the rows that agree in all these columns."""
+    rows = np.ascontiguousarray(np.column_stack(columns), np.int64)
+    as_bytes = pa.Array.from_buffers(pa.binary(8 * len(columns)), len(rows), [None, pa.py_buffer(rows)])
+    return np.asarray(as_bytes.dictionary_encode().indices.to_numpy(), np.int64)

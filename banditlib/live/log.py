@@ -1,0 +1,325 @@
+"""A log that grows by one segment for each micro-batch of messages."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditlib.config import Config
+from banditlib.core.errors import BanditError
+from banditlib.core.events import MICROSECONDS, Items
+from banditlib.core.live_settings import LiveSettings, SourceSettings
+from banditlib.core.markers import Position, SegmentMarker, StoredFile
+from banditlib.core.notices import Code, Notice
+from banditlib.engines.live import Clock, Join, LiveEngine, LiveFile, MicroBatch
+from banditlib.engines.outcome import Outcome
+from banditlib.evaluation import findings
+from banditlib.formats.messages.columns import Carried
+from banditlib.formats.messages.parser import MessageParser, table_encoding
+from banditlib.formats.table.settings import TableSettings
+from banditlib.ingestion.log import LogWriter
+from banditlib.ingestion.needs import check_widths, with_kept_columns
+from banditlib.ingestion.summary import Summary
+from banditlib.live.folder_source import FolderSource
+from banditlib.live.id_index import IdIndex, IndexFile
+from banditlib.live.items import LiveItems, Retirement
+from banditlib.live.joiner import Joiner, StoredMessages
+from banditlib.live.kafka_source import KafkaSource
+from banditlib.live.lanes import Lane, read_lanes
+from banditlib.live.parsing import parse_payloads, survey_payloads
+from banditlib.live.served import Catalogues
+from banditlib.live.sources import DeltaSource, MessageSource, Review
+from banditlib.live.tasks import CHUNK_MESSAGES, KeptMessages, Offered, SegmentMaker
+from banditlib.store.direct import DirectTables
+from banditlib.store.history import LogHistory
+from banditlib.store.log import SegmentItems
+from banditlib.store.migrate.live import upgrade_messages, whole_position
+from banditlib.store.paths import normalise
+from banditlib.store.schemas import ARM_SUMS, MESSAGES, SIGHTINGS
+from banditlib.store.tables import NewRows, Tables, restored_error
+from banditlib.training.upkeep import Chores
+
+_FUTURE_SECONDS = 300  # How far a producer's clock may run ahead of the driver's, at most.
+_NAMED_LOSSES = 10
+
+logger = logging.getLogger(__name__)
+
+
+class LostMessagesError(BanditError):
+    """The log has recorded the loss, in a segment that is not learnt yet."""
+
+
+class Added(NamedTuple):
+    marker: SegmentMarker
+    items: SegmentItems
+
+
+class LiveLog:
+    def __init__(
+        self,
+        engine: LiveEngine,
+        run: Tables,
+        config: Config,
+        live: LiveSettings,
+        chores: Chores,
+        indexing: Chores,
+        drains: bool,
+    ) -> None:
+        """Check the log, and clear away any unfinished commit."""
+        self._engine = engine
+        self._run = run
+        self._config = config
+        self._live = live
+        self._chores = chores
+        self._table = live_table(config, live)
+        self._wait = round(live.wait_seconds * MICROSECONDS)
+        self._warned: set[str] = set()
+
+        history = LogHistory(run)
+        if history and history.last.stream is None:
+            raise BanditError(f"{run.root} holds a replay; give `learn` a new --out, with start_from to begin there")
+        self.position, self._unlisted = whole_position(engine.files, run, history, live.streams)
+        self._undone = history.undone()
+        self._check_messages()
+        settings = _settings(config, self._table, live)
+        self._log = LogWriter(engine, run, settings, config, inherits_items=True, history=history)
+        clear_unfinished_messages(run, len(history))
+
+        self._items = LiveItems(engine, config, self._log)
+        self._encoding = self._log.encoding or self._items.fit_encoding()
+        check_widths(config, self._encoding)
+        upgrade_messages(run, Carried.of(table_encoding(self._encoding), self._table))
+        self._sources = [self._source(number, history, drains) for number in range(len(live.streams))]
+        self._retirement = Retirement(run, live.retire_hours, self.position.clock)
+        self._catalogues = Catalogues(run, self._log.count, self._log.items)
+        self._index = None
+        if isinstance(run, DirectTables):
+            forgotten = Clock(self.position.clock, self.position.clock, self._wait).forgotten
+            self._index = IdIndex(engine, run, indexing, self._outcomes_of_rewards(), forgotten)
+
+    def _source(self, number: int, history: LogHistory, drains: bool) -> MessageSource:
+        settings = self._live.streams[number]
+        if not settings.folder:
+            return (KafkaSource if settings.kafka else DeltaSource)(self._engine, settings, number)
+        listed = [StoredFile(**file) for file in pc.list_flatten(history.stored("files")).to_pylist()]
+        names = {file.name for file in listed}
+        self._unlisted = [file for file in self._unlisted if file.name not in names]
+        return FolderSource(self._engine, settings, number, [*self._unlisted, *listed], self._survey, drains)
+
+    def begin(self) -> None:
+        """Commit an empty first segment, so that a service can load a model before there is any traffic."""
+        if self._log.count:
+            return
+        self._items.read(self._encoding)
+        self._commit("start", Outcome([]), self._new_review(), self.position)
+
+    def add(self, batch: MicroBatch, turn: Callable[[], AbstractContextManager[None]]) -> Added | None:
+        """Store a micro-batch, if it brings anything. It is parsed at once, and the rest waits for its `turn`."""
+        before, sources = self.position, self._sources
+        news = [source.has_news(batch.plans.get(source.number), before.sources[source.number]) for source in sources]
+        if not any(news):
+            return None
+
+        self._items.read(self._encoding)
+        review = self._new_review()
+        files = [file for source in sources for file in source.take(review)]
+        with self._engine.parse(partial(parse_payloads, self._parser()), batch, files, self._run) as parsed, turn():
+            lanes = read_lanes(parsed.lanes())
+            after = self._position_after(batch, lanes, review)
+            clock = Clock(before.clock, after.clock, self._wait)
+            with parsed.join(self._join(clock, review, sum(lane.accepted for lane in lanes))) as outcome:
+                added = self._commit(f"batch {after.batch}", outcome, review, after)
+                if self._index:
+                    self._index.add(outcome.results(IndexFile), clock.forgotten)
+
+        for source in sources:
+            source.done()
+        if self._log.count % self._config.upkeep_commits == 0:
+            self._chores.add("old messages", partial(self._forget, clock, self.position, self._log.count))
+        return added
+
+    def _new_review(self) -> Review:
+        return Review(list(self.position.sources))
+
+    def _survey(self, files: Sequence[LiveFile]) -> list[Lane]:
+        with self._engine.parse(partial(survey_payloads, self._parser()), MicroBatch(), files, self._run) as parsed:
+            return read_lanes(parsed.lanes())
+
+    def _join(self, clock: Clock, review: Review, new_messages: int) -> Join:
+        two_streams = self._live.rewards is not None
+        in_order = not self._live.impressions.kafka  # A partition has an order of its own, and files have none.
+        rule, outcomes = self._table.combine_rewards, self._outcomes_of_rewards()
+        joiner = Joiner(
+            self._log.count, clock, two_streams, in_order, rule, outcomes, review.copies, undone=self._undone
+        )
+        if self._index:
+            stirring = self._index.files_of_messages(joiner.stirring_times())
+            joiner = replace(joiner, stored=StoredMessages(self._index.view(), stirring))
+        tasks = min(max(math.ceil(new_messages / CHUNK_MESSAGES), 1), self._engine.cores)
+        maker = SegmentMaker(joiner, table_encoding(self._encoding), self._table, self._catalogues.by_digest)
+        return Join(maker, tasks, clock, two_streams, new_messages, any_stored=self.position.messages > 0)
+
+    def _forget(self, clock: Clock, position: Position, segments: int) -> None:
+        """The last messages stay, since a job that starts checks the table by them."""
+        if position.messages:
+            self._run.discard_until("messages", clock.forgotten, position.messages_segment)
+        if self._retirement.period and self._run.exists("sightings"):
+            self._run.discard_until("sightings", self._retirement.outdated(clock.after), segments)
+
+    def look_around(self) -> None:
+        """Between micro-batches: tell of what starts none. Notices get a segment without events."""
+        self._items.warn_of_waiting_changes(self._encoding)
+        review = self._new_review()
+        for source in self._sources:
+            source.look_around(review)
+        if review.notices:
+            self._commit("notices", Outcome([]), review, self.position)
+
+    def _position_after(self, batch: MicroBatch, lanes: Sequence[Lane], review: Review) -> Position:
+        """The clock is the newest impression's time, but passes no limit that a backlog sets."""
+        for source in self._sources:
+            own = [lane for lane in lanes if lane.is_reward == source.is_reward]
+            source.review(batch.plans.get(source.number), own, review)
+        if review.refusals:
+            raise self._recorded_loss(review)
+        review.notices += [notice for lane in lanes for notice in lane.notices]
+
+        before = self.position
+        times = [lane.newest for lane in lanes if not lane.is_reward and lane.newest is not None]
+        newest = max([before.newest_impression, *times])
+        allowed = min([newest, *(source.clock_limit for source in self._sources if source.clock_limit is not None)])
+        moved = {"batch": before.batch + 1, "clock": max(allowed, before.clock), "newest_impression": newest}
+        return before.model_copy(update=moved | {"sources": tuple(review.positions)})
+
+    def _recorded_loss(self, review: Review) -> LostMessagesError:
+        """The batch itself is not stored, so it comes again when the job is next started."""
+        losses = [notice for notice in review.notices if notice.code in (Code.LOST_OFFSETS, Code.RESET_OFFSETS)]
+        if losses:
+            sources = tuple(review.if_refused.get(number, one) for number, one in enumerate(self.position.sources))
+            self._commit(
+                "notices", Outcome([]), Review([], losses), self.position.model_copy(update={"sources": sources})
+            )
+        causes = "; ".join(review.refusals[:_NAMED_LOSSES])
+        more = "; and more" if len(review.refusals) > _NAMED_LOSSES else ""
+        return LostMessagesError(
+            f"{causes}{more}. The run's report records this. "
+            f"To go on without those messages, set {' and '.join(sorted(review.fixes))}"
+        )
+
+    def _check_messages(self) -> None:
+        promised, segment = self.position.messages, self.position.messages_segment
+        if promised and self._run.count("messages", segment, segment) != promised:
+            raise restored_error(self._run.root, "messages", "segments")
+
+    def _parser(self) -> MessageParser:
+        live = self._live
+        lead_seconds = min(_FUTURE_SECONDS, live.wait_seconds / 2)
+        latest_time = round((time.time() + lead_seconds) * MICROSECONDS)
+        encoding = table_encoding(self._encoding)
+        return MessageParser(self._table, self._event_id_column(), live.rewards is not None, encoding, latest_time)
+
+    def _outcomes_of_rewards(self) -> Sequence[str]:
+        return self._table.outcomes if self._live.rewards else ()
+
+    def _event_id_column(self) -> str:
+        """Either section may name it. Two streams cannot do without it."""
+        in_table = self._config.table.event_id
+        is_default = self._live.event_id == LiveSettings.model_fields["event_id"].default
+        if is_default and (in_table or (in_table == "" and self._live.rewards is None)):
+            return in_table
+        return self._live.event_id
+
+    def _commit(self, name: str, outcome: Outcome, review: Review, position: Position) -> Added:
+        summary = Summary(self._log.count, name, outcome)
+        summary.raise_refusal()
+        self._items.describe(outcome.results(Offered), self._encoding, summary)
+        if self._items.fault:
+            summary.notice(Notice(Code.UNREADABLE_ITEMS, self._items.fault))
+        for notice in review.notices:
+            summary.notice(notice)
+
+        known, listed = self._log.items, self._items.unsaved
+        clock = Clock(self.position.clock, position.clock, self._wait)
+        retired = self._retirement.retiring(summary.segment, clock, summary.items, known, self._items.listed or ())
+        if retired:
+            summary.notice(Notice(Code.RETIRED_ITEMS, "", len(retired)))
+        changed = self._log.changed_by(listed) if listed else {}
+        before = {item_id: known[item_id] for item_id in (*summary.items, *changed) if item_id in known}
+        # Only the items table changes the features of a stored item, so of those found only the new ones matter.
+        found = summary.items | (listed.by_id() if listed else {})
+        summary.items = {item_id: row for item_id, row in found.items() if item_id not in known}
+        added = summary.items | changed
+
+        others: dict[str, NewRows] = {}
+        if kept := sum(result.count for result in outcome.results(KeptMessages)):
+            position = position.model_copy(update={"messages_segment": summary.segment, "messages": kept})
+            others["messages"] = outcome.rows("messages")
+        if len(sightings := self._retirement.take_unsaved()):
+            others["sightings"] = sightings
+        resets = dict.fromkeys(retired)
+        marker = self._log.mark(
+            summary, name, self._encoding, [*self._unlisted, *review.files], listed, position, resets
+        )
+        if any(notice.code == Code.AB_DECISIONS for notice in marker.notices):
+            others["arm_sums"] = outcome.rows("arm_sums")
+        self._log.commit(outcome, [marker], others)
+        self.position, self._unlisted = position, []
+        self._items.saved()
+        if marker.items:
+            self._catalogues.follow(self._log.items)
+        self._warn_of(review.notices)
+        width = self._encoding.item_features
+        retired_ids = pa.array(sorted(retired), pa.string())
+        return Added(marker, SegmentItems(Items.of(before, width), Items.of(added, width), retired_ids))
+
+    def _warn_of(self, notices: Sequence[Notice]) -> None:
+        """What has no subject can recur in every micro-batch, so each notice is logged once. The report counts all."""
+        for notice in notices:
+            text = ": ".join(filter(None, (findings.opening(notice), findings.subject_of(notice))))
+            if text not in self._warned:
+                self._warned.add(text)
+                logger.warning("%s", text)
+
+
+def live_table(config: Config, live: LiveSettings) -> TableSettings:
+    if not config.table.timestamp:
+        raise BanditError('learn needs the time of each impression, so table.timestamp cannot be ""')
+    if config.table.combine_rewards and live.rewards is None:
+        raise BanditError(
+            "table.combine_rewards needs a [live.rewards] stream: with one stream, an event is learnt as soon as its "
+            "first message comes"
+        )
+    return with_kept_columns(config.table, config, is_live=True)
+
+
+def clear_unfinished_messages(run: Tables, segments: int) -> None:
+    for name, schema in (("messages", MESSAGES), ("sightings", SIGHTINGS), ("arm_sums", ARM_SUMS)):
+        run.check_ours(name, schema)
+        run.discard_from(name, segments)
+
+
+def _settings(config: Config, table: TableSettings, live: LiveSettings) -> dict[str, Any]:
+    """What is fixed for the life of a live run."""
+    return {
+        "format": "live",
+        "clusters": config.clusters,
+        "live": {
+            "impressions": _source_name(live.impressions),
+            "rewards": _source_name(live.rewards) if live.rewards else None,
+            "wait_seconds": live.wait_seconds,
+            "event_id": live.event_id,
+        },
+        "table": {key: value for key, value in table.as_compared().items() if key != "items"},
+    }
+
+
+def _source_name(source: SourceSettings) -> str:
+    """Kafka's servers are left out, since they may move."""
+    return f"topic {source.topic}" if source.kafka else normalise(source.delta or source.folder or "")

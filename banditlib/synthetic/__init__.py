@@ -1,1 +1,0 @@
-"""Synthetic click logs in the shape and format of Yahoo's R6A."""

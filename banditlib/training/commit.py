@@ -1,0 +1,164 @@
+"""Describing the tasks that learn some segments, from the state that some tables hold."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from banditlib.core.events import Items
+from banditlib.core.markers import Marker, SegmentMarker, as_microseconds
+from banditlib.engines.learning import Division, Learning
+from banditlib.learning.forgetting import clock_at
+from banditlib.learning.learner import Saved
+from banditlib.learning.plan import Plan, Segment
+from banditlib.learning.records import Records
+from banditlib.policies.base import Calibrated
+from banditlib.policies.recall import recalls
+from banditlib.store.blocks import user_ids_in
+from banditlib.store.latest import latest_rows, without_retired
+from banditlib.store.log import SegmentItems, read_items, read_retired
+from banditlib.store.schemas import EVENTS, ITEM_STATE
+from banditlib.store.state_rows import saved_state, without_blank_records
+from banditlib.store.tables import Tables
+from banditlib.training.items import CommitItems, Recalled, commit_items, keys_recalled_by
+from banditlib.training.task import LearningTask
+
+_EVENTS_PER_TASK = 250_000  # Below this, starting a second task costs more than it saves.
+_UPDATES_PER_TASK = 10_000  # The same if every event is learnt from.
+
+
+class Commit(NamedTuple):
+    plan: Plan
+    log: Tables
+    state: Tables
+    segments: Sequence[SegmentMarker]
+    shared: Mapping[str, bytes]  # By policy. Empty if the run starts from nothing.
+    records: Mapping[str, Records]
+    touched: SegmentItems | None = None  # Those of the only segment, if its writer is at hand.
+
+    def retired(self) -> pa.Array:
+        """The items that retire as the commit begins."""
+        if not self.segments[0].retires_items:
+            return pa.array([], pa.string())
+        return self.touched.retired if self.touched else read_retired(self.log, self.segments[0].segment)
+
+    def updates_of(self, item_ids: pa.Array) -> int:
+        """Of all policies together."""
+        if not len(item_ids):
+            return 0
+        states = self.state.finder("item_state", item_ids, self._record_bytes("item"))()["state"]
+        return int(sum(np.frombuffer(state.as_buffer(), count=1)[0] for state in states))  # It is the first field.
+
+    def learning(self, slots: int, few_users: bool) -> Learning:
+        config = self.plan.config
+        variants = config.variants()
+        events = sum(marker.events for marker in self.segments)
+        enough = _UPDATES_PER_TASK if config.learn_from == "all" else _EVENTS_PER_TASK
+        wanted = config.tasks or events * len(variants) // enough
+        return Learning(
+            task=self._task(),
+            # The tasks wait for each other, so there are never more than can run at once.
+            division=Division(config.shards, max(1, min(wanted, config.shards, slots))),
+            log=self.log,
+            run=self.state,
+            segments=range(self.segments[0].segment, self.segments[-1].segment + 1),
+            events=events,
+            uses_context=any(variant.policy.uses_context or variant.models_context for variant in variants),
+            user_bytes=self._record_bytes("user"),
+            few_users=few_users,
+        )
+
+    def _record_bytes(self, kind: str) -> dict[str, int]:
+        return {label: getattr(self.records[label], kind).itemsize for label in self.shared}
+
+    def _task(self) -> LearningTask:
+        retired = self.retired()
+        if self.touched and not self._changes_every_item():
+            items, saved = self._touched_items(self.touched)
+            recalled = self._recalled(retired)
+        else:
+            items, saved = self._all_items(retired)
+            recalled = None
+        return LearningTask(self.plan, list(map(for_engine, self.segments)), items, saved, retired, recalled)
+
+    def _recalled(self, retired: pa.Array) -> Recalled | None:
+        if not any(recalls(own.user) for own in self.records.values()):
+            return None
+        return Recalled(self.state.item_finder(self._record_bytes("item"), self._recalled_keys), self.records, retired)
+
+    def _recalled_keys(self) -> np.ndarray:
+        segment = self.segments[0].segment
+        blocks = self.log.collect("events", pa.schema([EVENTS.field("block")]), segment, segment)["block"]
+        user_ids = user_ids_in(block.as_buffer() for block in blocks)
+        return keys_recalled_by([self.state.finder("user_state", user_ids, self._record_bytes("user"))()], self.records)
+
+    def _changes_every_item(self) -> bool:
+        """A policy does as it is calibrated, and whenever its forgetting takes a step."""
+        last_time = self.segments[-1].last_time
+        if not self.shared or last_time is None:
+            return not self.shared
+        for variant in self.plan.config.variants():
+            shared = np.frombuffer(self.shared[variant.label], self.records[variant.label].shared)[0]
+            if isinstance(variant.policy, Calibrated) and variant.policy.wants_sample(shared):
+                return True
+            half_life = variant.half_life_hours
+            if half_life and clock_at(as_microseconds(last_time), half_life) > shared["clock"]:
+                return True
+        return False
+
+    def _touched_items(self, touched: SegmentItems) -> tuple[CommitItems, Callable[[], dict[str, Saved]]]:
+        segment = self.segments[0]
+        known, added = touched.known, touched.added
+        logged = Items(pa.concat_arrays([known.ids, added.ids]), np.concatenate([known.features, added.features]))
+        row_segments = np.repeat([segment.segment - 1, segment.segment], [len(known.ids), len(added.ids)])
+        items = commit_items(logged, row_segments, segment, ITEM_STATE.empty_table())
+        find = self.state.finder("item_state", items.items.ids, self._record_bytes("item"))
+        return items, partial(_looked_up, find, items.items, self.shared, self.records)
+
+    def _all_items(self, retired: pa.Array) -> tuple[CommitItems, Callable[[], dict[str, Saved]]]:
+        stored = without_retired(latest_rows(self.state.collect("item_state", ITEM_STATE), "item_id"))
+        if len(retired):
+            stored = stored.filter(pc.invert(pc.is_in(stored["item_id"], retired)))
+        logged, row_segments = read_items(self.log, self.segments[-1].segment, self.plan.item_features)
+        items = commit_items(logged, row_segments, self.segments[0], stored)
+        return items, partial(dict, saved_state(items.items, stored, self.shared, self.records))
+
+
+def _looked_up(
+    find: Callable[[], pa.Table], items: Items, shared: Mapping[str, bytes], records: Mapping[str, Records]
+) -> dict[str, Saved]:
+    return saved_state(items, without_blank_records(find()), shared, records)
+
+
+def records_of(plan: Plan) -> dict[str, Records]:
+    return {one.label: Records.of(one.policy, plan.shape, one.models_context) for one in plan.config.variants()}
+
+
+def in_commits(markers: Sequence[SegmentMarker], most_events: int) -> Iterator[list[SegmentMarker]]:
+    """Whole segments, up to `most_events` in each commit unless one segment has more.
+
+    Items retire only as a commit begins, and a rollback is a commit of its own.
+    """
+    segments: list[SegmentMarker] = []
+    events = 0
+    for marker in markers:
+        if segments:
+            has_rollback = marker.rollback_to is not None or segments[-1].rollback_to is not None
+            if has_rollback or marker.retires_items or events + marker.events > most_events:
+                yield segments
+                segments, events = [], 0
+        segments.append(marker)
+        events += marker.events
+    if segments:
+        yield segments
+
+
+def for_engine(marker: Marker) -> Segment:
+    if marker.first_time is None or marker.min_propensity is None or marker.max_propensity is None:
+        return Segment(marker.segment, 0, 0, 1.0, 1.0)
+    propensities = marker.min_propensity, marker.max_propensity
+    positions = marker.profile.positions if isinstance(marker, SegmentMarker) else ()
+    return Segment(marker.segment, marker.events, as_microseconds(marker.first_time), *propensities, positions)
