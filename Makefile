@@ -3,12 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= out
 DATA ?= data
+ENGINE ?= auto
 CONDA ?= micromamba
 FROM_CONDA_FORGE = $(CONDA) create --quiet --yes --override-channels --channel conda-forge --prefix
 HAS_JAVA = "$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version 2>&1 | grep -qE 'version "(1[7-9]|[2-9][0-9])'
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help install java demo paper test test-slow test-sparks archive lint kafka live-demo bench bench-live clean
+.PHONY: help install java demo paper test test-slow test-sparks archive lint docs kafka live-demo bench bench-live clean
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -71,11 +72,14 @@ lint: install ## Run ruff on all code, mypy on the source, and check the layers 
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: install ## Write the reference's tables of settings, columns, findings and keys from the code
+	$(BIN)/python -m tests.manual.reference
+
 kafka: java install ## Fetch a Kafka broker and run it on 127.0.0.1:9092
 	$(BIN)/python -m tests.live.broker
 
-live-demo: java install ## Serve simulated visitors over HTTP, learn, and report the A/B test; KAFKA=127.0.0.1:9092 uses a broker
-	$(BIN)/python examples/live_demo.py $(OUT) $(if $(KAFKA),--kafka $(KAFKA))
+live-demo: install $(if $(KAFKA)$(filter spark,$(ENGINE)),java) ## Serve simulated visitors, learn, and report the A/B test; try ENGINE=spark or KAFKA=127.0.0.1:9092
+	$(BIN)/python examples/live_demo.py $(OUT) --engine $(ENGINE) $(if $(KAFKA),--kafka $(KAFKA))
 
 bench: java install ## Replay a small log on both engines, and one of Yahoo's size beside Vowpal Wabbit
 	$(BIN)/pip install --quiet --editable '.[bench]'

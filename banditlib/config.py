@@ -21,6 +21,17 @@ from banditlib.policies.registry import DEFAULT_POLICY, find_policy
 MAX_VARIANTS = 256
 MIN_HALF_LIFE_HOURS = 1e-6
 
+# The settings that a resumed run may change.
+RESUMABLE_SETTINGS = {
+    "engine",
+    "tasks",
+    "max_reject_share",
+    "commit_events",
+    "poll_seconds",
+    "upkeep_commits",
+    "keep_seconds",
+}
+
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -44,38 +55,72 @@ class Variant(NamedTuple):
 
 
 class Config(Settings):
-    """Every setting of a run. docs/reference/configuration.md explains them."""
+    """Every setting of a run. `make docs` copies their docstrings into the reference, as for all settings."""
 
     seed: tuple[Seed, ...] = Field((0,), min_length=1)
+    """Seeds starting values, tie-breaks and sampling. A list runs every policy once for each seed."""
     window: int = Field(100_000, ge=1, le=10_000_000)
+    """After how many events the shards merge what they learnt about items; at most 10 M."""
     shards: int = Field(2, ge=1, le=BUCKETS)
+    """How many groups of users learn in parallel; at most 64. With 1 the run is sequential."""
     item_updates: Literal["shard-copy", "frozen"] = "shard-copy"
+    """Each shard updates its own copy of the items. With `"frozen"`, items do not change during a window, as in the
+    [paper](../paper.md)."""
     metric_period: int = Field(2_000, ge=1)
+    """Events in each row of `metrics`. Periods start again with each segment."""
     learning_share: float = Field(1.0, gt=0, le=1)
+    """The share of traffic that policies learn from. On the rest they choose without exploring."""
     pretrain_days: float = Field(0.0, ge=0, le=36_500)
+    """Days at the start in which every logged event is learnt from and none is evaluated."""
     learn_from: Literal["auto", "matches", "rejection", "all"] = "auto"
+    """Which events a policy [learns from](estimates.md#what-a-learner-learns-from): `"matches"`, `"rejection"` or
+    `"all"`."""
     rejection_floor: float = Field(0.0, ge=0, le=1)
+    """The least κ of [rejection sampling](estimates.md#estimators), which keeps about that share of the events. Raising
+    it adds events and some bias."""
     doubly_robust: bool | None = None
+    """Whether to compute [that estimate](estimates.md#estimators). By default it is computed if the first segment was
+    not logged uniformly."""
     reward_model: Literal["means", "context"] = "means"
+    """That estimate's [reward model](estimates.md#estimators). `"context"` also reads the user features."""
     half_life_hours: float = Field(0.0, ge=0, le=1e6)
+    """How fast old rewards are [forgotten](forgetting.md). 0 is never."""
     minimise: bool = False
+    """Whether the reward is a [cost](rewards.md#costs)."""
     slices: tuple[str, ...] = ()
+    """Columns by whose values the report is [divided](slices.md)."""
     max_slice_values: int = Field(20, ge=1, le=MAX_TRACKED_VALUES)
+    """How many values of each such column get a slice; at most 256."""
     policies: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """A section for each [policy](policies.md) to run."""
 
     clusters: int = Field(160, ge=1, le=10_000)
+    """How many k-means groups stand in for users, in a log without user ids. Fixed at ingest."""
     max_reject_share: float = Field(0.01, ge=0, le=1)
+    """The share of a segment's lines that may be bad. Also the share of its events on which a fixed policy may have no
+    usable choice."""
     table: TableSettings = TableSettings()
+    """How a [table](formats.md#settings) is read."""
 
     engine: Literal["auto", "embedded", "spark"] = "auto"
+    """[What runs the tasks](#engines): `"embedded"`, `"spark"` or `"auto"`."""
     tasks: int | None = Field(None, ge=1)
+    """How many tasks the shards are divided among. By default as many as there are cores, or fewer for a small
+    batch."""
     commit_events: int = Field(100_000_000, ge=1)
+    """Whole segments are put in one commit up to this many events."""
     poll_seconds: float = Field(5.0, gt=0)
+    """How often `--follow` and `learn` look for input."""
     upkeep_commits: int = Field(50, ge=1)
+    """Commits between two rounds of a table's [compaction and vacuum](operations.md#upkeep)."""
     keep_seconds: float = Field(3600.0, ge=0)
+    """How long vacuum leaves replaced files for readers that still use them."""
 
     start_from: str | None = None
+    """A run whose latest model the new run starts with. The policies' settings must be the same in both, except for
+    seed and half-life. So must `minimise` and `reward_model`. That run is read only until the first commit."""
     live: LiveSettings | None = None
+    """The sources and settings of [live learning](live.md#settings)."""
 
     _settled: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
     _sweeps: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)  # By label, in a configuration of a run.

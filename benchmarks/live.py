@@ -26,7 +26,7 @@ from live_traffic import as_lines, as_streams, drop, events, write_items
 from pyspark.sql import SparkSession
 
 import banditlib
-from banditlib.engines.spark import learning, outputs
+from banditlib.engines.spark import engine, learning, outputs
 from banditlib.engines.spark.session import start_spark
 
 

@@ -115,6 +115,7 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the folder to make `live-demo` in")
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--kafka", metavar="SERVERS", help="use Kafka in place of two folders")
+    parser.add_argument("--engine", default="auto", help="of `learn`; by default folders need no Spark")
     options = parser.parse_args()
     root = options.out / "live-demo"
     shutil.rmtree(root, ignore_errors=True)
@@ -123,7 +124,7 @@ def main() -> None:
     sink, (decisions, rewards) = through_kafka(options.kafka) if options.kafka else through_folders(root)
     config, run, port = root / "live.toml", str(root / "run"), free_port()
     config.write_text(f"[live]\nwait_seconds = 5\nimpressions = {decisions}\nrewards = {rewards}\n")
-    learn = ["learn", "--config", str(config), "--out", run]
+    learn = ["learn", "--config", str(config), "--out", run, "--engine", options.engine]
     serve = ["serve", run, *sink, "--port", str(port), "--arm", "control=0.5", "--arm", "hlinucb-pooled=0.5"]
 
     with (

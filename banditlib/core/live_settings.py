@@ -15,12 +15,21 @@ _WITHOUT_EFFECT = {"maxbytespertrigger", "maxfileage", "latestfirst", "filenameo
 class SourceSettings(Settings):
     """Where one stream of messages comes from."""
 
-    kafka: str | None = None  # The bootstrap servers.
+    kafka: str | None = None
+    """Bootstrap servers. Only committed transactions are read."""
     topic: str | None = None
+    """A Kafka topic of JSON messages, read from its earliest offset."""
     delta: str | None = None
+    """A table that is only appended to, with a message in each row."""
     folder: str | None = None
-    max_per_batch: int | None = Field(None, ge=1)  # Kafka offsets, or a folder's files.
-    options: dict[str, str | int | bool] = Field(default_factory=dict, repr=False)  # For Spark's reader.
+    """Files of JSON Lines, CSV or Parquet. Each is read once, so move it in whole, under a new name. Several tasks
+    share a large local file of uncompressed JSON Lines. Any other file goes to one task."""
+    max_per_batch: int | None = Field(None, ge=1)
+    """The most that a micro-batch takes: by default 200,000 Kafka offsets or 1,000 files. Of a Delta table it takes all
+    new versions."""
+    options: dict[str, str | int | bool] = Field(default_factory=dict, repr=False)
+    """Passed to Spark's reader, such as `{ "kafka.security.protocol" = "SSL" }`. [Secrets](operations.md#secrets) go
+    here."""
 
     @field_validator("options", mode="before")
     @classmethod
@@ -100,12 +109,21 @@ class SourceSettings(Settings):
 
 class LiveSettings(Settings):
     impressions: SourceSettings
-    rewards: SourceSettings | None = None  # Without it, each impression carries its reward.
+    """The source of impressions."""
+    rewards: SourceSettings | None = None
+    """The source of rewards. Without it, each impression carries its reward."""
     event_id: str = Field("event_id", min_length=1)
+    """The column that joins rewards to impressions and identifies duplicates. If this key is at its default,
+    `table.event_id` names the column."""
     wait_seconds: float = Field(600.0, gt=0, le=366 * 86_400)
+    """How long an impression waits for its reward. This page calls that time one *wait*."""
     restarts: int = Field(3, ge=0)
-    retire_hours: float = Field(0.0, ge=0, le=1e6)  # 0 retires no item.
-    snapshot_hours: float = Field(1.0, ge=0, le=1e6)  # 0 takes none.
+    """How many consecutive failures of the engine or a source the job recovers from by itself."""
+    retire_hours: float = Field(0.0, ge=0, le=1e6)
+    """Items that have not been candidates for this long [retire](#items). 0 retires none."""
+    snapshot_hours: float = Field(1.0, ge=0, le=1e6)
+    """How often the job takes a [snapshot](undo.md#how-far-back), a copy of the model that speeds up a rollback. 0
+    takes none."""
 
     @property
     def streams(self) -> list[SourceSettings]:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 
 import pyarrow as pa
 
+from banditlib.core.columns import schema_of
 from banditlib.core.errors import BanditError
 
 # The keys of a decision in an A/B test. The unit is a hash that stands for the user.
@@ -94,34 +95,7 @@ def pinned_version(arm: str) -> tuple[str, int | None]:
     return (label, int(segment)) if at and segment.isdecimal() else (arm, None)
 
 
-def _by_name(kind: pa.DataType) -> pa.DataType:
-    return pa.list_(pa.struct({"name": pa.string(), "value": kind}))
-
-
-PARSED = pa.schema(
-    {
-        "time": pa.timestamp("us", "UTC"),
-        "event_id": pa.string(),
-        "is_reward": pa.bool_(),
-        "file": pa.string(),
-        "line": pa.int64(),
-        "reward": pa.float64(),
-        "user_id": pa.string(),
-        "item_id": pa.string(),
-        "propensity": pa.float64(),
-        "candidates": pa.list_(pa.string()),
-        "features": _by_name(pa.string()),
-        "outcomes": _by_name(pa.float64()),
-        "kept": _by_name(pa.string()),
-        "position": pa.int32(),
-        AB_TEST: pa.string(),
-        ARM: pa.string(),
-        AB_UNIT: pa.string(),
-        CATALOGUE_DIGEST: pa.string(),
-        CATALOGUE_EXCLUDED: pa.list_(pa.string()),
-        "is_learnt": pa.bool_(),
-    }
-)
+PARSED = schema_of("messages").remove(0)  # It has no segment yet.
 
 # What only an impression that falls due needs. A message that `is_learnt` is stored without it.
 BULK = ("candidates", "features", "kept", "position", AB_TEST, ARM, AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED)

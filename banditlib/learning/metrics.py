@@ -5,37 +5,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
+from banditlib.core.columns import schema_of
 from banditlib.core.profile import Cut
 from banditlib.learning.breakdowns import GroupSums
 from banditlib.learning.segment_run import ShardSums
 from banditlib.learning.sums import COUNTS, SUMS, TRAFFIC, add_shards
 
-_SUM_NAMES = [name for name in SUMS.names or () if name != "last_time"]
-METRICS = pa.schema(
-    [
-        ("policy", pa.string()),
-        ("segment", pa.int64()),
-        ("period", pa.int64()),
-        ("traffic", pa.string()),
-        ("time", pa.timestamp("us", "UTC")),
-        ("ctr", pa.float64()),
-        *[(name, pa.int64() if name in COUNTS else pa.float64()) for name in _SUM_NAMES],
-    ]
-)
+METRICS, BREAKDOWNS = schema_of("metrics"), schema_of("breakdowns")
 
-_GROUP_SUM_NAMES = [name for name in SUMS.names or () if name not in ("last_time", "regret")]
-_NUMBERS = pa.list_(pa.float64())
+_SUM_NAMES = [name for name in SUMS.names or () if name != "last_time"]
+_GROUP_SUM_NAMES = [name for name in _SUM_NAMES if name != "regret"]
 _PAIR_SUMS = ("weight2", "weight2_reward", "weight2_reward2")
-_PAIR = pa.struct({"other": pa.string()} | dict.fromkeys(_PAIR_SUMS, pa.float64()) | {"within_pages": _NUMBERS})
-BREAKDOWNS = pa.schema(
-    [
-        ("segment", pa.int64()),
-        *[(name, pa.string()) for name in ("policy", "slice_column", "slice_value", "outcome")],
-        *[(name, pa.int64() if name in COUNTS else pa.float64()) for name in _GROUP_SUM_NAMES],
-        ("within_pages", _NUMBERS),
-        ("pairs", pa.list_(_PAIR)),
-    ]
-)
 
 
 def segment_metrics(

@@ -1,4 +1,4 @@
-"""The sums that every estimate and interval is computed from. docs/reference/tables.md describes each."""
+"""The sums that every estimate and interval is computed from. `core.columns` describes each."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -29,11 +29,17 @@ class ALSGreedy(Policy):
     can_forget: ClassVar[bool] = True
 
     hidden: int = Field(5, ge=0, le=64)
-    epsilon_scale: NonNegativeFloat = 100.0  # c
+    """Length of v."""
+    epsilon_scale: NonNegativeFloat = 100.0
+    """c. A higher value explores for longer."""
     lambda_user: PositiveFloat = 0.2
+    """Penalty on θ."""
     lambda_item: PositiveFloat = 0.2
+    """Penalty on v."""
     start: Literal["normal", "uniform"] = "uniform"
+    """As for `hlinucb`."""
     start_scale: NonNegativeFloat = 1.0
+    """As for `hlinucb`."""
 
     def layout(self, shape: Shape) -> Layout:
         hidden = self.hidden

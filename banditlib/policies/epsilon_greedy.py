@@ -15,6 +15,7 @@ class EpsilonGreedy(Policy):
     can_forget: ClassVar[bool] = True
 
     epsilon: float = Field(0.1, ge=0, le=1)
+    """ε, the probability of a random choice."""
 
     def layout(self, shape: Shape) -> Layout:
         return Layout(item_sums={"reward": ()})

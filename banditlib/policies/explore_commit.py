@@ -15,6 +15,7 @@ class ExploreCommit(PerItemRidge):
     name: ClassVar[str] = "explore-commit"
 
     explore_updates: int = Field(10_000, ge=1, le=2**53)
+    """Updates before it commits, over all items, `pretrain_days` included."""
 
     def reward_limit(self, deploys: bool) -> int | None:
         return self.explore_updates

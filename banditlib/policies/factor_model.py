@@ -12,9 +12,13 @@ class FactorModel(Policy):
     """
 
     factors: int = Field(10, ge=1, le=64)
+    """Length of p and q."""
     noise_variance: PositiveFloat = 0.5
+    """σ². For clicks the true variance is near the click rate, and the default explores far more."""
     user_variance: PositiveFloat = 1.0
+    """Prior variance of p."""
     item_variance: PositiveFloat = 1.0
+    """Prior variance of q."""
 
     @property
     def user_penalty(self) -> float:

@@ -19,9 +19,13 @@ class FixedPolicy(Policy):
     can_forget: ClassVar[bool] = True  # It has nothing to forget.
 
     choice: str | None = Field(None, min_length=1)
+    """The column with the item that the policy would show."""
     probability: str | None = Field(None, min_length=1)
+    """The column with its probability of showing the *logged* item."""
     scores: str | None = Field(None, min_length=1)
+    """The column with a score for each *candidate*, an item that could have been shown. The highest is chosen."""
     model: Any = None
+    """A function or a fitted estimator that [scores the candidates](#a-model), or its name as `"module:name"`."""
 
     @model_validator(mode="after")
     def _give_one_way(self) -> Self:

@@ -44,19 +44,36 @@ class HLinUCB(Policy):
     can_forget: ClassVar[bool] = True
 
     hidden: int = Field(5, ge=0, le=64)
+    """Length of v. With 0 the policy is `linucb`."""
     alpha_user: NonNegativeFloat = 0.3
+    """αᵘ, the weight of the bonus for uncertainty about the user."""
     alpha_item: NonNegativeFloat = 0.1
+    """αᵃ, the same for the item."""
     lambda_user: PositiveFloat = 5.0
+    """The ridge penalty λ₁. A starts at λ₁I."""
     lambda_item: PositiveFloat = 2.0
+    """The ridge penalty λ₂. C starts at λ₂I."""
     start: Literal["normal", "uniform"] = "uniform"
+    """v starts from U(0, 1), or from N(0, 1) with `"normal"`."""
     start_scale: NonNegativeFloat = 0.3
-    max_user_norm: PositiveFloat = 10.0  # S
-    max_item_norm: PositiveFloat = 10.0  # L
-    item_step_theta: Literal["before", "after"] = "before"  # The paper's order, or that of its authors' code.
+    """Multiplies that start."""
+    max_user_norm: PositiveFloat = 10.0
+    """S: θ is scaled down until ‖θ‖ ≤ S."""
+    max_item_norm: PositiveFloat = 10.0
+    """L: v is scaled down until ‖(x, v)‖ ≤ L."""
+    item_step_theta: Literal["before", "after"] = "before"
+    """The item's update uses θ from before the event, as the paper prints it. With `"after"` it uses the new θ, as the
+    authors' code does."""
     exploration: Literal["constant", "lemma1"] = "constant"
+    """`"lemma1"` replaces both α by the confidence bounds of the paper's Lemma 1, with t the user's or the item's own
+    updates."""
     delta: float = Field(0.1, gt=0, lt=1)
-    convergence_rate: float = Field(0.5, gt=0, lt=1)  # Lemma 1's q + ε.
-    max_update_window: int = Field(1, ge=1)  # Solve after 1, 2, 3, … updates, until the gaps reach this size.
+    """Lemma 1's δ, the probability that its bounds fail."""
+    convergence_rate: float = Field(0.5, gt=0, lt=1)
+    """Lemma 1's q + ε, the rate at which the estimates are assumed to converge."""
+    max_update_window: int = Field(1, ge=1)
+    """The most updates between two solutions of a user's or an item's regression. The gaps grow as 1, 2, 3, … up to
+    this size."""
 
     def layout(self, shape: Shape) -> Layout:
         hidden = self.hidden

@@ -37,25 +37,43 @@ class PooledHLinUCB(Policy):
     can_forget: ClassVar[bool] = True
 
     hidden: int = Field(11, ge=1, le=64)
+    """The most hidden features of an item. The first is its bias."""
     alpha: NonNegativeFloat = 0.9
+    """The exploration bonus, in standard deviations of the prediction."""
     item_components: int = Field(24, ge=1, le=200)
+    """Principal components of the item features, on which each user has weights."""
     memory: int = Field(64, ge=0, le=1_024)
+    """The slots of a user's history. One is kept free for their next item."""
     early_merges: bool = True
-    # These are sized to the first segment's items, unless they are given.
+    """Shards also merge within a [window](policies.md#what-sharding-changes), whenever the events since the last merge
+    reach a quarter of all that came before, and at least 16. Earlier segments count by their updates."""
     context_components: int | None = Field(None, ge=1, le=128)
+    """Principal components of the context. By size."""
     landmarks: int | None = Field(None, ge=0, le=192)
+    """Number of typical contexts. Closeness to them models interactions and other effects that are not linear. By
+    size."""
     curves: int | None = Field(None, ge=0, le=512)
+    """The most context features that each get a piecewise linear effect, for ranges such as the hour. By size."""
     full_width: bool | None = None
-    # First guesses at the standard deviation of each kind of weight, as shares of the mean absolute reward.
+    """Whether each item also has weights on the part of the context that the components leave out. By size."""
     user_spread: PositiveFloat = 0.2
+    """First guess at the standard deviation (s.d.) of a user's own weights, as a share of the mean absolute reward."""
     bias_spread: PositiveFloat = 0.5
+    """As `user_spread`, for an item's bias."""
     shared_spread: PositiveFloat = 0.35
+    """As `user_spread`, for the shared weights."""
     context_spread: PositiveFloat = 0.6
+    """As `user_spread`, for an item's weights on the context."""
     memory_spread: PositiveFloat = 0.1
-    stiffness: PositiveFloat = 0.25  # The precision of the prior that holds each ln λ to its first guess.
-    trait_spread: PositiveFloat = 0.3  # The standard deviation of each of a user's hidden weights,
-    taste_spread: PositiveFloat = 0.2  # and of what one hidden feature adds to a reward, as a share of the noise's.
+    """As `user_spread`, for a user's weight for one item."""
+    stiffness: PositiveFloat = 0.25
+    """Precision of the prior that holds the logarithm of each learnt penalty to its first guess."""
+    trait_spread: PositiveFloat = 0.3
+    """The widest prior s.d. of each of a user's hidden weights."""
+    taste_spread: PositiveFloat = 0.2
+    """The widest prior s.d. of what one hidden feature adds to a reward, as a share of the noise's."""
     start_scale: NonNegativeFloat = 0.1
+    """S.d. of the seeded noise from which hidden features start, as a share of their prior's."""
 
     score: ClassVar[Any] = staticmethod(scoring.score)
     probe: ClassVar[Any] = staticmethod(scoring.probe)

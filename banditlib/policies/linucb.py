@@ -18,7 +18,9 @@ class LinUCB(Policy):
     can_forget: ClassVar[bool] = True
 
     alpha: NonNegativeFloat = 0.3
+    """α, the weight of the bonus for uncertainty."""
     lambda_user: PositiveFloat = 0.2
+    """Ridge penalty."""
 
     def layout(self, shape: Shape) -> Layout:
         size = shape.item_features

@@ -16,6 +16,7 @@ class DisjointLinUCB(PerItemRidge):
     can_forget: ClassVar[bool] = True
 
     alpha: NonNegativeFloat = 0.3
+    """α, the weight of the bonus."""
 
     @staticmethod
     @kernel

@@ -41,7 +41,9 @@ class HybridLinUCB(PerItemRidge):
     can_forget: ClassVar[bool] = True
 
     alpha: NonNegativeFloat = 0.3
+    """Weight of the bonus."""
     lambda_shared: PositiveFloat = 1.0
+    """Penalty on β."""
 
     def layout(self, shape: Shape) -> Layout:
         own = super().layout(shape)

@@ -17,6 +17,7 @@ class PerItemRidge(Policy):
     uses_context: ClassVar[bool] = True
 
     lambda_item: PositiveFloat = 1.0
+    """Ridge penalty on each θₐ."""
 
     def layout(self, shape: Shape) -> Layout:
         size = shape.user_features

@@ -26,7 +26,9 @@ class PTS(FactorModel):
     name: ClassVar[str] = "pts"
 
     particles: int = Field(10, ge=1, le=100)
-    resample_below: float = Field(0.5, ge=0, le=1)  # The effective share of particles.
+    """Number of particles."""
+    resample_below: float = Field(0.5, ge=0, le=1)
+    """Particles are resampled when their effective number falls below this share. With 1, any unequal weights are."""
 
     def layout(self, shape: Shape) -> Layout:
         vectors = (self.particles, self.factors)

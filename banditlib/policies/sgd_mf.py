@@ -28,11 +28,17 @@ class SGDMF(Policy):
     name: ClassVar[str] = "sgd-mf"
 
     factors: int = Field(10, ge=1, le=64)
+    """Length of p and q."""
     learning_rate: float = Field(0.02, gt=0, le=1)
+    """η, the size of a step on the error δ."""
     penalty: float = Field(0.01, ge=0, le=1)
+    """λ, the penalty on p and q."""
     item_bias: bool = True
+    """Adds a learnt constant per item."""
     start_scale: NonNegativeFloat = 0.1
+    """Standard deviation of the seeded starts."""
     period_hours: float = Field(24.0, ge=1e-9, le=1e6)
+    """How often new vectors take effect, by the events' own times."""
 
     def layout(self, shape: Shape) -> Layout:
         vector = (1 + self.factors,)

@@ -19,6 +19,7 @@ class UCB1(Policy):
     can_forget: ClassVar[bool] = True
 
     alpha: NonNegativeFloat = 1.0
+    """α. The classic 1 allows for any rewards in [0, 1]; clicks need far less."""
 
     def layout(self, shape: Shape) -> Layout:
         return Layout(item_sums={"reward": ()})

@@ -33,7 +33,9 @@ class UCBPMF(FactorModel):
     name: ClassVar[str] = "ucb-pmf"
 
     alpha: NonNegativeFloat = 0.1
+    """α, the weight of the bonus."""
     start_scale: NonNegativeFloat = 0.1
+    """Standard deviation of the seeded prior means."""
 
     def layout(self, shape: Shape) -> Layout:
         vector = (self.factors,)

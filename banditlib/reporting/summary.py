@@ -1,4 +1,4 @@
-"""The report of a run as one JSON-safe object. docs/reference/estimates.md describes every key."""
+"""The report of a run as one JSON-safe object. `keys` describes it."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,6 +33,7 @@ from banditlib.reporting.figures import (
     whole,
 )
 from banditlib.reporting.findings import ChoiceShares, fixed_findings, ignored_features, intake_findings, judge_choices
+from banditlib.reporting.keys import arranged
 from banditlib.reporting.tables import (
     RunTables,
     breakdown_rows,
@@ -48,7 +49,7 @@ _USERS_SHOWN = 10
 
 def summarise(run: RunTables, choose_share: float = sweeps.DEFAULT_CHOOSE_SHARE) -> dict[str, Any]:
     summary = dict(json_safe(_with_ab_tests(run, _summarise(run, choose_share))))
-    return {"answer": answer(summary)} | summary
+    return arranged(summary | {"answer": answer(summary)})
 
 
 def _summarise(run: RunTables, choose_share: float) -> dict[str, Any]:

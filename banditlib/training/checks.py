@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.config import Config
+from banditlib.config import RESUMABLE_SETTINGS, Config
 from banditlib.core.errors import BanditError
 from banditlib.core.markers import ProgressMarker, StateBase
 from banditlib.core.notices import Code
@@ -25,10 +25,7 @@ from banditlib.store.schemas import COPIED, ITEM_STATE, RUN_TABLES, STATE_KEYS, 
 from banditlib.store.tables import Tables, restored_error
 
 # These decide how input is read or how work is divided, and the log checks its own.
-_NOT_COMPARED = {
-    *("policies", "clusters", "max_reject_share", "table", "live"),
-    *("engine", "tasks", "commit_events", "poll_seconds", "upkeep_commits", "keep_seconds", "start_from"),
-}
+_NOT_COMPARED = {"policies", "clusters", "table", "live", "start_from", *RESUMABLE_SETTINGS}
 
 
 @dataclass(frozen=True)

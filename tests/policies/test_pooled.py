@@ -1,7 +1,4 @@
-import json
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -294,11 +291,3 @@ def test_a_user_takes_under_16_kb_at_any_width(width):
     theta = policy.user_weights(np.zeros(1, records.shared)[0], np.zeros(1, records.user))
 
     assert records.user.itemsize + theta.nbytes < 16_000
-
-
-def test_the_page_lists_every_setting_with_its_default():
-    page = (Path(__file__).parents[2] / "docs" / "reference" / "pooled.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(\w+)` \| (.+?) \|", page.split("## Settings")[1].split("\n## ")[0], re.MULTILINE)
-
-    listed = {setting: None if default == "By size" else json.loads(default) for setting, default in rows}
-    assert listed == dict(PooledHLinUCB())

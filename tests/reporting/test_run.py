@@ -5,15 +5,13 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
 import banditlib
 from banditlib import BanditError, open_run
 from banditlib.core.markers import FORMAT_VERSION
-from banditlib.learning.metrics import METRICS
-from banditlib.store import schemas, snapshot
+from banditlib.store import snapshot
 from tests.reporting.edits import change, read, with_column, write
 from tests.worlds import DATA
 
@@ -117,10 +115,3 @@ def test_the_documented_sql_reads_what_open_run_reads(spark, copy):
     assert dict(zip(ratios["policy"], ratios["ctr_ratio"], strict=True)) == pytest.approx(expected)
     columns = ["policy", "user_id", "updates"]
     assert sorted(users[columns].values.tolist()) == open_run(copy).user_state[columns].values.tolist()
-
-
-def test_every_stored_column_is_documented():
-    page = TABLES_PAGE.read_text()
-    tables = [METRICS, *(value for value in vars(schemas).values() if isinstance(value, pa.Schema))]
-    columns = {name for table in tables for name in table.names}
-    assert {name for name in columns if f"`{name}`" not in page} == set()

@@ -1,6 +1,5 @@
 import json
 import re
-from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -56,14 +55,6 @@ def test_command_prints_json_or_tables(swept, summary, capsys):
     assert all(part in text for part in (POLICY, "deployment", "SNIPS", "Mean over seeds", "Chosen on the first"))
     assert main(["report", str(swept), "--choose-share", "1"]) == 1
     assert "between 0 and 1" in capsys.readouterr().err
-
-
-def test_every_key_is_documented(summary):
-    page = (Path(__file__).parents[2] / "docs" / "reference" / "estimates.md").read_text()
-    result = summary["policies"][POLICY]
-    parts = (summary, result, result["estimates"], result["weights"], summary["differences"][0], summary["sweep"])
-    parts += (summary["verdict"],)
-    assert {key for part in parts for key in part if f"`{key}`" not in page} == set()
 
 
 def test_the_order_of_stored_rows_changes_no_bit(copy, summary):

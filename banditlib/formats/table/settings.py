@@ -10,45 +10,66 @@ from banditlib.core.settings import Settings
 TIME_UNITS = {"s": 1_000_000, "ms": 1_000, "us": 1, "ns": 0.001, "excel": 86_400_000_000}
 OPEN_BANDIT_ITEMS = "item_context.csv"
 EVERY_COLUMN = "*"  # In `keep`.
-# A log that was begun before these settings existed has their defaults.
 # These change what a log stores of each event.
 EVENT_SETTINGS = ("position", "keep", "outcomes", "reward_min", "reward_max", "beyond_limits", "combine_rewards")
 
 
 class TableSettings(Settings):
-    """docs/reference/formats.md explains them.
-
-    An optional column is read if None finds it by its own name; "" ignores it.
-    """
-
-    timestamp: str = "timestamp"  # With "", a row's number is its time.
+    timestamp: str = "timestamp"
+    """The column of times. With `""`, a row's number is its time."""
     item_id: str = Field("item_id", min_length=1)
+    """The column of the item shown, and of the ids in the items table."""
     reward: str = Field("reward", min_length=1)
+    """The column of rewards."""
     user_id: str | None = None
+    """The column of user ids. By default it is read if it has the key's name. `""` ignores it."""
     candidates: str | None = None
+    """The column of candidates. By default it is read if it has the key's name. `""` ignores it."""
     propensity: str | None = None
+    """The column of propensities. By default it is read if it has the key's name. `""` ignores it."""
     event_id: str | None = None
-    position: str | None = None  # It is read only if it is named.
+    """The column of event ids. By default it is read if it has the key's name. `""` ignores it."""
+    position: str | None = None
+    """The column with the row's slot in a [carousel](carousels.md)."""
     anonymous: tuple[str, ...] = ()
+    """Further user ids that stand for no one, such as `["guest", "0"]`."""
     keep: tuple[str, ...] = ()
+    """Columns to [store with the events](fixed-policies.md#kept-columns), or `"*"` for all."""
 
     outcomes: tuple[str, ...] = ()
+    """Columns of [further outcomes](rewards.md#further-outcomes)."""
     reward_min: float | None = None
+    """The lower [limit](rewards.md#limits) of a reward."""
     reward_max: float | None = None
+    """The upper limit."""
     beyond_limits: Literal["clip", "reject"] = "clip"
+    """What becomes of a reward beyond a limit: `"clip"` or `"reject"`."""
     combine_rewards: Literal["first", "last", "sum", "max"] | None = None
+    """What to do with [several rewards for one event](rewards.md#several-rewards-for-one-event)."""
 
     user_features: tuple[str, ...] = ()
+    """The columns that describe the user."""
     items: str | None = None
+    """The items table, relative to the working folder. `--items` overrides it."""
     item_features: tuple[str, ...] | None = None
+    """The columns of the items table to use. By default all but `item_id`."""
     categorical: tuple[str, ...] = ()
+    """User or item features to treat as categories although they look like numbers."""
     max_categories: int = Field(20, ge=1)
+    """How many of a feature's commonest values get a column."""
 
     delimiter: str | None = Field(None, pattern=r"^[\t !#-~]$")
+    """One ASCII character. By default whichever of comma, semicolon, tab and vertical bar gives the required
+    columns."""
     decimal: Literal[".", ","] | None = None
+    """`"."` or `","`, if the [values](#values) do not show it. It may be set later on a log that was begun without
+    it."""
     list_separator: str | None = Field(None, min_length=1)
+    """What separates candidates written as text, if the [values](#values) do not show it."""
     time_format: str | None = None
+    """`"s"`, `"ms"`, `"us"`, `"ns"`, `"excel"` (days), or a pattern such as `"%d/%m/%Y %H:%M"`."""
     encoding: str = "utf-8-sig"
+    """A Python codec, such as `"cp1252"` or `"utf-16"`. The default is UTF-8, with or without a BOM."""
 
     @field_validator("user_features", "item_features", "categorical", "keep", "outcomes", mode="before")
     @classmethod
