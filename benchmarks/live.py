@@ -56,7 +56,7 @@ class Feed:
 
     def learn(self) -> pd.Series:
         """The seconds from each commit to the next, by segment."""
-        progress = banditlib.learn(self.config, self.root / "run", drain=True).progress
+        progress = banditlib.learn(self.config, self.root / "run", drain=True, engine="spark").progress
         return progress["committed_at"].diff().dt.total_seconds()
 
 

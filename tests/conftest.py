@@ -39,7 +39,8 @@ def engine(request):
 
 
 @pytest.fixture
-def backend(engine):
+def runner(engine):
+    """The engine itself, where `engine` is its name."""
     with open_engine(engine) as opened:
         yield opened
 

@@ -36,17 +36,17 @@ def failing(counter, error, times):
     return call
 
 
-def read(backend, tmp_path, before):
+def read(runner, tmp_path, before):
     def task(opener):
         before()
         yield TaskResult()
 
-    with backend.read([ByteReading(Source(__file__, 1, 0), task)], backend.tables(str(tmp_path))) as found:
+    with runner.read([ByteReading(Source(__file__, 1, 0), task)], runner.tables(str(tmp_path))) as found:
         return found.results(TaskResult)
 
 
-def test_a_passing_io_error_is_tried_again(backend, tmp_path, caplog):
-    assert len(read(backend, tmp_path, failing(tmp_path / "calls", OSError(errno.EIO, "a bad moment"), 2))) == 1
+def test_a_passing_io_error_is_tried_again(runner, tmp_path, caplog):
+    assert len(read(runner, tmp_path, failing(tmp_path / "calls", OSError(errno.EIO, "a bad moment"), 2))) == 1
     assert [message.count("a bad moment") for message in caplog.messages] == [1, 1]
 
 
@@ -59,9 +59,9 @@ def test_a_passing_io_error_is_tried_again(backend, tmp_path, caplog):
     ],
     ids=["lasting I/O", "input", "bug"],
 )
-def test_any_other_failure_is_raised(backend, tmp_path, error, raised, message, calls):
+def test_any_other_failure_is_raised(runner, tmp_path, error, raised, message, calls):
     with pytest.raises(raised, match=message):
-        read(backend, tmp_path, failing(tmp_path / "calls", error, 99))
+        read(runner, tmp_path, failing(tmp_path / "calls", error, 99))
     assert len((tmp_path / "calls").read_text()) == calls
 
 

@@ -83,10 +83,10 @@ def test_a_reader_without_spark_says_how_to_reach_dbfs():
 
 @pytest.mark.parametrize(("spelling", "expected"), [("True", 1), (" TRUE ", 1), ("False", 2)])
 def test_a_boolean_is_read_as_spark_reads_it(spark, spelling, expected):
-    with open_engine("spark") as backend:
-        backend._spark.conf.set("spark.sql.legacy.setCommandRejectsSparkCoreConfs", "false")
-        backend._spark.conf.set("spark.dynamicAllocation.enabled", spelling)
-        assert backend.slots == expected
+    with open_engine("spark") as runner:
+        runner._spark.conf.set("spark.sql.legacy.setCommandRejectsSparkCoreConfs", "false")
+        runner._spark.conf.set("spark.dynamicAllocation.enabled", spelling)
+        assert runner.slots == expected
 
 
 def test_tables_stay_plain_where_later_features_are_the_default(spark, remote, tmp_path):
@@ -95,7 +95,7 @@ def test_tables_stay_plain_where_later_features_are_the_default(spark, remote, t
     try:
         for name, value in defaults.items():
             spark.conf.set(name, value)
-        with open_engine("spark") as backend, backend.sole_writer(remote) as tables:
+        with open_engine("spark") as runner, runner.sole_writer(remote) as tables:
             tables.append("table", pa.table({"segment": [0, 1]}))
             tables.discard_from("table", 1)
     finally:
@@ -112,7 +112,7 @@ def test_a_lookup_sees_no_row_that_a_deletion_vector_hides(spark, remote):
     rows = [(0, "p", "u", b"old"), (1, "p", "u", b"new")]
     frame = spark.createDataFrame(rows, "segment long, policy string, user_id string, state binary").coalesce(1)
     frame.write.format("delta").option("delta.enableDeletionVectors", "true").save(f"{remote}/user_state")
-    with open_engine("spark") as backend, backend.sole_writer(remote) as tables:
+    with open_engine("spark") as runner, runner.sole_writer(remote) as tables:
         tables.discard_from("user_state", 1)
         assert tables.finder("user_state", pa.array(["u"]), {"p": 3})()["state"].to_pylist() == [b"old"]
 
@@ -128,7 +128,7 @@ def test_files_that_spark_put_in_folders_are_replaced_whole(spark, tmp_path):
 
 
 def test_spark_deletes_nothing_once_the_lease_is_lost(remote, monkeypatch):
-    with open_engine("spark") as backend, backend.sole_writer(remote) as tables:
+    with open_engine("spark") as runner, runner.sole_writer(remote) as tables:
         tables.append("table", ROWS)
         monkeypatch.setattr(lease, "LEASE_SECONDS", 0)
         for change in (tables.vacuum, tables.discard_from, tables.merge_small_files):

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import json
 import time
 from pathlib import Path
 
@@ -80,6 +81,18 @@ def test_a_stream_moves_to_another_session(spark, tmp_path):
     moved = internals.in_session(spark, spark.newSession().readStream.text(str(tmp_path)))
     assert moved.isStreaming
     assert moved._jdf.sparkSession().equals(spark._jsparkSession)
+
+
+def test_a_micro_batch_knows_the_offsets_that_its_progress_will_show(spark, tmp_path):
+    planned = []
+    rows = spark.readStream.format("rate-micro-batch").option("rowsPerBatch", 3).load()
+    writer = rows.writeStream.foreachBatch(lambda *_: planned.extend(internals.planned_offsets(spark)))
+    query = writer.option("checkpointLocation", str(tmp_path)).trigger(once=True).start()
+    query.awaitTermination()
+
+    (source,) = json.loads(query.lastProgress.json)["sources"]
+    assert planned == [(source["endOffset"], source["latestOffset"])]
+    assert source["endOffset"]["offset"] == 3
 
 
 def test_rows_are_computed_once_and_then_dropped(spark):

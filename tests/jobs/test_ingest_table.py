@@ -34,13 +34,13 @@ def stored(root, name):
     return open_table(str(root), name).to_table().sort_by("segment").to_pylist()
 
 
-def parse(backend, tmp_path, given, config=FEATURES, items=None):
+def parse(runner, tmp_path, given, config=FEATURES, items=None):
     """Each segment's files and summary, with nothing stored."""
-    inputs, tables = Inputs(given, None, items), backend.tables(str(tmp_path / "_unused"))
-    reader, _ = inputs.open(backend, tables, load_config(config))
+    inputs, tables = Inputs(given, None, items), runner.tables(str(tmp_path / "_unused"))
+    reader, _ = inputs.open(runner, tables, load_config(config))
     groups = reader.segments(inputs.sources(reader))
     readings, regroup, _ = reader.parsing(dict(enumerate(groups)), reader.fit(groups[0]))
-    with backend.read(readings, tables, regroup) as outcome:
+    with runner.read(readings, tables, regroup) as outcome:
         summaries = [Summary(segment, "the log", outcome) for segment in range(len(groups))]
     return [[source.name for source in group] for group in groups], summaries
 
@@ -50,7 +50,7 @@ def checksum_of_events(summary):
     return sum(chunk.checksum for chunk in summary.chunks) % MODULUS
 
 
-def test_overlapping_files_are_sorted_across_tasks_as_in_one_process(backend, tmp_path, monkeypatch):
+def test_overlapping_files_are_sorted_across_tasks_as_in_one_process(runner, tmp_path, monkeypatch):
     monkeypatch.setattr(order, "RANGE_ROWS", 512)
     monkeypatch.setattr(table_sources, "BRIEF_BYTES", 0)
     rows = clicks(3_000).drop(columns=["user_id", "candidates"]).astype({"age": object})
@@ -62,14 +62,14 @@ def test_overlapping_files_are_sorted_across_tasks_as_in_one_process(backend, tm
     rows[1_000:2_000].to_parquet(files[2])
     config = FEATURES | {"clusters": 4}
 
-    groups, (summary,) = parse(backend, tmp_path, tmp_path, config)
+    groups, (summary,) = parse(runner, tmp_path, tmp_path, config)
     assert groups == [["a.csv", "b.jsonl", "c.parquet"]]
     assert (summary.events, summary.rejected) == (2_998, 2)
     assert len(summary.chunks) > 3
     assert checksum_of_events(summary) == events_checksum(read_log(files, load_config(config)).events)
 
 
-def assert_same_events_as_from_pandas(backend, tmp_path, store):
+def assert_same_events_as_from_pandas(runner, tmp_path, store):
     """`store` takes the rows and the items, and returns them in the form under test."""
     rows = clicks().rename(columns={"age": ODD_NAME})
     rows["candidates"] = rows["candidates"].str.split("|")
@@ -77,13 +77,13 @@ def assert_same_events_as_from_pandas(backend, tmp_path, store):
     items = pd.DataFrame({"item_id": list("abcde"), "price": [1.0, 2, 3, 4, 5]})
     given, given_items = store(rows, items)
     expected = read_log([rows], load_config(config), items)
-    _, (summary,) = parse(backend, tmp_path, given, config, given_items)
+    _, (summary,) = parse(runner, tmp_path, given, config, given_items)
     assert checksum_of_events(summary) == events_checksum(expected.events)
     assert np.array_equal(list(summary.items.values()), expected.items.features)
 
 
 @pytest.mark.parametrize("kind", ["pandas", "parquet folder", "delta"])
-def test_every_kind_of_table_gives_the_same_events(backend, tmp_path, kind):
+def test_every_kind_of_table_gives_the_same_events(runner, tmp_path, kind):
     folder = tmp_path / "clicks"
 
     def store(rows, items):
@@ -94,7 +94,7 @@ def test_every_kind_of_table_gives_the_same_events(backend, tmp_path, kind):
             write_deltalake(folder, rows, partition_by=["device"], mode="overwrite")
         return rows if kind == "pandas" else folder, items
 
-    assert_same_events_as_from_pandas(backend, tmp_path, store)
+    assert_same_events_as_from_pandas(runner, tmp_path, store)
 
 
 def test_a_spark_frame_gives_the_same_events_in_any_time_zone(spark, tmp_path):
@@ -102,14 +102,14 @@ def test_a_spark_frame_gives_the_same_events_in_any_time_zone(spark, tmp_path):
         rows["timestamp"] = rows["timestamp"].dt.floor("h")  # Ties keep the order of the rows, across partitions.
         return spark.createDataFrame(rows), spark.createDataFrame(items)
 
-    with open_engine("spark") as backend:
-        assert_same_events_as_from_pandas(backend, tmp_path, store)
+    with open_engine("spark") as runner:
+        assert_same_events_as_from_pandas(runner, tmp_path, store)
 
     frame, names = spark.createDataFrame(clicks()), set()
     for zone in ("Asia/Kolkata", spark.conf.get("spark.sql.session.timeZone")):
         spark.conf.set("spark.sql.session.timeZone", zone)
-        with open_engine("spark") as backend:
-            names.add(backend.hold(frame, log_columns(TableSettings())).name)
+        with open_engine("spark") as runner:
+            names.add(runner.hold(frame, log_columns(TableSettings())).name)
     assert len(names) == 1
 
 
@@ -119,8 +119,8 @@ def test_a_delta_table_with_column_mapping_needs_spark(spark, tmp_path):
         writer.partitionBy("device").save(str(tmp_path / "clicks"))
         return tmp_path / "clicks", items
 
-    with open_engine("spark") as backend:
-        assert_same_events_as_from_pandas(backend, tmp_path, store)
+    with open_engine("spark") as runner:
+        assert_same_events_as_from_pandas(runner, tmp_path, store)
     with pytest.raises(BanditError, match="has features that only Spark reads"):
         banditlib.ingest(tmp_path / "clicks", tmp_path / "log", engine="embedded")
 
@@ -137,13 +137,13 @@ def test_a_column_that_a_delta_table_gained_later_is_empty_in_its_older_files(tm
     rows, folder = clicks(), tmp_path / "clicks"
     write_deltalake(folder, rows[:100].drop(columns="age"))
     write_deltalake(folder, rows[100:], mode="append", schema_mode="merge")
-    with open_engine("embedded") as backend:
-        _, (summary,) = parse(backend, tmp_path, folder)
+    with open_engine("embedded") as runner:
+        _, (summary,) = parse(runner, tmp_path, folder)
     expected = read_log([rows.assign(age=rows["age"].where(rows.index >= 100))], load_config(FEATURES))
     assert checksum_of_events(summary) == events_checksum(expected.events)
 
 
-def test_files_one_at_a_time_equal_all_at_once_and_what_cannot_follow_is_refused(backend, ingest, tmp_path):
+def test_files_one_at_a_time_equal_all_at_once_and_what_cannot_follow_is_refused(runner, ingest, tmp_path):
     rows = clicks().drop(columns=["candidates", "propensity"])
     rows.loc[100:, "item_id"] = rows["item_id"][100:].replace("a", "new")
     folder, log = tmp_path / "in", tmp_path / "log"
@@ -156,7 +156,7 @@ def test_files_one_at_a_time_equal_all_at_once_and_what_cannot_follow_is_refused
         file.write("cut,short\n")
     assert ingest(folder, log, config=FEATURES) == {"events": 200, "rejected": 1, "segments": 2}
 
-    groups, summaries = parse(backend, tmp_path, folder)
+    groups, summaries = parse(runner, tmp_path, folder)
     assert groups == [["z.csv"], ["a.csv"]]
     assert [row["checksum"] for row in stored(log, "segments")] == [summary.checksum for summary in summaries]
     assert sorted(summaries[1].items) == ["a", "b", "c", "d", "e", "new"]
@@ -197,16 +197,16 @@ def test_a_file_on_another_file_system_gives_the_same_events(remote, tmp_path, n
     rows = clicks().assign(timestamp=np.arange(200) // 50)
     rows.to_csv(tmp_path / "a.csv.gz")
     rows.to_parquet(tmp_path / "a.parquet")
-    with open_engine("spark") as backend:
-        _, (summary,) = parse(backend, tmp_path, f"{remote}/{name}")
+    with open_engine("spark") as runner:
+        _, (summary,) = parse(runner, tmp_path, f"{remote}/{name}")
     assert checksum_of_events(summary) == events_checksum(read_log([rows], load_config(FEATURES)).events)
 
 
-def test_files_must_agree_on_having_candidates(backend, tmp_path):
+def test_files_must_agree_on_having_candidates(runner, tmp_path):
     clicks()[:100].to_csv(tmp_path / "a.csv")
     clicks()[100:].drop(columns="candidates").to_csv(tmp_path / "b.csv")
     with pytest.raises(BanditError, match=r"b\.csv: either all of a log has a column of candidates"):
-        parse(backend, tmp_path, tmp_path)
+        parse(runner, tmp_path, tmp_path)
 
 
 def test_a_file_without_a_good_row_fails_before_any_is_stored(ingest, tmp_path):

@@ -114,16 +114,16 @@ def test_the_same_events_again_change_nothing_even_gunzipped(engine, unbroken, d
     assert sorted(unbroken.rglob("*.json")) == before
 
 
-def test_a_local_run_has_one_writer(backend, engine, days, tmp_path):
-    with backend.sole_writer(str(tmp_path)), pytest.raises(banditlib.BanditError, match="another job is writing"):
+def test_a_local_run_has_one_writer(runner, engine, days, tmp_path):
+    with runner.sole_writer(str(tmp_path)), pytest.raises(banditlib.BanditError, match="another job is writing"):
         banditlib.replay(days, tmp_path, engine=engine)
 
 
 def test_spark_resumes_a_run_on_another_file_system_as_its_one_writer(remote, spark, unbroken, days, tmp_path):
     banditlib.replay(days[0], tmp_path / "run", config=CONFIG, engine="embedded")
     with (
-        open_engine("spark") as backend,
-        backend.sole_writer(f"{remote}/run"),
+        open_engine("spark") as runner,
+        runner.sole_writer(f"{remote}/run"),
         pytest.raises(banditlib.BanditError, match="another job is writing"),
     ):
         banditlib.replay(days, f"{remote}/run", config=CONFIG)

@@ -88,7 +88,7 @@ def test_all_tables_restored_together_resume_even_through_a_crash(days, whole, t
 
 
 def test_a_receipt_is_kept_on_another_file_system(spark, remote, tmp_path):
-    with open_engine("spark") as backend, backend.sole_writer(remote) as tables:
+    with open_engine("spark") as runner, runner.sole_writer(remote) as tables:
         assert tables.read_file("_progress_receipt") == b""
         for content in (b"12", b"7"):
             tables.write_file("_progress_receipt", content)

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import banditlib
+from banditlib.store.direct import DirectTables
 from tests.releases.archives import (
     assert_answers_hold,
     assert_holds,
@@ -56,6 +57,25 @@ def test_a_live_run_resumes_with_what_was_waiting_or_half_read(spark, case, tmp_
     assert events.equals(expected)
     if not case.name.startswith("delta"):  # Its backlog now takes fewer segments.
         assert_resumed_as_the_release_did(release, case, run)
+
+
+@pytest.mark.parametrize("table", ["messages", "segments", "progress"])
+def test_a_live_run_may_be_killed_after_any_table_is_converted(table, tmp_path_factory, tmp_path, monkeypatch):
+    release, case, rewrite = unpacked("live", tmp_path_factory), LIVE_CASES[0], DirectTables.rewrite
+    folder = shutil.copytree(release / case.name, tmp_path / "case")
+
+    def rewrite_then_die(tables, name, *arguments):
+        rewrite(tables, name, *arguments)
+        if name == table:
+            raise MemoryError
+
+    with monkeypatch.context() as killing:
+        killing.setattr(DirectTables, "rewrite", rewrite_then_die)
+        with pytest.raises(MemoryError):
+            case.resume(folder)
+    assert_holds(answers(case, folder / "out")["rankings"], recorded(release, case)["stored"]["rankings"])
+
+    assert_resumed_as_the_release_did(release, case, case.resume(folder))
 
 
 def test_a_run_whose_markers_list_its_files_needs_no_checkpoint(spark, tmp_path_factory):

@@ -41,7 +41,7 @@ def test_a_trials_error_reaches_the_caller_as_it_is_and_nothing_is_written(engin
     assert not is_experiment(tmp_path)
 
 
-def test_a_stored_simulation_is_learnt_as_it_is_in_process(backend, engine, tmp_path):
+def test_a_stored_simulation_is_learnt_as_it_is_in_process(runner, engine, tmp_path):
     items, events = random_world(2, count=900, users=9, simulated=True)
     settings = {"shards": 3, "window": 200, "tasks": 2, "policies": {"hlinucb-pooled": {}}}
 
@@ -53,8 +53,8 @@ def test_a_stored_simulation_is_learnt_as_it_is_in_process(backend, engine, tmp_
             return Parsing([ByteReading(segments[0][0], lambda opener: to_outputs(0, [items, events]))])
 
     config = load_config(settings)
-    log = LogWriter(backend, backend.tables(str(tmp_path / "log")), {"clusters": config.clusters}, config)
-    Ingester(Simulated(backend, config), log).add([Source("/simulation", size=1, modified=0)])
+    log = LogWriter(runner, runner.tables(str(tmp_path / "log")), {"clusters": config.clusters}, config)
+    Ingester(Simulated(runner, config), log).add([Source("/simulation", size=1, modified=0)])
     local = LocalRun(config, items)
     local.feed(events)
 

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 BATCHES = 40
 
 
-def learn(source, out, first_batch, batches):
+def learn(source, out, engine, first_batch, batches):
     """Upkeep comes often, and deletes all that it may at once."""
     for number in range(first_batch, first_batch + batches):
         impressions, clicks = split_rewards(visits(25, first=25 * number, items=300))
@@ -30,20 +30,20 @@ def learn(source, out, first_batch, batches):
     live["impressions"] = {"folder": str(source / "in"), "max_per_batch": 1}
     live["rewards"] = {"folder": str(source / "rewards"), "max_per_batch": 1}
     config = {"upkeep_commits": 10, "keep_seconds": 0, "policies": {"ucb1": {}}, "live": live | {"restarts": 0}}
-    banditlib.learn(config, out, drain=True)
+    banditlib.learn(config, out, drain=True, engine=engine)
 
 
-def learn_roll_back_and_learn(source, out):
+def learn_roll_back_and_learn(source, out, engine):
     source.mkdir()
-    learn(source, out, 0, BATCHES)
+    learn(source, out, engine, 0, BATCHES)
     banditlib.rollback(out, 30)
-    learn(source, out, BATCHES, 5)
+    learn(source, out, engine, BATCHES, 5)
 
 
 @pytest.fixture(scope="module")
-def undisturbed(spark, tmp_path_factory):
+def undisturbed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("undisturbed")
-    learn_roll_back_and_learn(folder / "source", folder / "run")
+    learn_roll_back_and_learn(folder / "source", folder / "run", "embedded")
     return folder / "run"
 
 
@@ -56,9 +56,9 @@ def assert_same_live_run(out, undisturbed):
 
 
 @pytest.mark.parametrize("compactor", ["deltalake", "spark"])
-def test_a_local_live_run(undisturbed, tmp_path, compactor):
+def test_a_local_live_run(engine, undisturbed, tmp_path, compactor):
     with compacting(tmp_path / "run", compactor):
-        learn_roll_back_and_learn(tmp_path / "source", tmp_path / "run")
+        learn_roll_back_and_learn(tmp_path / "source", tmp_path / "run", engine)
     assert_same_live_run(tmp_path / "run", undisturbed)
 
 
@@ -66,7 +66,7 @@ def test_a_live_run_on_s3(undisturbed, s3, bucket, spark, tmp_path):
     for name, value in s3.spark_settings(bucket).items():
         spark.conf.set(name, value)
     with compacting(f"{bucket}/run"):
-        learn_roll_back_and_learn(tmp_path / "source", f"{bucket}/run")
+        learn_roll_back_and_learn(tmp_path / "source", f"{bucket}/run", "spark")
     assert_same_live_run(f"{bucket}/run", undisturbed)
 
 

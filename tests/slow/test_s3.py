@@ -211,7 +211,7 @@ def test_the_requests_of_a_batch_do_not_grow_with_the_run(s3, sparks_bucket, bro
 
 def test_a_writer_that_lost_its_lease_changes_nothing(s3, sparks_bucket, monkeypatch):
     root = f"{sparks_bucket}/run"
-    with open_engine("spark") as backend, backend.sole_writer(root) as tables:
+    with open_engine("spark") as runner, runner.sole_writer(root) as tables:
         for _ in range(3):
             tables.append("table", ROWS)
         tables.merge_small_files("table")

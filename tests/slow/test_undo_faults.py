@@ -79,15 +79,14 @@ def assert_same_versions(folder, unbroken):
         assert served(folder, "ucb1", segment=segment) == served(unbroken, "ucb1", segment=segment)
 
 
-def test_sigkill_after_each_commit_of_arms_retirement_snapshots_and_upkeep(unbroken, tmp_path):
+def test_sigkill_after_each_commit_of_arms_retirement_snapshots_and_upkeep(engine, unbroken, tmp_path):
     config, out = configure(tmp_path), tmp_path / "run"
+    command = ["learn", "--config", config, "--out", out, "--drain", "--engine", engine]
     for number, table in enumerate(KILLS):
         send(tmp_path, number)
         if table:
-            assert run(*killed_after(table), "learn", "--config", config, "--out", out, "--drain") == -signal.SIGKILL, (
-                table
-            )
-        banditlib.learn(config, out, drain=True)
+            assert run(*killed_after(table), *command) == -signal.SIGKILL, table
+        banditlib.learn(config, out, drain=True, engine=engine)
     assert_same_versions(out, unbroken)
 
 
@@ -138,10 +137,10 @@ def test_a_run_on_another_file_system_learns_retires_and_rolls_back_as_a_local_o
     assert (len(local.events), (local.rejects["reason"] == UNDONE).sum()) == (140, 10)
 
 
-def test_sigterm_to_the_job_and_its_jvm_together_is_no_failure(tmp_path):
+def test_sigterm_to_the_job_and_any_jvm_together_is_no_failure(engine, tmp_path):
     config = configure(tmp_path)
     send(tmp_path, 0)
-    with started(*COMMAND, "learn", "--config", config, "--out", tmp_path) as process:
+    with started(*COMMAND, "learn", "--config", config, "--out", tmp_path, "--engine", engine) as process:
         wait_for(lambda: commits(tmp_path, "progress") > 1, process)
         send(tmp_path, 1)
         os.killpg(process.pid, signal.SIGTERM)

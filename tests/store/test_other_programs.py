@@ -5,6 +5,7 @@ import os
 import time
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from deltalake import DeltaTable, write_deltalake
 
@@ -176,7 +177,7 @@ def test_a_change_data_feed_gets_each_insert_and_delete_once(spark, tables):
 
 def test_sparks_own_writer_trims_a_live_log_and_respects_the_users_retention(spark, remote, tmp_path):
     rows, folder = segments(0), tmp_path / "a `run" / "table"
-    with open_engine("spark") as backend, backend.sole_writer(f"{remote}/a `run") as tables:
+    with open_engine("spark") as runner, runner.sole_writer(f"{remote}/a `run") as tables:
         tables.append("table", rows)
         (replaced,) = folder.glob("*.parquet")
         tables.overwrite("table", rows)
@@ -190,6 +191,20 @@ def test_sparks_own_writer_trims_a_live_log_and_respects_the_users_retention(spa
 
     assert replaced.exists()
     assert not (folder / "_delta_log" / f"{0:020}.json").exists()
+
+
+@pytest.mark.parametrize("writer", ["ours", "spark"])
+def test_a_table_gains_a_column_that_is_null_in_earlier_rows(spark, remote, tmp_path, writer):
+    wider = pa.table({"segment": [1], "note": ["new"]})
+    with open_engine("spark") as engine, engine.sole_writer(remote if writer == "spark" else str(tmp_path)) as tables:
+        tables.append("table", segments(0))
+        tables.append("table", wider)
+        tables.merge_small_files("table")
+        ours = tables.collect("table", wider.schema)
+
+    expected = [{"segment": 0, "note": None}, {"segment": 1, "note": "new"}]
+    for rows in (ours, DeltaTable(tmp_path / "table").to_pyarrow_table()):
+        assert rows.sort_by("segment").to_pylist() == expected
 
 
 def test_a_run_that_deltalake_has_compacted_is_served_reported_and_resumed(tmp_path):
