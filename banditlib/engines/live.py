@@ -4,7 +4,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -135,8 +135,8 @@ class LiveEngine(Engine):
         path = normalise(source.delta or source.folder or "")
         if not self.files.exists(f"{path}/_delta_log" if source.delta else path):
             raise BanditError(f"no such {'Delta table' if source.delta else 'folder'}: {path}")
-        if source.cleaning == "archive" and f"{normalise(source.option('sourceArchiveDir', ''))}/".startswith(
-            f"{path}/"
+        if source.cleaning == "archive" and PurePath(normalise(source.option("sourceArchiveDir", ""))).is_relative_to(
+            path
         ):
             raise BanditError(f"sourceArchiveDir must lie outside {path}, or its files would be read again")
 

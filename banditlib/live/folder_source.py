@@ -12,7 +12,7 @@ from banditlib.engines.live import LiveEngine, LiveFile
 from banditlib.live.lanes import Lane
 from banditlib.live.sources import MessageSource, Plan, Review
 from banditlib.store.listing import Source
-from banditlib.store.paths import from_hadoop, is_local, normalise
+from banditlib.store.paths import from_hadoop, is_local, normalise, require_text
 
 _LISTING_SECONDS = 60.0  # How often a busy job looks for files that have changed.
 _FEW_FILES = 50  # So many are sooner looked up one by one.
@@ -100,6 +100,8 @@ class FolderSource(MessageSource):
         before = self._unread or {}
         paths = set(self._engine.folder_names(self._settings)).difference(self._recorded)
         new = paths - before.keys()
+        for path in new:
+            require_text(path, "read")
         if len(new) > _FEW_FILES and not is_local(min(new)):
             found = [file for file in self._engine.folder_files(self._settings) if file.path in new]
         else:

@@ -200,7 +200,7 @@ class DirectTables(Tables):
         with self._writing(name):
             self._commit(name, shorten)
             with self._delta(name) as table:
-                if table_rules.deltalake_can_trim(table.metadata().configuration):
+                if table_rules.may_trim_log(table.metadata().configuration):
                     self._check_writer()
                     table.cleanup_metadata()
 

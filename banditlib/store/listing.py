@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -35,7 +36,7 @@ class Source(NamedTuple):
 
 
 class Files:
-    """The local file system. A engine that reaches others overrides the first seven methods."""
+    """The local file system. An engine that reaches others overrides the first seven methods."""
 
     def matches(self, pattern: str) -> list[Source]:
         """What a normalised path or glob names."""
@@ -58,7 +59,12 @@ class Files:
 
     def status(self, path: str) -> Source | None:
         """None if there is no such file."""
-        return _local(Path(path)) if self.exists(path) else None
+        try:
+            return _local(Path(path)) if self.exists(path) else None
+        except BanditError:
+            if self.exists(path):
+                raise
+            return None  # It was removed just now.
 
     def read(self, path: str) -> bytes:
         """A small file."""
@@ -69,7 +75,7 @@ class Files:
 
     def move(self, path: str, target: str) -> None:
         Path(target).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).rename(target)
+        shutil.move(path, target)
 
     def all_matches(self, patterns: Sequence[str]) -> list[Source]:
         return [match for pattern in patterns for match in self.matches(pattern)]
@@ -99,7 +105,7 @@ class Files:
 def files_below(folder: str) -> list[str]:
     """Of a local folder, at any depth. It passes over the names that Spark's readers do."""
     paths = []
-    for parent, folders, names in os.walk(folder, onerror=_raise_unless_gone, followlinks=True):
+    for parent, folders, names in os.walk(Path(folder), onerror=_raise_unless_gone, followlinks=True):
         folders[:] = filter(_holds_data, folders)
         paths += [f"{parent}/{name}" for name in filter(_holds_data, names)]
     return paths

@@ -26,12 +26,12 @@ def normalise(path: PathLike) -> str:
     return os.path.realpath(os.path.expanduser(text))  # noqa: PTH111
 
 
-def require_text(path: str) -> None:
-    """Python can name a folder by any bytes, but Arrow and Delta cannot."""
+def require_text(path: str, doing: str = "keep tables in") -> None:
+    """Python can name a file by any bytes, but Arrow and Delta cannot."""
     try:
         path.encode()
     except UnicodeEncodeError:
-        raise BanditError(f"cannot keep tables in {path!a}: the name is not valid UTF-8; rename it") from None
+        raise BanditError(f"cannot {doing} {path!a}: the name is not valid UTF-8; rename it") from None
 
 
 def is_local(path: str) -> bool:

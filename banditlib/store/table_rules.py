@@ -58,14 +58,23 @@ def file_retention(properties: Mapping[str, str], keep_seconds: float) -> float:
     return keep_seconds
 
 
-def deltalake_can_trim(properties: Mapping[str, str]) -> bool:
-    """It reads only one spelling of an interval. It takes any other, such as "90 days", for 30 days."""
+def may_trim_log(properties: Mapping[str, str]) -> bool:
+    """`deltalake` reads only one spelling of an interval. It takes any other, such as "90 days", for 30 days."""
+    if properties.get("delta.enableExpiredLogCleanup", "").lower() == "false":
+        return False
     interval = properties.get(LOG_RETENTION, "")
     return bool(re.fullmatch(r"interval \d+ [a-z]+", interval)) or _seconds(interval) <= _DEFAULT_LOG_SECONDS
 
 
 def _is_users(properties: Mapping[str, str], name: str) -> bool:
-    return name in properties and properties[name] != properties.get(_OUR_RETENTION)
+    return name in properties and properties[name] != _our_interval(properties)
+
+
+def _our_interval(properties: Mapping[str, str]) -> str | None:
+    """A table without our mark may still have our pair of equal intervals, in seconds."""
+    interval = properties.get(LOG_RETENTION, "")
+    is_our_pair = re.fullmatch(r"interval \d+ seconds", interval) and interval == properties.get(FILE_RETENTION)
+    return properties.get(_OUR_RETENTION, interval if is_our_pair else None)
 
 
 def _seconds(interval: str) -> float:

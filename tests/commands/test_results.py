@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import banditlib
-from banditlib.reporting import run as run_module
+from banditlib.reporting import tables
 from tests.formats.test_table import clicks
 
 CONFIG = {"policies": {"random": {}}, "table": {"user_features": ["age"]}}
@@ -90,6 +90,6 @@ def test_another_logs_events_are_never_shown(rows, tmp_path):
 
 
 def test_too_many_events_for_pandas_are_refused(run, monkeypatch):
-    monkeypatch.setattr(run_module, "MAX_FRAME_EVENTS", 399)
+    monkeypatch.setattr(tables, "MAX_FRAME_EVENTS", 399)
     with pytest.raises(banditlib.BanditError, match=r"at most 399; use banditlib\.read_events"):
         _ = banditlib.open_run(run).events

@@ -208,7 +208,7 @@ def test_a_copy_of_a_file_is_recognised_after_the_table_changed(shop):
     assert "copy.csv repeats 0.csv" in " ".join(banditlib.report(shop.run)["warnings"])
 
 
-def test_a_segment_of_a_release_that_kept_the_first_features_is_recognised(tmp_path, monkeypatch):
+def test_a_log_that_kept_the_first_features_takes_the_changes_with_its_next_segment(tmp_path, monkeypatch):
     shop = Shop(tmp_path)
     with monkeypatch.context() as older:
         older.setattr(LogWriter, "changed_by", lambda log, listed: {})
@@ -219,12 +219,9 @@ def test_a_segment_of_a_release_that_kept_the_first_features_is_recognised(tmp_p
             shop.replay()
     assert Notice(Code.FIRST_FEATURES_KEPT, "e") in LocalTables(str(shop.run)).segments()[1].notices
 
-    shop.touch()
     shop.add_day(2)
     shop.replay()
     assert prices_in(shop.run)["e"] == 4
-    shop.set_prices({"c": 8, "e": 9})
-    shop.replay()
 
 
 def test_the_table_changes_the_items_of_start_from_and_leaves_those_it_lacks(original, tmp_path, caplog):

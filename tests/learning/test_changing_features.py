@@ -37,7 +37,7 @@ def test_an_item_keeps_what_it_learnt_and_a_restart_changes_nothing(name, shardi
         expected["features"] = after.features
         learner.change_features(ROWS, after.features[ROWS])
         if name == "hlinucb-pooled":  # Which restates these in the new features.
-            for field in ("summary", "feature_scale", "moment"):
+            for field in ("summary", "feature_scale", "moment", "feature_change", "summary_shift"):
                 expected[field][ROWS] = learner.items.records[field][ROWS]
         np.testing.assert_array_equal(as_matrix(learner.items.records), as_matrix(expected))
 

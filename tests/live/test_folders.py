@@ -13,6 +13,7 @@ from banditlib.core.live_settings import SourceSettings
 from banditlib.core.notices import Code
 from banditlib.engines.embedded import EmbeddedEngine
 from banditlib.engines.spark import folders
+from banditlib.store.listing import Files
 from tests.live.traffic import (
     START,
     as_learnt,
@@ -122,6 +123,33 @@ def test_files_are_cleaned_away_once_they_are_stored(tmp_path, cleaning):
 
     assert (as_learnt(run), list((tmp_path / "in").iterdir())) == (as_sent(sent), [])
     assert len(list(tmp_path.glob(f"old{tmp_path}/in/*.jsonl"))) == (2 if cleaning == "archive" else 0)
+
+
+@pytest.mark.parametrize("spelling", ["file://{}/in/", "file:{}//in", "file://{}/./in", "{}/link/"])
+def test_each_file_is_read_once_however_its_folder_is_spelt(tmp_path, spelling):
+    sent = list(visits(150))
+    for number in range(3):
+        drop_file(tmp_path / "in", f"{number}.jsonl", part(sent, number))
+    (tmp_path / "link").symlink_to(tmp_path / "in")
+    for _ in range(2):
+        run = learn(tmp_path, impressions={"folder": spelling.format(tmp_path), "max_per_batch": 2})
+    assert (as_learnt(run), len(run.rejects), notices(run)) == (as_sent(sent), 0, {})
+
+
+def test_a_file_that_goes_while_it_is_looked_up_is_taken_as_gone(tmp_path, monkeypatch):
+    answers = iter([True, False])
+    monkeypatch.setattr(Files, "exists", lambda files, path: next(answers))
+    assert Files().status(str(tmp_path / "gone.jsonl")) is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_name_that_is_not_text_is_refused_until_it_is_changed(tmp_path):
+    name = os.fsdecode(b"caf\xe9.jsonl")
+    drop_file(tmp_path / "in", name, visits(50))
+    with pytest.raises(banditlib.BanditError, match=r"cannot read .*caf.*not valid UTF-8; rename it"):
+        learn(tmp_path, impressions={"folder": str(tmp_path / "in")})
+    (tmp_path / "in" / name).rename(tmp_path / "in" / "cafe.jsonl")
+    assert len(learn(tmp_path, impressions={"folder": str(tmp_path / "in")}).events) == 50
 
 
 def test_an_archive_inside_the_folder_is_refused(tmp_path):

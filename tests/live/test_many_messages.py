@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from banditlib.core.notices import Notice
+from banditlib.core.notices import Notice, added_up
 from banditlib.formats.messages import lines as message_files
 from banditlib.formats.messages import lines as regular_messages
 from banditlib.formats.messages.lines import Lines, line_chunks
@@ -46,11 +46,7 @@ def traffic(seed, odd_share):
 
 def outcome(parts):
     parts = list(parts)
-    noticed = {(one.message, one.subject): 0 for one in parts if isinstance(one, Notice)}
-    for one in parts:
-        if isinstance(one, Notice):
-            noticed[one.message, one.subject] += one.events
-    return sort_out(parts), noticed
+    return sort_out(parts), added_up(one for one in parts if isinstance(one, Notice))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -29,9 +29,13 @@ def _arguments():
         own = {name: value for name, value in vars(module).items() if inspect.getmodule(value) is module}
         named |= {f"{module.__name__}.{name}": value for name, value in own.items() if not name.startswith("_")}
     for owner in (Run, Model, Decision, banditlib.policies.Policy):
-        members = [name for name in vars(owner) if not name.startswith(("_", "model_"))]
+        members = [name for name in _members(owner) if not name.startswith(("_", "model_"))]
         named |= {f"{owner.__name__}.{name}": getattr(owner, name) for name in members}
     return {name: _parameters(value) for name, value in named.items()}
+
+
+def _members(owner):
+    return [name for base in owner.__mro__ if base.__module__.startswith("banditlib") for name in vars(base)]
 
 
 def _parameters(value):

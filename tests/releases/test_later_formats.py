@@ -5,12 +5,16 @@ import shutil
 import pytest
 
 import banditlib
+from banditlib.engines.opening import open_stored_run
+from banditlib.reporting import summary
 from banditlib.store.direct import DirectTables
+from tests.logs import stored
 from tests.releases.archives import (
     assert_answers_hold,
     assert_holds,
     assert_resumed_answers_hold,
     assert_resumed_as_the_release_did,
+    comparable_rows,
     recorded,
     unpacked,
 )
@@ -32,6 +36,17 @@ def test_a_run_opens_serves_and_resumes(archive, case, tmp_path_factory, tmp_pat
     assert_resumed_answers_hold(answers(case, run), recorded(release, case)["resumed"])
 
 
+def assert_resumed_but_for_the_items_that_came_back(release, run):
+    """One that the rollback brought back now gets a whole period before it retires again."""
+    then = release / UNDONE_RUN.name / "resumed"
+    for name in ("events", "rejects", "metrics", "user_state"):
+        assert_holds(comparable_rows(run, name), comparable_rows(then, name), name)
+    found, expected = (banditlib.open_run(one).item_state.set_index("item_id")["updates"] for one in (run, then))
+    assert found[expected.index].equals(expected)
+    retired_in_undone_segment = stored(run, "items").to_pandas().query("segment == 3 and features.isna()")
+    assert set(found.index) - set(expected.index) <= set(retired_in_undone_segment["item_id"])
+
+
 def test_a_live_run_that_was_rolled_back_opens_serves_resumes_and_keeps_its_versions(spark, tmp_path_factory, tmp_path):
     release = unpacked("format-4", tmp_path_factory)
     folder, then = shutil.copytree(release / UNDONE_RUN.name, tmp_path / "case"), recorded(release, UNDONE_RUN)
@@ -39,28 +54,28 @@ def test_a_live_run_that_was_rolled_back_opens_serves_resumes_and_keeps_its_vers
 
     run = UNDONE_RUN.resume(folder)
 
-    assert_resumed_as_the_release_did(release, UNDONE_RUN, run)
-    assert_holds(answers(UNDONE_RUN, run), then["resumed"])
+    assert_resumed_but_for_the_items_that_came_back(release, run)
     assert_holds(answers(UNDONE_RUN, banditlib.rollback(run, 2).path)["rankings"], then["stored"]["rankings"])
 
 
 @pytest.mark.parametrize("case", LIVE_CASES, ids=lambda case: case.name)
-def test_a_live_run_resumes_with_what_was_waiting_or_half_read(spark, case, tmp_path_factory, tmp_path):
+def test_a_live_run_resumes_with_what_was_waiting_or_half_read(spark, case, tmp_path_factory, tmp_path, monkeypatch):
     release = unpacked("live", tmp_path_factory)
     folder, then = shutil.copytree(release / case.name, tmp_path / "case"), recorded(release, case)
+    monkeypatch.setattr(summary, "open_stored_run", lambda _: open_stored_run(folder / "source"))  # It has moved.
     assert_holds(answers(case, folder / "out"), then["stored"])
 
     run = case.resume(folder)
 
-    assert_holds(answers(case, run), then["resumed"])
     events, expected = (banditlib.open_run(one).events.drop(columns="segment") for one in (run, folder / "resumed"))
     assert events.equals(expected)
-    if not case.name.startswith("delta"):  # Its backlog now takes fewer segments.
+    if not case.name.startswith("delta"):  # Its backlog now takes fewer segments, whose numbers seed the ties.
+        assert_holds(answers(case, run), then["resumed"])
         assert_resumed_as_the_release_did(release, case, run)
 
 
 @pytest.mark.parametrize("table", ["messages", "segments", "progress"])
-def test_a_live_run_may_be_killed_after_any_table_is_converted(table, tmp_path_factory, tmp_path, monkeypatch):
+def test_a_live_run_may_be_killed_after_any_table_is_converted(spark, table, tmp_path_factory, tmp_path, monkeypatch):
     release, case, rewrite = unpacked("live", tmp_path_factory), LIVE_CASES[0], DirectTables.rewrite
     folder = shutil.copytree(release / case.name, tmp_path / "case")
 
@@ -81,7 +96,7 @@ def test_a_live_run_may_be_killed_after_any_table_is_converted(table, tmp_path_f
 def test_a_run_whose_markers_list_its_files_needs_no_checkpoint(spark, tmp_path_factory):
     release = unpacked("format-4", tmp_path_factory)
     shutil.rmtree(release / UNDONE_RUN.name / "out" / "_checkpoint")
-    assert_resumed_as_the_release_did(release, UNDONE_RUN, UNDONE_RUN.resume(release / UNDONE_RUN.name))
+    assert_resumed_but_for_the_items_that_came_back(release, UNDONE_RUN.resume(release / UNDONE_RUN.name))
 
 
 @pytest.mark.parametrize(("archive", "case"), [("format-1", LiveRun()), ("live", LIVE_CASES[-1])], ids=["1", "delta"])

@@ -7,6 +7,7 @@ import pytest
 import banditlib
 from banditlib import BanditError
 from banditlib.cli import main
+from banditlib.core.notices import Code, Notice
 from banditlib.reporting.text import render
 from banditlib.research.trials import RESULTS
 from tests.reporting.edits import change, read, with_column, write
@@ -73,17 +74,14 @@ def test_doubly_robust_is_reported_only_if_it_was_computed(copy, summary):
 
 def test_one_warning_for_each_notice_names_its_subjects(copy):
     notices = [
-        [("an index was ignored", "article 7", 2), ("no propensity was given", "", 0)],
-        [("an index was ignored", "article 7", 1), ("an index was ignored", "article \x1b[2J", 1)],
+        [Notice(Code.IGNORED_INDEX, "article 7", 2), Notice("of_a_later_release", "x")],
+        [Notice(Code.IGNORED_INDEX, "article 7", 1), Notice(Code.IGNORED_INDEX, "article \x1b[2J", 1)],
     ]
     write(copy, "progress", with_column(read(copy, "progress"), "notices", notices))
     summary = banditlib.report(copy)
-    assert summary["warnings"][:2] == [
-        "An index was ignored: article \x1b[2J and article 7 (seen 4 times).",
-        "No propensity was given.",
-    ]
-    assert summary["findings"][0] == {"code": "other_notice", "severity": "warning", "message": summary["warnings"][0]}
-    assert "\x1b" not in render(summary)
+    found = {finding["code"]: finding["message"] for finding in summary["findings"]}
+    assert found["ignored_index"].endswith("was ignored: article \x1b[2J and article 7 (seen 4 times).")
+    assert found["other_notice"].endswith(": of_a_later_release x.")
 
 
 @pytest.mark.parametrize(

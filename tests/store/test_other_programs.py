@@ -122,6 +122,19 @@ def test_retention_follows_keep_seconds_until_the_user_sets_it(tables):
     assert before.configuration.items() <= after.configuration.items()
 
 
+def test_our_pair_of_intervals_is_known_without_its_mark(tables):
+    pair = (table_rules.LOG_RETENTION, table_rules.FILE_RETENTION)
+    delta(tables).alter.set_table_properties(dict.fromkeys(pair, "interval 3600 seconds"))
+    tables.vacuum("table", 600)  # This reads the log anew.
+    tables.shorten_log("table", 600)
+    assert {delta(tables).metadata().configuration[name] for name in pair} == {"interval 600 seconds"}
+
+
+def test_a_log_is_not_trimmed_if_its_table_forbids_that():
+    assert table_rules.may_trim_log({})
+    assert not table_rules.may_trim_log({"delta.enableExpiredLogCleanup": "false"})
+
+
 @pytest.mark.parametrize(("interval", "stays"), [("interval 90 days", True), ("90 days", True), ("1 week", False)])
 def test_the_log_and_the_files_stay_as_long_as_the_user_asks(tmp_path, interval, stays):
     properties = dict.fromkeys((table_rules.LOG_RETENTION, table_rules.FILE_RETENTION), interval)
