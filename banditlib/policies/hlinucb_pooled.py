@@ -89,8 +89,7 @@ class PooledHLinUCB(Policy):
     @classmethod
     def inherited(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
         """All of them, so that a run goes on as it began though a default has changed."""
-        implied = {} if "memory" in stored else _edition_1_sizes(stored["hidden"])
-        return implied | {name: stored[name] for name in cls.model_fields if name in stored}
+        return {name: stored[name] for name in cls.model_fields if name in stored}
 
     def sized(self, shape: Shape, item_count: int) -> dict[str, Any]:
         """Each item's record grows with the square of the context's parts, and among many items each has few events."""
@@ -218,12 +217,6 @@ class PooledHLinUCB(Policy):
             kinds.BIAS: self.bias_spread,
         }
         return [spreads.get(kind, 1.0) for kind in range(kinds.KINDS)]
-
-
-def _edition_1_sizes(hidden: int) -> dict[str, Any]:
-    """They hold what a stored model of that edition knows: each item feature, and a projection of the context."""
-    sizes = {"item_components": 200, "context_components": max(hidden - 1, 1)}
-    return sizes | {"landmarks": 0, "curves": 0, "full_width": False}
 
 
 def _landmarks(width: int, item_count: int) -> int:

@@ -82,6 +82,7 @@ def test_one_warning_for_each_notice_names_its_subjects(copy):
     found = {finding["code"]: finding["message"] for finding in summary["findings"]}
     assert found["ignored_index"].endswith("was ignored: article \x1b[2J and article 7 (seen 4 times).")
     assert found["other_notice"].endswith(": of_a_later_release x.")
+    assert "\x1b" not in render(summary)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ TABLES = [*TASK_SCHEMAS, "segments", "items", "sightings", "snapshots", "metrics
 @contextmanager
 def compacting(run, engine="deltalake"):
     with started(sys.executable, "-m", __name__, run, engine, cwd=ROOT) as process:
-        yield
+        yield process
         assert process.poll() is None
 
 
@@ -38,6 +38,8 @@ def by_spark(run):
     from banditlib.engines.spark.session import start_spark
 
     spark = start_spark("local[1]")
+    for name in ("spark.databricks.delta.snapshotPartitions", "spark.sql.shuffle.partitions"):
+        spark.conf.set(name, 1)  # With the defaults, one compaction takes longer than the whole job.
     while True:
         for table in TABLES:
             with suppress(*SPARK_ERRORS):

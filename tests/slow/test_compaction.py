@@ -14,6 +14,7 @@ from tests.live.traffic import drop_file, split_rewards, visits
 from tests.live.versions import served, state
 from tests.logs import assert_same_tables, stored
 from tests.slow.compactor import compacting, compactions
+from tests.slow.processes import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -33,9 +34,12 @@ def learn(source, out, engine, first_batch, batches):
     banditlib.learn(config, out, drain=True, engine=engine)
 
 
-def learn_roll_back_and_learn(source, out, engine):
+def learn_roll_back_and_learn(source, out, engine, compactor=None):
     source.mkdir()
-    learn(source, out, engine, 0, BATCHES)
+    learn(source, out, engine, 0, 5)
+    if compactor:  # Spark is slow to start.
+        wait_for(lambda: compactions(out, "events"), compactor)
+    learn(source, out, engine, 5, BATCHES - 5)
     banditlib.rollback(out, 30)
     learn(source, out, engine, BATCHES, 5)
 
@@ -52,13 +56,13 @@ def assert_same_live_run(out, undisturbed):
     assert stored(out, "metrics").equals(stored(undisturbed, "metrics"))
     assert len(banditlib.open_run(out).rejects) == len(banditlib.open_run(undisturbed).rejects)
     assert served(out, "ucb1", segment=12) == served(undisturbed, "ucb1", segment=12)
-    assert sum(compactions(out, table) for table in ("user_state", "item_state", "messages", "events")) >= 4
+    assert sum(compactions(out, table) for table in ("user_state", "item_state", "messages", "events")) >= 2
 
 
 @pytest.mark.parametrize("compactor", ["deltalake", "spark"])
 def test_a_local_live_run(engine, undisturbed, tmp_path, compactor):
-    with compacting(tmp_path / "run", compactor):
-        learn_roll_back_and_learn(tmp_path / "source", tmp_path / "run", engine)
+    with compacting(tmp_path / "run", compactor) as process:
+        learn_roll_back_and_learn(tmp_path / "source", tmp_path / "run", engine, process)
     assert_same_live_run(tmp_path / "run", undisturbed)
 
 

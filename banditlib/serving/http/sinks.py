@@ -44,7 +44,7 @@ class FolderSink(Sink):
     def __init__(self, folder: str) -> None:
         self._folders = {stream: Path(folder, stream) for stream in STREAMS}
         self._lock = threading.Lock()
-        self._open: dict[str, _OpenFile] = {}
+        self._open: dict[str, _RecordFile] = {}
         for own in self._folders.values():
             own.mkdir(parents=True, exist_ok=True)
             for file in own.glob(f".*{_OPEN}"):
@@ -53,7 +53,7 @@ class FolderSink(Sink):
     def write(self, stream: str, record: bytes) -> None:
         with self._lock:
             if stream not in self._open:
-                self._open[stream] = _OpenFile(self._folders[stream])
+                self._open[stream] = _RecordFile(self._folders[stream])
             self._open[stream].append(record + b"\n")
 
     def hand_over(self) -> None:
@@ -69,7 +69,7 @@ class FolderSink(Sink):
         self.hand_over()
 
 
-class _OpenFile:
+class _RecordFile:
     def __init__(self, folder: Path) -> None:
         unlocked = folder / f".{time.time_ns()}-{uuid.uuid4().hex[:12]}{_NEW}"
         self.path = unlocked.with_suffix(_OPEN)

@@ -173,6 +173,7 @@ class OldMarkers:
         if "policies" in settings:
             settings = _OF_A_RUN | settings
             parts.setdefault("recipes", {label: _recipe(settings, own) for label, own in settings["policies"].items()})
+            settings["policies"] = {label: _with_sizes(own) for label, own in settings["policies"].items()}
             parts["traits"] = parts.get("traits") or _traits(settings, self._encoding)
         if "table" in settings:
             settings["table"] = (
@@ -217,6 +218,14 @@ def _position(text: str) -> str:
     kept = {key: old[key] for key in ("batch", "clock", "newest_impression", "messages_segment", "messages")}
     source = {"offsets": old["offsets"], "lost_until": old.get("lost_until", {})}
     return json.dumps(kept | {"sources": [source, source], "checkpoint": old["query"]})
+
+
+def _with_sizes(policy: Row) -> Row:
+    """These hold what a model of edition 1 knows: each item feature, and a projection of the context."""
+    if policy["type"] != _DEFAULT_POLICY or "memory" in policy:
+        return policy
+    sizes = {"item_components": 200, "context_components": max(policy["hidden"] - 1, 1)}
+    return sizes | {"landmarks": 0, "curves": 0, "full_width": False} | policy
 
 
 def _recipe(settings: Row, stored: Row) -> Row:
