@@ -19,10 +19,10 @@ def test_generate_and_replay(source, tmp_path, monkeypatch):
     package = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         call("git", "clone", "--quiet", ROOT, "clone")
-        call(BIN / "uv", "build", "--native-tls", "--wheel", "--out-dir", "dist", "clone")
+        call(BIN / "uv", "build", "--system-certs", "--wheel", "--out-dir", "dist", "clone")
         (package,) = (tmp_path / "dist").glob("*.whl")
     call(BIN / "uv", "venv", "--python", sys.executable, "env")
-    call(BIN / "uv", "pip", "install", "--native-tls", "--python", "env/bin/python", package)
+    call(BIN / "uv", "pip", "install", "--system-certs", "--python", "env/bin/python", package)
     for name in ("PYSPARK_PYTHON", "SPARK_HOME", "PYTHONPATH"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

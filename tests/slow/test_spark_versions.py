@@ -40,7 +40,15 @@ def test_the_main_jobs_give_the_same_tables(s3, bucket, broker, tmp_path, monkey
         python, out = f"env-{version}/bin/python", tmp_path / version
         call(BIN / "uv", "venv", "--python", sys.executable, f"env-{version}")
         call(
-            BIN / "uv", "pip", "install", "--native-tls", "--python", python, "--editable", ROOT, f"pyspark=={version}"
+            BIN / "uv",
+            "pip",
+            "install",
+            "--system-certs",
+            "--python",
+            python,
+            "--editable",
+            ROOT,
+            f"pyspark=={version}",
         )
         printed = call(python, ROOT / "tests/slow/main_jobs.py", tmp_path, out, f"{bucket}/{version}", broker.address)
         assert printed.split()[-1] == version
