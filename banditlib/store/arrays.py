@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 import pyarrow as pa
 
-_LEAST_COMPRESSED_BYTES = 1_024  # Compression adds some bytes to each array.
+_LEAST_COMPRESSED_BYTES = 4_096  # Compression adds some bytes and some microseconds to each array.
 
 
 def to_lists(matrix: np.ndarray) -> pa.Array:
