@@ -267,18 +267,18 @@ class LiveRun:
         (folder / "input" / "later.json").write_text(json.dumps(later))
 
     def begin(self, folder):
-        self._learn(folder)
+        self.learn(folder)
 
     def resume(self, folder):
         for stream, messages in json.loads((folder / "input" / "later.json").read_text()).items():
             drop_file(folder / "input" / stream, "2.jsonl", messages)
-        self._learn(folder)
+        self.learn(folder)
         return folder / "out"
 
     def _config(self, folder):
         return self.config
 
-    def _learn(self, folder, stop=None):
+    def learn(self, folder, stop=None):
         """A checkpoint names its files in full. Hadoop's view file system gives them one name on every machine."""
         spark = SparkSession.active()
         view = {
@@ -309,7 +309,7 @@ class UndoneRun(LiveRun):
         impressions = json.loads((folder / "input" / "sent.json").read_text())
         for first in (0, 80, 160):
             drop_file(folder / "input" / "impressions", f"from-{first}.jsonl", impressions[first : first + 80])
-            self._learn(folder)
+            self.learn(folder)
         banditlib.rollback(folder / "out", 2)
 
 
@@ -404,10 +404,10 @@ class DeltaBacklog(LiveRun):
             stop.set()
 
         threading.Thread(target=stop_after_a_batch).start()
-        self._learn(folder, stop)
+        self.learn(folder, stop)
 
     def resume(self, folder):
-        self._learn(folder)
+        self.learn(folder)
         return folder / "out"
 
     def _add_five_files(self, folder, first):
@@ -422,7 +422,7 @@ class DeltaCommit(DeltaBacklog):
     name = "delta-commit"
 
     def begin(self, folder):
-        self._learn(folder)
+        self.learn(folder)
         self._add_five_files(folder, first=100)
         super().begin(folder)
 

@@ -90,7 +90,9 @@ def test_a_live_run_may_be_killed_after_any_table_is_converted(spark, table, tmp
             case.resume(folder)
     assert_holds(answers(case, folder / "out")["rankings"], recorded(release, case)["stored"]["rankings"])
 
-    assert_resumed_as_the_release_did(release, case, case.resume(folder))
+    case.learn(folder)
+
+    assert_resumed_as_the_release_did(release, case, folder / "out")
 
 
 def test_a_run_whose_markers_list_its_files_needs_no_checkpoint(spark, tmp_path_factory):

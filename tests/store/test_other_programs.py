@@ -216,7 +216,7 @@ def test_a_table_gains_a_column_that_is_null_in_earlier_rows(spark, remote, tmp_
         ours = tables.collect("table", wider.schema)
 
     expected = [{"segment": 0, "note": None}, {"segment": 1, "note": "new"}]
-    for rows in (ours, DeltaTable(tmp_path / "table").to_pyarrow_table()):
+    for rows in (ours, DeltaTable(tmp_path / "table").to_pyarrow_dataset().to_table()):
         assert rows.sort_by("segment").to_pylist() == expected
 
 

@@ -27,6 +27,7 @@ _NULLS = frozenset(NULLS)
 _FOLDED_KEYS = frozenset(map(fold, RECORD_KEYS))
 
 _HAND_OVER_SECONDS = 1.0
+_LAST_REFRESH_SECONDS = 20.0  # A store that hangs does not keep the service from stopping.
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class ServiceWorker:
     def running(self) -> Iterator[None]:
         """Each job has a thread of its own, so a store that hangs delays no record."""
         stop = threading.Event()
-        _repeated(self._refresh, self._refresh_seconds, stop)
+        refreshing = _repeated(self._refresh, self._refresh_seconds, stop)
         handing_over = _repeated(self._sink.hand_over, _HAND_OVER_SECONDS, stop) if self._sink else None
         try:
             yield
@@ -78,6 +79,8 @@ class ServiceWorker:
             if self._sink and handing_over:
                 handing_over.join()
                 self._sink.close()
+            # Python crashes if it exits while a thread is inside Arrow or Delta.
+            refreshing.join(_LAST_REFRESH_SECONDS)
 
     def rank(self, request: RankRequest) -> dict[str, Any]:
         """The fields of a RankAnswer."""
