@@ -7,6 +7,9 @@ import pyarrow as pa
 
 Columns = dict[str, tuple[pa.DataType, str]]  # By name: the type and the meaning.
 
+# What is summed over the events that two policies both matched.
+PAIR_SUMS = ("weight2", "weight2_reward", "weight2_reward2")
+
 _TEXT, _COUNT, _NUMBER, _BYTES, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.binary(), pa.bool_()
 _TIME, _VECTOR, _TEXTS = pa.timestamp("us", "UTC"), pa.list_(_NUMBER), pa.list_(_TEXT)
 
@@ -22,7 +25,7 @@ def _moments(name: str, over: str) -> Columns:
 
 _SEGMENT: Columns = {"segment": (_COUNT, "The segment that the row belongs to")}
 _POLICY: Columns = {"policy": (_TEXT, "The policy's label, such as `hlinucb` or `hlinucb[alpha_user=0.1,seed=2]`")}
-_PAIR_SUMS = dict.fromkeys(("weight2", "weight2_reward", "weight2_reward2"), _NUMBER)
+_PAIR_FIELDS = dict.fromkeys(PAIR_SUMS, _NUMBER)
 
 _EVENT_SUMS: Columns = {
     "events": (_COUNT, "Events evaluated"),
@@ -90,7 +93,7 @@ TABLES: dict[str, Columns] = {
             "What rollbacks and retirements have done. State rows count from `first_segment` on",
         ),
         "pairs": (
-            _list_of(policy=_TEXT, other=_TEXT, **_PAIR_SUMS),
+            _list_of(policy=_TEXT, other=_TEXT, **_PAIR_FIELDS),
             "For each pair of policies, Σw², Σw²r and Σw²r² over events that both matched, with w = 1/ρ",
         ),
         "shared_state": (_list_of(policy=_TEXT, state=_BYTES), "Each policy's state that belongs to no user or item"),
@@ -176,7 +179,7 @@ TABLES: dict[str, Columns] = {
         **{name: column for name, column in _SUMS.items() if name != "regret"},
         "within_pages": (_VECTOR, "In a carousel, the products of terms within pages: a 9 × 9 matrix, by rows"),
         "pairs": (
-            _list_of(other=_TEXT, **_PAIR_SUMS, within_pages=_VECTOR),
+            _list_of(other=_TEXT, **_PAIR_FIELDS, within_pages=_VECTOR),
             "As in `progress`, for each earlier policy, with the 2 × 2 products of the two policies' replay terms."
             " Empty with over 20 policies",
         ),

@@ -135,9 +135,10 @@ class LiveEngine(Engine):
         path = normalise(source.delta or source.folder or "")
         if not self.files.exists(f"{path}/_delta_log" if source.delta else path):
             raise BanditError(f"no such {'Delta table' if source.delta else 'folder'}: {path}")
-        if source.cleaning == "archive" and PurePath(normalise(source.option("sourceArchiveDir", ""))).is_relative_to(
-            path
-        ):
+        if source.cleaning != "archive":
+            return
+        archive = PurePath(normalise(source.option("sourceArchiveDir", "")))
+        if archive.is_relative_to(path):
             raise BanditError(f"sourceArchiveDir must lie outside {path}, or its files would be read again")
 
     def failures_passing(self, secrets: Collection[str]) -> AbstractContextManager[None]:

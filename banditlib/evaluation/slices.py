@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from banditlib.core.columns import PAIR_SUMS
 from banditlib.core.profile import OTHER_SLICE, PAGE_TERMS
 from banditlib.evaluation.comparison import Comparison, PagePairs, Pairs
 from banditlib.evaluation.estimates import Z, quietly, within_pages_key
@@ -15,7 +16,6 @@ from banditlib.evaluation.totals import Sums, totals
 from banditlib.evaluation.verdict import effective_matches
 
 _PAGE_KEYS = [within_pages_key(*pair) for pair in itertools.product(PAGE_TERMS, repeat=2)]
-_PAIR_SUMS = ("weight2", "weight2_reward", "weight2_reward2")
 
 Slices = Mapping[str, Mapping[str, Comparison]]  # By column and value.
 
@@ -80,7 +80,7 @@ def _pairs(labels: Sequence[str], stored: Sequence[Sequence[Mapping]]) -> tuple[
         for pair in own:
             other = pair["other"]
             both = frozenset((label, other))
-            pairs[both] = pairs.get(both, 0.0) + np.array([pair[name] for name in _PAIR_SUMS])
+            pairs[both] = pairs.get(both, 0.0) + np.array([pair[name] for name in PAIR_SUMS])
             if pair["within_pages"] is not None:
                 page_pairs[label, other] = page_pairs.get((label, other), 0.0) + pair["within_pages"].reshape(2, 2)
                 page_pairs[other, label] = page_pairs[label, other].T

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from banditlib.core.columns import schema_of
+from banditlib.core.columns import PAIR_SUMS, schema_of
 from banditlib.core.profile import Cut
 from banditlib.learning.breakdowns import GroupSums
 from banditlib.learning.segment_run import ShardSums
@@ -15,7 +15,6 @@ METRICS, BREAKDOWNS = schema_of("metrics"), schema_of("breakdowns")
 
 _SUM_NAMES = [name for name in SUMS.names or () if name != "last_time"]
 _GROUP_SUM_NAMES = [name for name in _SUM_NAMES if name != "regret"]
-_PAIR_SUMS = ("weight2", "weight2_reward", "weight2_reward2")
 
 
 def segment_metrics(
@@ -74,7 +73,7 @@ def _within_pages(total: GroupSums, group: int, policy: int) -> np.ndarray | Non
 def _pairs(total: GroupSums, labels: Sequence[str], group: int, policy: int) -> list[dict[str, object]]:
     pairs = []
     for other in range(policy if total.pairs.size else 0):
-        pair = {"other": labels[other]} | dict(zip(_PAIR_SUMS, total.pairs[group, policy, other], strict=True))
+        pair = {"other": labels[other]} | dict(zip(PAIR_SUMS, total.pairs[group, policy, other], strict=True))
         if total.page_pairs.size:
             products = total.page_pairs[group]
             pair["within_pages"] = np.ravel(products[policy, :, other] + products[other, :, policy].T).tolist()
