@@ -11,6 +11,7 @@ from banditlib.core.errors import BanditError
 
 if TYPE_CHECKING:
     from banditlib.api import ingest, learn, read_events, replay, rollback
+    from banditlib.in_process.bandit import Bandit
     from banditlib.reporting.run import open_run, report
     from banditlib.research.generator import generate
     from banditlib.research.run import experiment
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from banditlib.serving.model import load_model
 
 __all__ = [
+    "Bandit",
     "BanditError",
     "experiment",
     "generate",
@@ -36,6 +38,7 @@ __all__ = [
 
 # Imported on first use, so that reading a run does not wait for Spark and Numba to load.
 _MODULES = {
+    "Bandit": "in_process.bandit",
     "experiment": "research.run",
     "generate": "research.generator",
     "ingest": "api",

@@ -222,10 +222,10 @@ def read_events(run: PathLike | Run, spark: "pyspark.sql.SparkSession") -> "pysp
     if learnt:
         log = tables_in_session(spark, learnt.last.log or root)
         check_events_kept(tables, log, learnt)
-        return events_frame(spark, log, len(learnt))
+        return events_frame(spark, log, len(learnt), learnt.has_late_rewards)
 
     segments = LogHistory(tables)
     if not segments:
         raise BanditError(f"{root} is neither a run nor a log, or its job has not committed anything yet")
     check_whole(tables, segments)
-    return events_frame(spark, tables, len(segments))
+    return events_frame(spark, tables, len(segments), segments.has_late_rewards)

@@ -55,7 +55,7 @@ MARKER: Columns = _SEGMENT | {
     "name": (_TEXT, "The segment's file or files"),
     "events": (_COUNT, "Lines accepted"),
     "rejected": (_COUNT, "Lines not accepted, duplicates included"),
-    "logged_reward": (_NUMBER, "The sum of the rewards"),
+    "logged_reward": (_NUMBER, "The sum of the rewards, and of what late ones add"),
     "first_time": (_TIME, "The earliest event"),
     "last_time": (_TIME, "The latest event"),
     "min_propensity": (_NUMBER, "The smallest propensity"),
@@ -64,6 +64,8 @@ MARKER: Columns = _SEGMENT | {
     "notices": (_list_of(code=_TEXT, subject=_TEXT, events=_COUNT, data=_TEXT), "The [notices](#notices)"),
     "encoding": (_TEXT, "JSON, in segment 0: how input becomes users and features, such as the cluster centres"),
     "rollback_to": (_COUNT, "If the segment is a [rollback](undo.md), the segment that it goes back to"),
+    "late_rewards": (_COUNT, "Earlier events whose reward it [amends](live.md#late-rewards)"),
+    "reward_flow": (_TEXT, "JSON, from `learn` with two streams: the counts and delays of all rewards so far"),
 }
 
 TABLES: dict[str, Columns] = {
@@ -104,9 +106,12 @@ TABLES: dict[str, Columns] = {
     },
     "events": {
         **_SEGMENT,
-        "start": (_COUNT, "The position in the segment at which the row's chunk of events starts"),
-        "bucket": (_COUNT, "The [bucket](#user_state) of the row's users"),
-        "events": (_COUNT, "How many events the row holds"),
+        "start": (
+            _COUNT,
+            "The position in the segment at which the row's chunk of events starts. Below 0 for late rewards",
+        ),
+        "bucket": (_COUNT, "The [bucket](#user_state) of the row's users, or -1 if a small chunk is one row"),
+        "events": (_COUNT, "How many new events the row holds"),
         "block": (_BYTES, "All of their fields but the context, as compressed Arrow"),
         "context": (_BYTES, "The users' features, stored apart because most policies do not read them"),
     },
@@ -146,7 +151,7 @@ TABLES: dict[str, Columns] = {
         "ab_unit": (_TEXT, "As in the service's record"),
         "catalogue_digest": (_TEXT, "As in the service's record"),
         "catalogue_excluded": (_TEXTS, "As in the service's record"),
-        "is_learnt": (_FLAG, "Whether it was learnt at once. It is then kept, in part, only to spot duplicates"),
+        "is_learnt": (_FLAG, "Whether it can change no more. It is then kept, in part, only to spot duplicates"),
     },
     "sightings": {
         **_SEGMENT,
@@ -159,12 +164,20 @@ TABLES: dict[str, Columns] = {
         "arm": (_TEXT, "The arm that made the decisions"),
         "unit": (_TEXT, "A hash that stands for the user. Each anonymous visit has its own"),
         "decisions": (_COUNT, "The number of decisions"),
-        "reward": (_NUMBER, "The sum of their rewards"),
+        "reward": (_NUMBER, "The sum of their rewards. A late reward has a row without decisions"),
+        "time": (_TIME, "The second in which they were made. Null with one stream"),
+        "rewards": (_COUNT, "How many messages brought those rewards. This and the next are null with one stream"),
+        "late": (_COUNT, "How many of those came after the wait"),
+        "lost": (_COUNT, "How many others came too late to count"),
+        "delay": (_NUMBER, "The most seconds from one of the decisions to a reward that counts"),
     },
     "metrics": {
         **_POLICY,
         **_SEGMENT,
-        "period": (_COUNT, "Its number in the segment, from 0. It has `metric_period` events, or fewer if it is last"),
+        "period": (
+            _COUNT,
+            "Its number in the segment, from 0. It has up to `metric_period` events, or as many late rewards",
+        ),
         "traffic": (_TEXT, "`learning`, or `deployment` for what a `learning_share` below 1 keeps from learning"),
         "time": (_TIME, "The time of the row's last event"),
         "ctr": (_NUMBER, "`match_weight_reward / match_weight`; null without a match"),

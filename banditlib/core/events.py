@@ -71,9 +71,23 @@ class Events:
         """Each event's logged item, as an index into item_ids."""
         return np.asarray(self.pool_items[self.pool_offsets[self.pool] + self.shown])
 
+    @property
+    def are_late_rewards(self) -> bool:
+        return extra.EARLIER in self.extras
+
+    def as_earlier(self) -> "Events":
+        """Late rewards' events as they were before."""
+        outcomes = [key for key in self.extras if key.startswith(extra.OUTCOME)]
+        extras = {**self.extras, **{key: self.extras[extra.EARLIER + key] for key in outcomes}}
+        return replace(self, reward=self.extras[extra.EARLIER].to_numpy(), extras=extras)
+
     def take(self, rows: np.ndarray) -> "Events":
         """The events at these indexes, with only the ids and pools that they use."""
         return self._with_only(self._columns_at(rows), self._extras_at(rows))
+
+    def compacted(self) -> "Events":
+        """The same events, with only the ids and pools that they use."""
+        return self.take(np.arange(len(self)))
 
     def _columns_at(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {name: getattr(self, name).take(rows, axis=0) for name in _PER_EVENT}

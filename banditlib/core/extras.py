@@ -9,6 +9,9 @@ Extras = Mapping[str, pa.Array]
 KEPT = "kept:"  # Before a column's name. Its values are dictionary-encoded text, with "" for none.
 OUTCOME = "outcome:"  # Before a column's name. float64.
 POSITION = "position"  # The slot of a page, as the log numbers it.
+KEY = "key"  # It names an event that may get a late reward. int64.
+# Events that have this are late rewards. It is what each had earned before, and also stands before each outcome's key.
+EARLIER = "earlier"
 # These come with kept columns.
 FILE, LINE = "file", "line"
 LISTED = "listed"  # For each candidate as its row lists them, the place in the sorted pool.

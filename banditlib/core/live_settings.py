@@ -115,8 +115,11 @@ class LiveSettings(Settings):
     event_id: str = Field("event_id", min_length=1)
     """The column that joins rewards to impressions and identifies duplicates. If this key is at its default,
     `table.event_id` names the column."""
-    wait_seconds: float = Field(600.0, gt=0, le=366 * 86_400)
-    """How long an impression waits for its reward. This page calls that time one *wait*."""
+    wait_seconds: float | None = Field(None, gt=0, le=366 * 86_400)
+    """How long an impression [waits](#time) for its reward before it is learnt. By default, as long as most rewards
+    have lately taken."""
+    attribution_hours: float = Field(24.0, gt=0, le=366 * 24)
+    """How long after its impression a reward [still counts](#late-rewards). It is never less than the wait."""
     restarts: int = Field(3, ge=0)
     """How many consecutive failures of the engine or a source the job recovers from by itself."""
     retire_hours: float = Field(0.0, ge=0, le=1e6)

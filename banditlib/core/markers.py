@@ -14,7 +14,9 @@ from banditlib.core.profile import Carousel, Profile
 from banditlib.core.settings import Stored
 from banditlib.core.training import Recipe
 
-_BEFORE_ALL = -(2**55)  # Microseconds: about the year 828, which Spark can still take as a time.
+BEFORE_ALL_TIME = -(2**55)  # Microseconds: about the year 828, which Spark can still take as a time.
+
+_LONG_STALL = 600_000_000  # Ten minutes.
 
 FIXED = "fixed"  # The type of a policy that the user already has.
 
@@ -41,10 +43,45 @@ class SourcePosition(Stored):
     read_files: tuple[str, ...] = ()
 
 
+class Horizons(NamedTuple):
+    """Times that follow a live job's clock. Messages up to each have met its fate, and none ever goes back."""
+
+    learnt: int = BEFORE_ALL_TIME  # The impression's wait is over.
+    closed: int = BEFORE_ALL_TIME  # It takes no more rewards.
+    orphaned: int = BEFORE_ALL_TIME  # A reward that has no impression is rejected.
+    forgotten: int = BEFORE_ALL_TIME
+
+    def at_least(self, others: "Horizons") -> "Horizons":
+        return Horizons(*map(max, self, others))
+
+
+class RewardFlow(Stored):
+    """What a live run has seen of its stream of rewards so far. Times are in microseconds."""
+
+    impressions: int = 0
+    rewards: int = 0  # Duplicates aside.
+    late: int = 0  # They counted, though their impression was learnt already.
+    lost: int = 0  # They came too late to count.
+    unmatched: int = 0  # They have found no impression,
+    just_unmatched: int = 0  # and these are of the last micro-batch, so theirs may well be in the next.
+    delays: tuple[float, ...] = ()  # A histogram of the latest, as in `live.waiting`.
+    newest: int = BEFORE_ALL_TIME  # The newest reward's time.
+    unanswered: float = 0.0  # About how many impressions are newer.
+    stall: int = 0  # The time that those span, if they are so many that the clock waits for rewards.
+    heard_until: int = BEFORE_ALL_TIME  # Rewards up to this time should have been read.
+    attribution: int = 0
+
+    @property
+    def is_long_stalled(self) -> bool:
+        """A shorter stall is not reported, and ends if traffic pauses."""
+        return self.stall >= _LONG_STALL
+
+
 class Position(Stored):
     batch: int = -1
-    clock: int = _BEFORE_ALL
-    newest_impression: int = _BEFORE_ALL
+    clock: int = BEFORE_ALL_TIME
+    newest_impression: int = BEFORE_ALL_TIME
+    horizons: Horizons = Horizons()
     messages_segment: int = -1  # The last segment that stored messages, and how many.
     messages: int = 0
     sources: tuple[SourcePosition, SourcePosition] = (SourcePosition(), SourcePosition())  # Impressions, and rewards.
@@ -112,6 +149,7 @@ class Facts(Stored):
     """What a segment's own data says."""
 
     events: int
+    late_rewards: int = 0  # How many earlier events get another reward.
     rejected: int
     logged_reward: float
     first_time: datetime | None = None  # These four are None without events.
@@ -130,11 +168,16 @@ class Marker(Facts):
     name: str
     encoding: _InJson[Encoding] | None = None  # In segment 0 only.
     rollback_to: int | None = None
+    reward_flow: _InJson[RewardFlow] | None = None  # From `learn` with two streams.
 
     @classmethod
     def of_row(cls, row: Mapping[str, Any]) -> Self:
         """A null stands for the field's default, so a later release can add fields."""
         return cls.model_validate({name: value for name, value in row.items() if value is not None})
+
+    @property
+    def has_lessons(self) -> bool:
+        return bool(self.events or self.late_rewards)
 
     @property
     def retires_items(self) -> bool:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from banditlib.core.events import BUCKETS
+from banditlib.core.events import BUCKETS, user_buckets
 from banditlib.core.tasks import Output
 from banditlib.learning.merging import Exchange
 from banditlib.store.blocks import Block, read_blocks, user_ids_in
@@ -80,4 +81,6 @@ class FileInput(NamedTuple):
         if self.users and self.users.paths:
             blocks = read_blocks(event_files, self.segments, buckets, with_context=False)
             touched = user_ids_in(block.data for block in blocks)
+            if self.division.tasks > 1:
+                touched = touched.filter(np.isin(user_buckets(touched), list(buckets)))
             yield from self.users.find(touched)

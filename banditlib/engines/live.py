@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from banditlib.core.errors import BanditError
 from banditlib.core.live_settings import LiveSettings, SourceSettings
-from banditlib.core.markers import Position
+from banditlib.core.markers import Horizons, Position
 from banditlib.core.tasks import Output, Task
 from banditlib.engines.base import Engine
 from banditlib.engines.outcome import Outcome
@@ -21,9 +21,6 @@ from banditlib.store.direct import DirectTables
 from banditlib.store.listing import Source, files_below
 from banditlib.store.paths import is_local, normalise
 from banditlib.store.tables import Tables
-
-# A reward may be a wait away from its impression, and is an orphan after two more.
-MEMORY_WAITS = 3
 
 # It turns rows of PAYLOADS into rows of PARSER_OUTPUT.
 Parser = Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
@@ -39,20 +36,24 @@ class Clock(NamedTuple):
 
     before: int
     after: int
-    wait: int
+    was: Horizons
+    now: Horizons
+    attribution: int  # How long after its impression a reward may come,
+    lead: int  # and how long before it.
 
     @property
-    def forgotten(self) -> int:
-        """Messages up to this time can no longer matter."""
-        return self.before - MEMORY_WAITS * self.wait
+    def falling_due(self) -> range:
+        """The times of the stored impressions whose wait ends in the micro-batch."""
+        return range(self.was.learnt + 1, self.now.learnt + 1)
 
-    def passing(self, waits: int) -> range:
-        """The times of the messages that become this many waits old in the micro-batch."""
-        return range(self.before - waits * self.wait + 1, self.after - waits * self.wait + 1)
+    @property
+    def being_orphaned(self) -> range:
+        """Those of the stored rewards that can wait no longer for an impression."""
+        return range(self.was.orphaned + 1, self.now.orphaned + 1)
 
-    def passes(self, times: np.ndarray, waits: int) -> np.ndarray:
-        passing = self.passing(waits)
-        return (times >= passing.start) & (times < passing.stop)
+
+def within(times: np.ndarray, span: range) -> np.ndarray:
+    return (times >= span.start) & (times < span.stop)
 
 
 class JoinShare(NamedTuple):

@@ -175,6 +175,38 @@ LOST_AB_TESTS = Kind(
     "The log's table `arm_sums` is gone or was changed, so no A/B test can be judged",
     "Restore the table",
 )
+MANY_LOST_REWARDS = Kind(
+    "many_lost_rewards",
+    "severe",
+    "Over 10% of a live run's rewards came after `live.attribution_hours`, or have found no impression",
+    "A longer attribution, or the same event ids on both streams",
+)
+LOST_REWARDS = Kind("lost_rewards", "warning", "The same for over 1% of them, and at most 10%", "The same")
+LATE_REWARDS = Kind(
+    "late_rewards",
+    "info",
+    "Over 10% of a live run's rewards came after their impression was learnt, and were counted then",
+)
+STALLED_REWARDS = Kind(
+    "stalled_rewards",
+    "severe",
+    "Impressions keep coming and rewards have stopped, so learning waits for them",
+    "Look at the stream of rewards",
+)
+UNEVEN_LOSS = Kind(
+    "uneven_loss",
+    "severe",
+    "The arms of an A/B test differ by over 5 points in the share of their rewards that came too late to count. No "
+    "arm is then called better or worse",
+    "A longer `live.attribution_hours`",
+)
+SILENT_ARM = Kind(
+    "silent_arm",
+    "warning",
+    "An arm of an A/B test has had hardly any rewards, so their delay is unknown. Decisions are then compared only "
+    "once they are `live.attribution_hours` old",
+    "Check that arm, unless its rewards are slow",
+)
 NO_RATIOS = Kind("no_ratios", "info", "The log's mean reward is not positive", "Compare the means")
 
 # A notice's `meaning` opens its message.

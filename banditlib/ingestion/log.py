@@ -120,7 +120,7 @@ class LogWriter:
         rows = dict(others or {})
         if not self.count:  # Every table exists from the first commit on.
             rows |= {name: schema.empty_table() for name, schema in LOG_TABLES.items()}
-        if any(marker.events for marker in markers):
+        if any(marker.has_lessons for marker in markers):
             rows["events"] = outcome.rows("events").before(stop)
         if any(stored.segment < stop for stored in outcome.results(StoredKeys)):
             rows["event_keys"] = outcome.rows("event_keys").before(stop)

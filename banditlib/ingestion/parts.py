@@ -18,11 +18,12 @@ from banditlib.evaluation.attention import Cells
 from banditlib.formats.checksum import events_checksum
 from banditlib.formats.records import Duplicates, Parsed, Reject, RewardSizes
 from banditlib.formats.table.kept import commonest_slices
-from banditlib.store.blocks import encode_block
+from banditlib.store.blocks import EVERY_BUCKET, LATE_START, encode_block
 from banditlib.store.schemas import EVENTS, REJECTS
 
 CHUNK_EVENTS = 2**19
 _CHUNK_VALUES = 2**23  # Wide features or many distinct pools end a chunk sooner.
+_LEAST_SPLIT_EVENTS = 2**14  # Each block has a fixed cost, so fewer are not worth dividing into buckets.
 _COUNTED_VALUES = 4 * MAX_TRACKED_VALUES  # Of each kept column of a chunk.
 _REJECTS_PER_BATCH = 10_000
 _HOPELESS_REJECTS = 100_000
@@ -35,7 +36,7 @@ class SegmentResult(TaskResult):
 
 @dataclass(frozen=True)
 class Chunk(SegmentResult):
-    """A stretch of consecutive events that was stored as one block for each bucket."""
+    """A stretch of consecutive events that were stored together."""
 
     events: int
     logged_reward: float
@@ -43,6 +44,15 @@ class Chunk(SegmentResult):
     last_time: int
     min_propensity: float
     max_propensity: float
+    checksum: int
+
+
+@dataclass(frozen=True)
+class Amended(SegmentResult):
+    """A chunk of late rewards."""
+
+    events: int
+    rise: float  # In their rewards together.
     checksum: int
 
 
@@ -153,6 +163,10 @@ class _Chunks:
         self._waiting = []
         self._waiting_events = self._waiting_values = 0
         yield Rows("events", self._segment, _blocks(self._segment, events))
+        if events.are_late_rewards:
+            rise = float(np.sum(events.reward - events.as_earlier().reward))
+            yield Amended(self._segment, len(events), rise, events_checksum(events))
+            return
         yield Chunk(
             self._segment,
             events=len(events),
@@ -175,12 +189,14 @@ def _tallied(segment: int, events: Events) -> Tallied:
 
 
 def _blocks(segment: int, chunk: Events) -> pa.RecordBatch:
-    start = int(chunk.position[0])
+    is_late = chunk.are_late_rewards
+    start = int(chunk.position[0]) + LATE_START * is_late
     rows = []
-    for bucket, events in chunk.split(BUCKETS):
+    parts = chunk.split(BUCKETS) if len(chunk) >= _LEAST_SPLIT_EVENTS else [(EVERY_BUCKET, chunk.compacted())]
+    for bucket, events in parts:
         block, context = encode_block(events)
         place = {"segment": segment, "start": start, "bucket": bucket}
-        rows.append(place | {"events": len(events), "block": block, "context": context})
+        rows.append(place | {"events": 0 if is_late else len(events), "block": block, "context": context})
     return pa.RecordBatch.from_pylist(rows, EVENTS)
 
 

@@ -15,6 +15,7 @@ from banditlib.formats.checksum import MODULUS
 from banditlib.formats.table.rewards import dominant_rewards
 from banditlib.formats.table.strays import FAR_FUTURE, FAR_PAST
 from banditlib.ingestion.parts import (
+    Amended,
     Chunk,
     DuplicateTally,
     FoundItems,
@@ -34,6 +35,7 @@ class Summary:
         self.label = label
         own = Outcome([result for result in outcome.results(SegmentResult) if result.segment == segment])
         self.chunks = own.results(Chunk)
+        self._amended = own.results(Amended)
         self.tallied = sorted(own.results(Tallied), key=lambda chunk: chunk.start)
         self._tallies = own.results(RejectTally)
         self._refusals = own.results(Refusal)
@@ -64,7 +66,7 @@ class Summary:
         return self.checksum_with(self.items)
 
     def checksum_with(self, items: Mapping[str, np.ndarray]) -> int:
-        of_events = sum(chunk.checksum for chunk in self.chunks)
+        of_events = sum(chunk.checksum for chunk in self.chunks) + sum(late.checksum for late in self._amended)
         of_items = sum(zlib.crc32(item_id.encode() + features.tobytes()) for item_id, features in items.items())
         return (of_events + of_items) % MODULUS
 
@@ -93,7 +95,8 @@ class Summary:
         return Facts(
             events=self.events,
             rejected=self.rejected,
-            logged_reward=math.fsum(chunk.logged_reward for chunk in chunks),
+            late_rewards=sum(late.events for late in self._amended),
+            logged_reward=math.fsum([chunk.logged_reward for chunk in chunks] + [late.rise for late in self._amended]),
             first_time=as_time(min(chunk.first_time for chunk in chunks)) if chunks else None,
             last_time=as_time(max(chunk.last_time for chunk in chunks)) if chunks else None,
             min_propensity=min((chunk.min_propensity for chunk in chunks), default=None),

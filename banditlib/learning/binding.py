@@ -23,6 +23,7 @@ class Bound(NamedTuple):
     columns: Columns
     given: Mapping[str, Given]  # By the label of each fixed policy.
     grouped: Sequence[Grouped]  # For each cut.
+    earlier: "Bound | None" = None  # If these are late rewards, the same events as they were before.
 
 
 class StateRows(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 from banditlib.compiled.jit import Record, kernel
 from banditlib.core.events import HOUR, Items
 from banditlib.learning.origin import Origin
+from banditlib.learning.plan import Segment
 from banditlib.policies.base import Policy
 
 # `specialise` binds these names to one policy's kernels.
@@ -21,6 +22,7 @@ forget_item = Policy.forget_item
 forget_shared = Policy.forget_shared
 
 STEPS_PER_HALF_LIFE = 32
+_PIECES_PER_HALF_LIFE, _MOST_PIECES = 8, 4_096
 # Less than this is dropped. Otherwise a retired item would be rewritten for ever, and its sums would turn denormal.
 _LEAST_EVIDENCE = 1e-9
 
@@ -54,6 +56,16 @@ class Forgetting:
 
     def clock_at(self, time: float) -> float:
         return clock_at(time, self._half_life_hours)
+
+    def steps_within(self, segment: Segment, window: int) -> list[int]:
+        """Nothing fades between two merges. So these positions cut a segment into short times."""
+        pieces = math.ceil((segment.last_time - segment.first_time) / self._half_life * _PIECES_PER_HALF_LIFE)
+        length = math.ceil(segment.events / min(max(pieces, 1), _MOST_PIECES))
+        return list(range(length, segment.events, length)) if 0 < length < window else []
+
+    def kept_since(self, times: np.ndarray, clock: float) -> np.ndarray:
+        """The share that is left of what was learnt at these times."""
+        return np.asarray(2.0 ** (np.minimum(times - clock, 0.0) / self._half_life))
 
     def fade_users(self, users: np.ndarray, rows: np.ndarray, clock: float) -> None:
         self._fade_users(self._settings, users, rows, clock, self._half_life)

@@ -11,15 +11,16 @@ from banditlib.compiled.lanes import LANES
 from banditlib.config import Variant
 from banditlib.core.errors import BanditError
 from banditlib.core.events import ANONYMOUS, Items
-from banditlib.learning import loop, pages
+from banditlib.learning import late, loop, pages
 from banditlib.learning.fixed.given import Given
 from banditlib.learning.fixed.loop import run_given
-from banditlib.learning.forgetting import Forgetting
-from banditlib.learning.merging import Changes, Mergeable
+from banditlib.learning.forgetting import Forgetting, middle_time
+from banditlib.learning.merging import Mergeable, ShardChanges
 from banditlib.learning.origin import Origin
+from banditlib.learning.plan import Segment
 from banditlib.learning.records import as_matrix
 from banditlib.learning.sampling import join_parts
-from banditlib.policies.base import Calibrated, FoldsFeatures, Shape
+from banditlib.policies.base import Calibrated, FoldsFeatures, Policy, Shape
 from banditlib.policies.recall import known_items, recalls
 
 # A young model merges whenever it may have grown by this share, but not after fewer events than this.
@@ -125,11 +126,15 @@ class Learner:
         self.items.settle(changed_rows)
         self.item_changed_in[changed_rows] = segment
 
-    def early_merges(self, window: int) -> list[int]:
-        """The positions in the coming segment at which it also merges, if the policy asks for that.
+    def extra_merges(self, segment: Segment, window: int) -> list[int]:
+        """The positions in the coming segment at which it merges, besides the ends of windows."""
+        positions = self._early_merges(window)
+        if self.forgetting:
+            positions += self.forgetting.steps_within(segment, window)
+        return sorted(set(positions))
 
-        Shards that learn apart for long beside what they share find hidden features that do not add up.
-        """
+    def _early_merges(self, window: int) -> list[int]:
+        """Shards that learn apart for long beside what they share find hidden features that do not add up."""
         if not (self._shape.merged and self.policy.merges_early()):
             return []
         learnt = self.shared.records["updates"][0]
@@ -158,17 +163,7 @@ class Learner:
         given: Given | None = None,
     ) -> None:
         """`given` is what a fixed policy does on these events."""
-        state = loop.State(
-            settings=self._settings,
-            shared=self.shared.records,
-            users=self.users,
-            items=self.items.records,
-            shared_journal=self.shared.journal,
-            item_journal=self.items.journal,
-            user_numbers=as_matrix(self.users),
-            new_visitor=self._new_visitor,
-            known=self._known,
-        )
+        state = self._state()
         if given is not None:
             self._compiled(run_given)(state, rules, events, (first, stop), given, sums, outcomes)
             return
@@ -186,6 +181,29 @@ class Learner:
         except FloatingPointError:
             raise self.overflow_error() from None
 
+    def amend(self, rules: loop.Rules, events: loop.Columns, rows: np.ndarray, earlier: np.ndarray) -> None:
+        """Teach these rows of some late rewards."""
+        rewards = events.reward
+        if self.forgetting:  # A rise counts only as much as its event still does.
+            kept = self.forgetting.kept_since(events.time, self.shared.records["clock"][0])
+            rewards = earlier + kept * (rewards - earlier)
+        has_kernel = type(self.policy).amend is not Policy.amend
+        teach = self._compiled(late.amend_events if has_kernel else late.amend_by_difference)
+        teach(self._state(), rules, events, rows, earlier, rewards)
+
+    def _state(self) -> loop.State:
+        return loop.State(
+            settings=self._settings,
+            shared=self.shared.records,
+            users=self.users,
+            items=self.items.records,
+            shared_journal=self.shared.journal,
+            item_journal=self.items.journal,
+            user_numbers=as_matrix(self.users),
+            new_visitor=self._new_visitor,
+            known=self._known,
+        )
+
     def _compiled(self, template: Any) -> Any:
         if template not in self._loops:
             self._loops[template] = self._origin.compile(template)
@@ -194,15 +212,15 @@ class Learner:
     def overflow_error(self) -> BanditError:
         return BanditError(f"the state of {self.label} is no longer finite; scale its settings, features or rewards")
 
-    def take_changes(self) -> tuple[Changes, Changes]:
-        return self.items.take_changes(), self.shared.take_changes()
+    def take_changes(self, time: float) -> ShardChanges:
+        return ShardChanges(time, self.items.take_changes(), self.shared.take_changes())
 
-    def merge(self, shards: Sequence[tuple[Changes, Changes]], segment: int, time: float) -> None:
-        """Fade what earlier windows taught to `time`, if the policy forgets, and then add these changes in full."""
-        faded_rows = self._fade_items(time)
-        changed_rows = self.items.merge([item_changes for item_changes, _ in shards])
+    def merge(self, shards: Sequence[ShardChanges], segment: int) -> None:
+        """Fade what was learnt before to the shards' time, if the policy forgets, and add their changes in full."""
+        faded_rows = self._fade_items(middle_time([shard.time for shard in shards if not math.isnan(shard.time)]))
+        changed_rows = self.items.merge([shard.items for shard in shards])
         clock = self.shared.records["clock"][0]
-        shared_rows = self.shared.merge([shared_changes for _, shared_changes in shards])
+        shared_rows = self.shared.merge([shard.shared for shard in shards])
         self.shared.records["clock"] = clock  # The shards' copies have the old one.
 
         if len(faded_rows):
@@ -217,7 +235,7 @@ class Learner:
 
     def _fade_items(self, time: float) -> np.ndarray:
         """Return the rows of the items that changed."""
-        if self.forgetting is None:
+        if self.forgetting is None or math.isnan(time):
             return np.zeros(0, np.int64)
         clock = self.forgetting.clock_at(time)
         return self.forgetting.fade_items(self.shared.records, self.items.records, clock)

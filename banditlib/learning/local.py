@@ -27,6 +27,7 @@ def describe(number: int, events: Events) -> Segment:
         first_time=int(events.time.min()),
         min_propensity=float(events.propensity.min()),
         max_propensity=float(events.propensity.max()),
+        last_time=int(events.time.max()),
     )
 
 

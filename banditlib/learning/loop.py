@@ -31,7 +31,7 @@ fit_reward = reward_model.fit
 
 NO_CHOICE = -1
 NO_ROW = -1
-IMPORTANCE, ROBUST, KEPT = DETAILS = range(3)
+IMPORTANCE, ROBUST, KEPT, LEARNT = DETAILS = range(4)
 CHOICE_DRAWS = Draws(explore=-2, pick=-3)
 KEEP_DRAW = -4
 # Users that do not fit the processor's cache are fetched some events before their turn.
@@ -54,6 +54,7 @@ class Rules(NamedTuple):
     doubly_robust: bool
     frozen: bool
     score_all: bool  # Find the choice on every event, even where it cannot be the logged item.
+    learns: bool  # False while events are only judged again, for their late rewards.
 
 
 class Columns(NamedTuple):
@@ -84,7 +85,7 @@ class Outcomes(NamedTuple):
 
     choice: Any  # The place in the pool, or NO_CHOICE where all that is known is that it was not the logged item.
     weight: Any  # 1/propensity on a match, else 0.
-    details: Any  # A row of DETAILS, as in `Verdict`. It has no rows unless the run has slices or the like.
+    details: Any  # A row of DETAILS, as in `Verdict`. It has no rows unless there are slices or late rewards.
 
 
 class Journal(NamedTuple):
@@ -180,7 +181,7 @@ def run_events(
             verdict = evaluate(predict_reward, sums_for(visit, sums, rules), model, visit, rules, decision)
         record_verdict(outcomes, row - first, choice, verdict)
 
-        if verdict.learn or rules.doubly_robust:
+        if rules.learns and (verdict.learn or rules.doubly_robust):
             item_row = learn(update, fit_reward, model, _play(visit, choice), rules, verdict.learn)
             if verdict.learn:
                 revise_items(revise, state, model, rules)
@@ -219,6 +220,7 @@ def record_verdict(outcomes: Outcomes, row: int, choice: int, verdict: Match) ->
         outcomes.details[row, IMPORTANCE] = verdict.importance
         outcomes.details[row, ROBUST] = verdict.robust
         outcomes.details[row, KEPT] = verdict.kept
+        outcomes.details[row, LEARNT] = verdict.learn
 
 
 @kernel
@@ -382,11 +384,16 @@ def learn(update: Any, fit: Any, model: EventRecords, visit: Arrival, rules: Rul
     if rules.doubly_robust:
         fit(model.shared, model.user, item, visit.event.context, lesson)
     if teach_policy:
-        _count_update(model.shared)
-        _count_update(model.user)
-        _count_update(item)
+        count_update(model.shared, model.user, item)
         update(model.settings, model.shared, model.user, item, visit.event, lesson)
     return item_row
+
+
+@kernel
+def count_update(shared: Record, user: Record, item: Record) -> None:
+    _count_update(shared)
+    _count_update(user)
+    _count_update(item)
 
 
 @kernel

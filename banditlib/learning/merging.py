@@ -97,22 +97,21 @@ def alone(own: Post, events: int) -> Post:
 
 
 class ShardChanges(NamedTuple):
-    """What one shard did in one window."""
+    """What one shard has done to one policy since their last merge."""
 
-    time: float  # The middle of its events' times. NaN if it had none, or if no policy forgets.
-    policies: list[tuple[Changes, Changes]]  # To items and to the shared record, for each policy that merges.
+    time: float  # The middle of its events' times. NaN if it had none, or if the policy forgets nothing.
+    items: Changes
+    shared: Changes
 
     def as_matrices(self) -> list[np.ndarray]:
         matrices = [np.array([[self.time]])]
-        for pair in self.policies:
-            for rows, values in pair:
-                matrices += [rows[np.newaxis].astype(np.float64), values]
+        for rows, values in (self.items, self.shared):
+            matrices += [rows[np.newaxis].astype(np.float64), values]
         return matrices
 
     @classmethod
-    def from_matrices(cls, matrices: list[np.ndarray]) -> "ShardChanges":
-        time, *rest = matrices
-        changes = [
-            Changes(rows[0].astype(np.int64), values) for rows, values in zip(rest[::2], rest[1::2], strict=True)
-        ]
-        return cls(time.item(), list(zip(changes[::2], changes[1::2], strict=True)))
+    def from_matrices(cls, matrices: list[np.ndarray], policy: int) -> "ShardChanges":
+        """`matrices` are those of several policies in turn."""
+        time, item_rows, items, shared_rows, shared = matrices[5 * policy : 5 * (policy + 1)]
+        of_items = Changes(item_rows[0].astype(np.int64), items)
+        return cls(time.item(), of_items, Changes(shared_rows[0].astype(np.int64), shared))

@@ -23,7 +23,7 @@ def segment_metrics(
     """A segment's rows of `metrics`, and its sums over pairs of policies."""
     ordered = [shards[shard] for shard in sorted(shards)]
     sums = add_shards([shard.periods for shard in ordered])
-    policy, period, traffic = np.nonzero(sums["events"])
+    policy, period, traffic = np.nonzero(sums["last_time"] > -np.inf)
     rows = sums[policy, period, traffic]
     unmatched = rows["matched"] == 0
     columns = {
@@ -44,7 +44,7 @@ def breakdown_rows(segment: int, labels: Sequence[str], cuts: Sequence[Cut], tot
     sums = total.sums.copy()
     for name in ("events", "logged_reward", "logged_reward2"):
         sums[name] = sums[name][:, :1]
-    groups, policies = np.nonzero(sums["events"])
+    groups, policies = np.nonzero((sums["events"] != 0) | (sums["logged_reward"] != 0))  # A late reward is no event.
     places = list(zip(groups.tolist(), policies.tolist(), strict=True))
     columns = {
         "segment": np.full(len(places), segment),

@@ -21,6 +21,7 @@ _KERNELS = (
     "probe",
     "recall_user",
     "update",
+    "amend",
     "revise",
     "refresh_item",
     "fold_item",

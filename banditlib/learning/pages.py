@@ -87,7 +87,7 @@ def run_pages(
         if row + 1 == stop or events.page[row + 1] != events.page[row]:
             for shown_row in range(page_start, row + 1):
                 teaches = space.teaches[shown_row - first]
-                if teaches or rules.doubly_robust:
+                if rules.learns and (teaches or rules.doubly_robust):
                     shown = read_visit(events, shown_row, rules)
                     item_row = learn(update, fit_reward, model, shown, rules, teaches)
                     if teaches:

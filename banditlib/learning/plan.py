@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from banditlib.compiled.draws import text_key
 from banditlib.config import Config, Variant
 from banditlib.core.events import DAY, Events
-from banditlib.core.extras import KEPT, LISTED, OUTCOME, POSITION
+from banditlib.core.extras import EARLIER, KEPT, LISTED, OUTCOME, POSITION
 from banditlib.core.profile import LAST_POSITION, Attention, Cut
 from banditlib.formats.table.kept import slice_names
 from banditlib.learning.fixed import columns
@@ -47,6 +47,7 @@ class Questions:
         """The keys of those that every event needs. Its file and line are read only to name a faulty one."""
         keys = {KEPT + cut.column for cut in self.cuts if cut.column}
         keys |= {OUTCOME + cut.outcome for cut in self.cuts if cut.outcome}
+        keys |= {EARLIER, *(EARLIER + key for key in keys if key.startswith(OUTCOME))}
         keys |= {KEPT + name for name in self.columns.values()}
         keys |= {source.key for layout in self.frames.values() for source in layout.columns.values()}
         return frozenset(keys | {POSITION} | ({LISTED} if self.has_scores else set()))
@@ -91,6 +92,8 @@ class Segment(NamedTuple):
     first_time: int
     min_propensity: float
     max_propensity: float
+    last_time: int = 0
+    late_rewards: int = 0
     positions: tuple[Attention, ...] = ()  # In a carousel, as the log up to here shows them.
 
     @property
@@ -122,7 +125,11 @@ class Plan:
         return not self.first_segment.nearly_uniform if chosen is None else chosen
 
     def periods(self, segment: Segment) -> int:
+        """Those of its events. Late rewards get further ones."""
         return -(-segment.events // self.config.metric_period)
+
+    def late_periods(self, segment: Segment) -> int:
+        return -(-segment.late_rewards // self.config.metric_period)
 
     def rules(self, policy_key: int, segment: Segment) -> Rules:
         config = self.config
@@ -141,4 +148,5 @@ class Plan:
             doubly_robust=self.doubly_robust,
             frozen=self.frozen,
             score_all=self.score_all,
+            learns=True,
         )

@@ -1,16 +1,17 @@
 """Passing one segment's events to every policy, and keeping each shard's sums."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from banditlib.learning.binding import Bound, Flaws
 from banditlib.learning.breakdowns import GroupSums, Judged, add_by_group, add_within_pages
 from banditlib.learning.learner import Learner
-from banditlib.learning.loop import DETAILS, Outcomes
+from banditlib.learning.loop import DETAILS, LEARNT, Outcomes, Rules
 from banditlib.learning.plan import Plan, Segment
-from banditlib.learning.sums import add_pairs, empty_sums
+from banditlib.learning.records import TALLY_PLACES, as_matrix
+from banditlib.learning.sums import add_difference, add_pairs, empty_sums
 
 # Receives positions, and each policy's choices and match weights as rows.
 Observer = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
@@ -25,6 +26,14 @@ class ShardSums(NamedTuple):
     groups: GroupSums
     flaws: Flaws
 
+    def add_rise(self, earlier: "ShardSums", later: "ShardSums") -> None:
+        """Those two are of the same events, so their counts cancel."""
+        add_difference(self.periods, earlier.periods, later.periods)
+        add_difference(self.groups.sums, earlier.groups.sums, later.groups.sums)
+        plain = [(sums.pairs, *sums.groups[1:]) for sums in (self, earlier, later)]
+        for total, before, after in zip(*plain, strict=True):
+            total += after - before
+
 
 class Span(NamedTuple):
     """The rows from `first` up to `stop` of some events."""
@@ -32,6 +41,11 @@ class Span(NamedTuple):
     events: Bound
     first: int
     stop: int
+
+
+def _strides(span: Span) -> Iterator[Span]:
+    for first in range(span.first, span.stop, _STRIDE):
+        yield Span(span.events, first, min(first + _STRIDE, span.stop))
 
 
 class SegmentRun:
@@ -51,30 +65,67 @@ class SegmentRun:
         self.sums = {shard: self._no_sums() for shard in shards}
         self._choices = np.empty((len(learners), _STRIDE), np.int32)
         self._weights = np.empty((len(learners), _STRIDE))
-        self._details = np.empty((len(learners), _STRIDE if plan.questions.cuts else 0, len(DETAILS)))
+        has_details = plan.questions.cuts or segment.late_rewards
+        self._details = np.empty((len(learners), _STRIDE if has_details else 0, len(DETAILS)))
 
     def learn(self, shard: int, spans: Iterable[Span]) -> None:
-        for events, first, stop in spans:
-            for at in range(first, stop, _STRIDE):
-                self._learn_stride(self.sums[shard], Span(events, at, min(at + _STRIDE, stop)))
+        for span in spans:
+            for stride in _strides(span):
+                self._learn_stride(self.sums[shard], stride, self._rules)
+
+    def amend(self, shard: int, late: Sequence[Bound]) -> None:
+        """Every policy judges the events with their late rewards and without, and the sums get the difference.
+
+        Only then are the rewards taught. So no policy can earn them by first learning where they are.
+        """
+        user_rows = np.unique(np.concatenate([np.zeros(0, np.uint32), *(one.columns.user for one in late)]))
+        tallies = np.ix_(user_rows, TALLY_PLACES)
+        earlier = [one.earlier for one in late if one.earlier]
+        before = [as_matrix(learner.users)[tallies] for learner in self._learners]
+        sums_without, tallies_without, _ = self._judged(earlier, tallies)
+        sums_with, tallies_with, are_learnt = self._judged(late, tallies)
+
+        self.sums[shard].add_rise(sums_without, sums_with)
+        for index, learner in enumerate(self._learners):
+            as_matrix(learner.users)[tallies] = before[index] + (tallies_with[index] - tallies_without[index])
+            for events, without, is_learnt in zip(late, earlier, are_learnt, strict=True):
+                if len(rows := np.flatnonzero(is_learnt[index])):
+                    learner.amend(self._rules[index], events.columns, rows, without.columns.reward)
+
+    def _judged(self, late: Sequence[Bound], tallies: Any) -> tuple[ShardSums, list[np.ndarray], list[np.ndarray]]:
+        """The sums of these events alone; each policy's tallies of their users; and which each policy would learn."""
+        sums = self._no_sums()
+        in_late_periods = sums._replace(
+            periods=np.ascontiguousarray(sums.periods[:, self._plan.periods(self.segment) :])
+        )
+        rules = [own._replace(learns=False) for own in self._rules]
+        for learner in self._learners:
+            as_matrix(learner.users)[tallies] = 0.0
+        are_learnt = []
+        for events in late:
+            parts = []
+            for stride in _strides(Span(events, 0, len(events.columns.time))):
+                self._learn_stride(in_late_periods, stride, rules)
+                parts.append(self._details[:, : stride.stop - stride.first, LEARNT] != 0)
+            are_learnt.append(np.hstack(parts))
+        sums.periods[:, self._plan.periods(self.segment) :] = in_late_periods.periods
+        return sums, [as_matrix(learner.users)[tallies] for learner in self._learners], are_learnt
 
     def _no_sums(self) -> ShardSums:
         count = len(self._learners)
         questions = self._plan.questions
         return ShardSums(
-            periods=empty_sums(count, self._plan.periods(self.segment)),
+            periods=empty_sums(count, self._plan.periods(self.segment) + self._plan.late_periods(self.segment)),
             pairs=np.zeros((count, count, 3)),
             groups=GroupSums.empty(questions.cuts, count, has_pages=questions.position is not None),
             flaws=Flaws(),
         )
 
-    def _learn_stride(self, sums: ShardSums, span: Span) -> None:
-        (events, given, _), first, stop = span
+    def _learn_stride(self, sums: ShardSums, span: Span, rules: Sequence[Rules]) -> None:
+        (events, given, *_), first, stop = span
         for index, learner in enumerate(self._learners):
             outcomes = Outcomes(self._choices[index], self._weights[index], self._details[index])
-            learner.run(
-                self._rules[index], events, first, stop, sums.periods[index], outcomes, given.get(learner.label)
-            )
+            learner.run(rules[index], events, first, stop, sums.periods[index], outcomes, given.get(learner.label))
         simulated = len(events.payoffs) > 0
         if len(self._learners) > 1 and not simulated:
             add_pairs(sums.pairs, self._weights, events.reward[first:stop])

@@ -42,6 +42,14 @@ def add_shards(shards: Sequence[np.ndarray]) -> np.ndarray:
     return total
 
 
+def add_difference(total: np.ndarray, earlier: np.ndarray, later: np.ndarray) -> None:
+    for name in _FIELDS:
+        if name in _MAXIMA:
+            total[name] = np.maximum(total[name], later[name])
+        else:
+            total[name] += later[name] - earlier[name]
+
+
 @kernel
 def add_event(sums: Record, user: Record, time: int, reward: float) -> None:
     sums.last_time = max(sums.last_time, float(time))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -47,7 +48,6 @@ class Worker:
         self.learners = [Learner(one, plan.shape, items, plan.frozen, saved.get(one.label)) for one in variants]
         self._deciders = {one.label: decide for one in variants if (decide := plan.questions.decider(one))}
         self._merging = [learner for learner in self.learners if learner.merges]
-        self._forgets = any(learner.forgetting for learner in self.learners)
         self.user_rows: dict[str, int] = {}
         self.user_seen_in = np.zeros(0, np.int64)
 
@@ -70,15 +70,29 @@ class Worker:
         """Learn a segment from pieces that come in order of `start`."""
         run = SegmentRun(self.plan, segment, self.learners, self.shards, observer)
         held = _Held(self.shards, pieces, lambda piece: self._bind(piece, segment, run.sums[piece.shard].flaws))
+        if segment.late_rewards:
+            self._amend(run, held.take_late())
         if segment.events:
             self._calibrate(segment, held)
-        early = {learner: cuts for learner in self.learners if (cuts := learner.early_merges(self.plan.config.window))}
-        for start in range(0, segment.events, self.plan.config.window):
-            stop = min(start + self.plan.config.window, segment.events)
+        size = self.plan.config.window
+        extra_merges = {learner: learner.extra_merges(segment, size) for learner in self._merging}
+        for start in range(0, segment.events, size):
+            stop = min(start + size, segment.events)
             held.read_until(stop)
-            self._run_window(run, held, range(start, stop), early)
+            self._run_window(run, held, range(start, stop), extra_merges)
             held.drop_before(stop)
+        for learner in self.learners:
+            if not learner.merges:
+                learner.item_changed_in[learner.items.take_touched()] = segment.number
         return run.sums
+
+    def _amend(self, run: SegmentRun, late: Mapping[int, list[Bound]]) -> None:
+        """A segment's late rewards are a window of their own."""
+        changes = {}
+        for shard in self.shards:
+            run.amend(shard, late[shard])
+            changes[shard] = [learner.take_changes(math.nan) for learner in self._merging]
+        self._merge(self._merging, changes, run.segment, 0)
 
     def _calibrate(self, segment: Segment, held: "_Held") -> None:
         """Shard 0 fits for all, since another kind of CPU could find other axes in the same sample."""
@@ -92,50 +106,41 @@ class Worker:
         for learner, shared_row in zip(learners, self._exchange(fitted, 0)[0], strict=True):
             learner.adopt_calibration(shared_row, segment.number)
 
-    def _run_window(self, run: SegmentRun, held: "_Held", window: range, early: Mapping[Learner, list[int]]) -> None:
-        """Learners also merge at their `early` positions. That changes no bit of the others' results."""
-        times = dict.fromkeys(self.shards, math.nan)
-        if self._forgets:
-            times = {shard: self._fade_users(held.spans(shard, window)) for shard in self.shards}
+    def _run_window(self, run: SegmentRun, held: "_Held", window: range, extra: Mapping[Learner, list[int]]) -> None:
+        """Learners also merge at their `extra` positions. That changes no bit of the others' results."""
+        # By learner and by the start of each piece between two of its merges, that piece's stop.
+        stops = {}
+        for learner, cuts in extra.items():
+            within = cuts[bisect_right(cuts, window.start) : bisect_left(cuts, window.stop)]
+            stops[learner] = dict(itertools.pairwise([window.start, *within, window.stop]))
+        ends = {learner: set(own.values()) for learner, own in stops.items()}
+        times: dict[tuple[Learner, int], float] = {}
         paused: dict[int, list[tuple[Mergeable, Paused]]] = {shard: [] for shard in self.shards}
 
-        cuts = sorted({cut for own in early.values() for cut in own if window.start < cut < window.stop})
-        for start, stop in itertools.pairwise([window.start, *cuts, window.stop]):
-            merging = [learner for learner in self._merging if stop == window.stop or stop in early.get(learner, ())]
+        for start, stop in itertools.pairwise(sorted({window.start, window.stop}.union(*ends.values()))):
+            merging = [learner for learner in self._merging if stop in ends[learner]]
             waiting = [records for one in self._merging if one not in merging for records in (one.items, one.shared)]
             changes = {}
             for shard in self.shards:
+                for learner in self._merging:
+                    if learner.forgetting and start in stops[learner]:
+                        piece = held.spans(shard, range(start, stops[learner][start]))
+                        times[learner, shard] = _fade_users(learner, piece)
                 for records, earlier in paused[shard]:
                     records.resume(earlier)
                 run.learn(shard, held.spans(shard, range(start, stop)))
-                changes[shard] = ShardChanges(times[shard], [learner.take_changes() for learner in merging])
+                changes[shard] = [learner.take_changes(times.get((learner, shard), math.nan)) for learner in merging]
                 paused[shard] = [(records, records.pause()) for records in waiting]
             self._merge(merging, changes, run.segment, stop - start)
 
-        for learner in self.learners:
-            if not learner.merges:
-                touched = learner.items.take_touched()
-                learner.item_changed_in[touched] = run.segment.number
-
-    def _fade_users(self, spans: Sequence[Span]) -> float:
-        """Bring the users of one shard's part of a window to its time, and return that time."""
-        if not spans:
-            return math.nan
-        times = [events.columns.time[first:stop] for events, first, stop in spans]
-        time = middle_time(np.concatenate(times))
-        for events, first, stop in spans:
-            if stop > first:
-                for learner in self.learners:
-                    learner.fade_users(events.columns.user[first:stop], time)
-        return time
-
-    def _merge(self, learners: list[Learner], own: dict[int, ShardChanges], segment: Segment, events: int) -> None:
-        post = {shard: changes.as_matrices() for shard, changes in own.items()}
+    def _merge(
+        self, learners: list[Learner], own: dict[int, list[ShardChanges]], segment: Segment, events: int
+    ) -> None:
+        post = {shard: [matrix for one in changes for matrix in one.as_matrices()] for shard, changes in own.items()}
         everyone = self._exchange(post, events)
-        shards = [ShardChanges.from_matrices(everyone[shard]) for shard in sorted(everyone)]
-        time = middle_time([shard.time for shard in shards if not math.isnan(shard.time)])
         for index, learner in enumerate(learners):
-            learner.merge([shard.policies[index] for shard in shards], segment.number, time)
+            shards = [ShardChanges.from_matrices(everyone[shard], index) for shard in sorted(everyone)]
+            learner.merge(shards, segment.number)
 
     def _bind(self, piece: Piece, segment: Segment, flaws: Flaws) -> Bound:
         events = piece.events
@@ -147,10 +152,25 @@ class Worker:
         columns = as_columns(events, rows, segment.positions, self.plan.config.minimise)
 
         given = {label: decide(events, slots_of(events, segment.positions)) for label, decide in self._deciders.items()}
+        bound = Bound(columns, given, self.plan.questions.grouped(events))
+        if events.are_late_rewards:
+            before = events.as_earlier()
+            earlier = Bound(columns._replace(reward=before.reward.copy()), given, self.plan.questions.grouped(before))
+            return bound._replace(earlier=earlier)
         for label, own in given.items():
             mark_repeats(own, columns)
             flaws.add(label, own.flaw, events.position, piece.locate)
-        return Bound(columns, given, self.plan.questions.grouped(events))
+        return bound
+
+
+def _fade_users(learner: Learner, spans: Sequence[Span]) -> float:
+    """Bring the users of one shard's piece to its time, and return that time."""
+    times = [events.columns.time[first:stop] for events, first, stop in spans]
+    time = middle_time(np.concatenate(times) if times else [])
+    for events, first, stop in spans:
+        if stop > first:
+            learner.fade_users(events.columns.user[first:stop], time)
+    return time
 
 
 class _Held:
@@ -166,6 +186,12 @@ class _Held:
         while self._next is not None and self._next.start < stop:
             self.events[self._next.shard].append(self._bind(self._next))
             self._next = next(self._upcoming, None)
+
+    def take_late(self) -> dict[int, list[Bound]]:
+        """The late rewards, whose pieces start below 0."""
+        self.read_until(0)
+        late, self.events = self.events, {shard: [] for shard in self.events}
+        return late
 
     def columns(self, shard: int) -> list[Columns]:
         return [events.columns for events in self.events[shard]]

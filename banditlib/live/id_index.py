@@ -92,10 +92,6 @@ class IdIndex:
     def view(self) -> IndexView:
         return IndexView(self._run.storage, self._folder, list(self._files))
 
-    def files_of_messages(self, times: Sequence[range]) -> list[str]:
-        """Those that may hold some of these times."""
-        return [file.path for file in self._run.data_files("messages") if any(map(file.may_hold, times))]
-
     def add(self, files: Sequence[IndexFile], forgotten: int) -> None:
         """Once their messages are committed."""
         self._forgotten = forgotten

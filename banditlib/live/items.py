@@ -13,7 +13,6 @@ from banditlib.core.errors import BanditError, PassingError
 from banditlib.core.events import HOUR, Items
 from banditlib.core.notices import Notice
 from banditlib.engines.base import Engine
-from banditlib.engines.live import Clock
 from banditlib.formats.messages.parser import table_encoding
 from banditlib.formats.table.encoding import described_items, fit_encoding
 from banditlib.ingestion.item_table import ItemTable
@@ -116,21 +115,25 @@ class Retirement:
         self._forget(clock)  # Upkeep may not have deleted these yet.
 
     def retiring(
-        self, segment: int, clock: Clock, offered: Iterable[str], known: Iterable[str], listed: Container[str]
+        self, segment: int, clock: tuple[int, int], offered: Iterable[str], known: Iterable[str], listed: Container[str]
     ) -> list[str]:
-        """Take note of the `offered` items, and name those of the `known` ones that retire. The `listed` never do."""
+        """Take note of the `offered` items, and name those of the `known` ones that retire. The `listed` never do.
+
+        `clock` is the time before the segment, and after it.
+        """
+        before, after = clock
         if not self.period:
             return []
-        end_of_step = (clock.after // self._step + 1) * self._step
+        end_of_step = (after // self._step + 1) * self._step
         self._sight(segment, end_of_step, offered)
-        if clock.before // self._step == clock.after // self._step:
+        if before // self._step == after // self._step:
             return []
 
         unlisted = [item_id for item_id in known if item_id not in listed]
         # Such an item came with `start_from` or a rollback, or before the setting did. Its period begins now.
         self._sight(segment, end_of_step, [item_id for item_id in unlisted if item_id not in self._seen])
-        retiring = [item_id for item_id in unlisted if self._seen[item_id] <= self.outdated(clock.after)]
-        self._forget(clock.after)
+        retiring = [item_id for item_id in unlisted if self._seen[item_id] <= self.outdated(after)]
+        self._forget(after)
         return retiring
 
     def take_unsaved(self) -> pa.Table:

@@ -62,7 +62,7 @@ class Learn:
         )
         while drain and not self._stop.is_set() and attempt.learn(MicroBatch()):  # The rest of a folder's backlog.
             self._failures = 0
-        attempt.look_around()
+        attempt.look_around(ends_a_drain=drain and not self._stop.is_set())
 
 
 class _Attempt:
@@ -103,10 +103,11 @@ class _Attempt:
             self.last_active = time.monotonic()
         return added is not None
 
-    def look_around(self) -> None:
+    def look_around(self, ends_a_drain: bool = False) -> None:
         with self._turn():
             self._upkeep.raise_failure()
             self._log.look_around()
+            self._log.end_pause(ends_a_drain)
             self._trainer.catch_up()
         self.last_active = time.monotonic()
 

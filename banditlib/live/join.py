@@ -12,15 +12,15 @@ import pyarrow as pa
 
 from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts, wide_keys
 from banditlib.core.markers import DUPLICATE_MESSAGE
-from banditlib.engines.live import Clock
+from banditlib.engines.live import Clock, within
 from banditlib.formats.messages.columns import named
 from banditlib.formats.table.values import as_mask
 
 FIELDS = 9  # Besides any outcomes.
 
 LATE_IMPRESSION = "the impression came too late"
-LATE_REWARD = "the reward came after its impression's waiting time"
-ORPHAN = "the reward has no impression within the waiting time"
+LATE_REWARD = "the reward came more than live.attribution_hours after its impression"
+ORPHAN = "the reward has no impression within live.attribution_hours"
 UNPLACED = "the reward names none of the items that were shown under its event id"
 
 _LOWEST = np.iinfo(np.int64).min
@@ -88,8 +88,17 @@ class Entries(NamedTuple):
         return np.ascontiguousarray(self.numbers[FIELDS - 1 :]).view(np.float64)
 
     @property
+    def event_keys(self) -> np.ndarray:
+        """For impressions. The time is part of it, since an id that is forgotten may be used again."""
+        return mixed_with_numbers(mixed_with_numbers(self.key, self.item), self.time)
+
+    @property
     def has_id(self) -> np.ndarray:
         return np.asarray((self.key | self.check) != 0)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Entries"]) -> Self:
+        return cls(np.hstack([part.numbers for part in parts]))
 
     def take(self, rows: np.ndarray) -> Self:
         return type(self)(self.numbers.take(rows, axis=1))
@@ -106,6 +115,17 @@ class Messages(NamedTuple):
     file: np.ndarray  # For a new one, the rank of its file's name.
 
 
+class Rewards(NamedTuple):
+    """What the join of two streams adds. Each has a value for each message."""
+
+    impression: np.ndarray  # The row of its event's impression, or a negative number.
+    counts: np.ndarray  # It is a reward that is part of what its event earns.
+    is_fresh: np.ndarray  # It counts, and did not before this micro-batch.
+    is_lost: np.ndarray  # It has an impression, but came too late for it.
+    amended: np.ndarray  # It is an impression that was learnt before, and now earns something else
+    earlier: np.ndarray  # than this.
+
+
 class Decided(NamedTuple):
     """One value for each message."""
 
@@ -114,6 +134,7 @@ class Decided(NamedTuple):
     due: np.ndarray  # It is learnt now,
     earned: np.ndarray  # with the reward in the first row, and any outcomes in the others.
     conflicts: int  # How many duplicates differ from the message that counts.
+    rewards: Rewards | None = None
 
 
 def decide_one_stream(messages: Messages, clock: Clock, in_order: bool, released: np.ndarray) -> Decided:
@@ -124,9 +145,9 @@ def decide_one_stream(messages: Messages, clock: Clock, in_order: bool, released
     first = _first_of(_numbered(entries.key, entries.check, entries.item, own_number), messages)
 
     duplicate = is_new & (first != np.arange(len(first)))
-    late = is_new & ~duplicate & has_id & (entries.time <= clock.forgotten)
+    late = is_new & ~duplicate & has_id & (entries.time <= clock.was.forgotten)
     accepted = is_new & ~duplicate & ~late
-    waits = (entries.time > clock.after) & in_order
+    waits = (entries.time > clock.now.learnt) & in_order
     return Decided(
         rejected={DUPLICATE_MESSAGE: duplicate, LATE_IMPRESSION: late},
         keep=accepted & (has_id | waits),
@@ -140,7 +161,7 @@ def decide_two_streams(messages: Messages, clock: Clock, rule: str | None) -> De
     """`rule` is that of `table.combine_rewards`. Without one, an event's rewards but the first are duplicates."""
     entries, is_new = messages.entries, messages.is_new
     time, is_reward = entries.time, entries.is_reward
-    late = is_new & ~is_reward & (time + clock.wait <= clock.before)
+    late = is_new & ~is_reward & (time <= clock.was.closed)
     event, is_page = _events(entries, shown=~is_reward & ~late)
 
     kind = 2 * event + is_reward
@@ -149,24 +170,34 @@ def decide_two_streams(messages: Messages, clock: Clock, rule: str | None) -> De
     first = _first_of(kind, messages)
     is_first = first == np.arange(len(first))
 
-    shown_at = _highest(event, time, is_first & ~is_reward & ~late)
-    was_shown = shown_at > _LOWEST
-    shown_at[~was_shown] = 0
-    fits = was_shown & (np.abs(time - shown_at) <= clock.wait)
-    expired = np.where(is_new, time + 2 * clock.wait <= clock.after, clock.passes(time, 2))
+    impression = _highest(event, np.arange(len(time)), is_first & ~is_reward & ~late)
+    was_shown = impression >= 0
+    impression_or_any = impression.clip(min=0)
+    shown_at, shown_now = time[impression_or_any], is_new[impression_or_any]
+    fits = was_shown & (time - shown_at <= clock.attribution) & (shown_at - time <= clock.lead)
+    expired = np.where(is_new, time <= clock.now.orphaned, within(time, clock.being_orphaned))
 
     duplicate = is_new & ~is_first
-    missed = is_new & is_reward & is_first & was_shown & (~fits | (shown_at + clock.wait <= clock.before))
+    missed = is_new & is_reward & is_first & was_shown & (~fits | (shown_at <= clock.was.closed))
     alone = is_reward & ~duplicate & ~missed & ~fits & expired
     unplaced = alone & is_page & ~was_shown
     accepted = ~(duplicate | late | missed | alone)
     rejected = {DUPLICATE_MESSAGE: duplicate, LATE_IMPRESSION: late & is_first, LATE_REWARD: missed}
+
+    counts = is_reward & accepted & fits
+    earned = np.where(is_reward, entries.earned, _combined(entries, event, counts, rule))
+    was_learnt = ~is_reward & ~is_new & (time <= clock.was.learnt)
+    earlier = earned
+    if (counts & is_new & was_learnt[impression_or_any]).any():
+        earlier = _combined(entries, event, counts & ~is_new, rule)
+    amended = was_learnt & (earned != earlier).any(axis=0)
     return Decided(
         rejected=rejected | {UNPLACED: unplaced, ORPHAN: alone & ~unplaced},
         keep=is_new & accepted,
-        due=~is_reward & accepted & clock.passes(time, 1),
-        earned=np.where(is_reward, entries.earned, _combined(entries, event, is_reward & accepted & fits, rule)),
+        due=~is_reward & accepted & ~was_learnt & (time <= clock.now.learnt),
+        earned=earned,
         conflicts=_conflicts(messages, first),
+        rewards=Rewards(impression, counts, counts & (is_new | shown_now), missed, amended, earlier),
     )
 
 

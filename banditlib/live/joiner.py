@@ -1,7 +1,8 @@
 """Gathering what the join of one micro-batch needs: its new messages, and the stored ones that bear on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,24 +10,36 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.markers import DUPLICATE_MESSAGE
-from banditlib.engines.live import Clock
+from banditlib.engines.live import Clock, within
+from banditlib.formats.table.rewards import BEYOND_LIMITS, beyond_limits
+from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.values import as_mask
 from banditlib.live.id_index import IndexView
 from banditlib.live.join import Decided, Entries, Messages, decide_one_stream, decide_two_streams
-from banditlib.live.message_rows import MessageRows, Part, stored_parts
+from banditlib.live.message_rows import MessageRows, Part, Times, stored_parts
+from banditlib.store.open_log import DataFile
 from banditlib.store.schemas import MESSAGES
 
 UNDONE = "the impression was still waiting when its segment was rolled back"
+UNDONE_REWARD = "the reward's impression was rolled back"
 
 
 class StoredMessages(NamedTuple):
     """Where tasks find those of a run that they can reach."""
 
     ids: IndexView
-    files: Sequence[str]  # Those of `messages` in which some may stir.
+    files: Sequence[DataFile]  # Of `messages`.
 
-    def local_files(self) -> list[str]:
-        return self.ids.storage.local_files(self.files, "messages")
+    def local_files(self, times: Times) -> list[str]:
+        paths = [file.path for file in self.files if times.reach_into(file.first_time, file.last_time)]
+        return self.ids.storage.local_files(paths, "messages")
+
+
+class Undone(NamedTuple):
+    """A stretch that a rollback has undone."""
+
+    segments: range
+    times: range  # Of the impressions whose wait ended in it.
 
 
 class Joined(NamedTuple):
@@ -42,16 +55,15 @@ class Joiner:
     clock: Clock
     two_streams: bool
     in_order: bool  # Whether the events of a single stream wait for the clock.
-    rule: str | None  # That of `table.combine_rewards`.
-    outcomes: Sequence[str]  # Those that rewards bring.
+    table: TableSettings
     copies: Sequence[str]  # The files whose messages without an id are duplicates.
     stored: StoredMessages | None = None  # Without it, the engine gives the stored messages with the new ones.
-    undone: Sequence[range] = ()  # The segments that rollbacks have undone.
+    undone: Sequence[Undone] = ()
 
-    def stirring_times(self) -> list[range]:
-        """The times of the stored messages that may fall due, or become orphans."""
-        waits = (1, 2) if self.two_streams else (0,) if self.in_order else ()
-        return [self.clock.passing(count) for count in waits if self.clock.after > self.clock.before]
+    @property
+    def outcomes(self) -> Sequence[str]:
+        """Those that rewards bring."""
+        return self.table.outcomes if self.two_streams else ()
 
     def join(self, parsed: Sequence[pa.RecordBatch]) -> Joined:
         parts, unparsed = [], []
@@ -60,30 +72,45 @@ class Joiner:
                 unparsed.append(batch.filter(batch["reason"].is_valid()))
                 batch = batch.filter(batch["reason"].is_null())
             parts.append(Part.of(self._as_stored(batch)))
-        for path in self.stored.local_files() if self.stored else ():
-            parts += stored_parts(path, self.stirring_times(), self._stirs)
+        new = Entries.of(MessageRows(parts).brief, self.outcomes)
+        found = self._with_same_ids(new)
+        wanted = self._wanted_times(new, found)
+        stirring: list[Part] = []
+        for path in self.stored.local_files(wanted) if self.stored else ():
+            stirring += stored_parts(path, wanted, partial(self._is_wanted, wanted))
 
-        rows = MessageRows(parts)
-        at_hand = Entries.of(rows.brief, self.outcomes)
-        entries = Entries(np.hstack([at_hand.numbers, *(found.numbers for found in self._with_same_ids(at_hand))]))
+        rows = MessageRows(parts + stirring)
+        at_hand = [new]
+        if stirring:
+            at_hand.append(Entries.of(rows.brief.slice(len(new.time)), self.outcomes))
+            found = Entries.joined([found, self._with_same_ids(at_hand[-1], but_not=new)])
+            found = found.take(np.flatnonzero(~self._stirring(wanted, found.time, found.is_reward)))
+        entries = Entries.joined([*at_hand, found])
         padding = (0, entries.numbers.shape[1] - len(rows.brief))
         files = rows.brief["file"].combine_chunks().fill_null("").dictionary_encode()
         file_ranks = pc.rank(files.dictionary).to_numpy()[files.indices.to_numpy()]
         messages = Messages(entries, entries.segment == self.segment, np.pad(file_ranks, padding))
         if self.two_streams:
-            decided = decide_two_streams(messages, self.clock, self.rule)
+            decided = decide_two_streams(messages, self.clock, self.table.combine_rewards)
         else:
-            released = ~messages.is_new & self.clock.passes(entries.time, 0) & self.in_order
+            released = ~messages.is_new & within(entries.time, self.clock.falling_due) & self.in_order
             released &= np.pad(~rows.brief["is_learnt"].to_numpy(), padding)
             decided = decide_one_stream(messages, self.clock, self.in_order, released)
-        return Joined(rows, entries, self._without_undone(decided, entries), unparsed)
+        decided = self._without_undone(decided, entries)
+        if decided.rewards and decided.rewards.amended.any():
+            refused = [beyond_limits(earned[0], self.table) for earned in (decided.earned, decided.rewards.earlier)]
+            decided = _without_rewards_of(np.logical_or(*refused), BEYOND_LIMITS, decided)
+        return Joined(rows, entries, decided, unparsed)
 
     def _without_undone(self, decided: Decided, entries: Entries) -> Decided:
         """They are the end of the bad stretch, and would teach the restored model the same again."""
-        undone = np.zeros(len(decided.due), bool)
-        for segments in self.undone:
-            undone |= decided.due & (entries.segment >= segments.start) & (entries.segment < segments.stop)
-        return decided._replace(due=decided.due & ~undone, rejected=decided.rejected | {UNDONE: undone})
+        stored_then, learnt_then = np.zeros((2, len(decided.due)), bool)
+        for segments, times in self.undone:
+            stored_then |= within(entries.segment, segments)
+            learnt_then |= within(entries.time, times) & (entries.segment < segments.stop)
+        undone = decided.due & stored_then
+        decided = decided._replace(due=decided.due & ~undone, rejected=decided.rejected | {UNDONE: undone})
+        return _without_rewards_of(stored_then | learnt_then, UNDONE_REWARD, decided) if self.undone else decided
 
     def _with_copies_rejected(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if not self.copies:
@@ -98,16 +125,38 @@ class Joiner:
         segments = batch["segment"] if "segment" in batch.schema.names else pa.nulls(len(batch), pa.int64())
         return pa.table([segments.fill_null(self.segment), *batch.select(MESSAGES.names[1:])], schema=MESSAGES)
 
-    def _stirs(self, stored: pa.Table) -> np.ndarray:
-        return self._stirring(stored["time"].cast(pa.int64()).to_numpy(), stored["is_reward"].to_numpy())
+    def _wanted_times(self, new: Entries, found: Entries) -> Times:
+        """Of the stored messages that stir: they fall due, may become orphans, or get a late reward."""
+        if not self.two_streams:
+            return Times([self.clock.falling_due] if self.in_order else [])
+        was_learnt = ~found.is_reward & (found.time <= self.clock.was.learnt)
+        gets_reward = was_learnt & np.isin(found.key, new.key[new.is_reward])
+        return Times([self.clock.falling_due, self.clock.being_orphaned], np.unique(found.time[gets_reward]))
 
-    def _stirring(self, times: np.ndarray, is_reward: np.ndarray) -> np.ndarray:
-        if self.two_streams:
-            return np.where(is_reward, self.clock.passes(times, 2), self.clock.passes(times, 1))
-        return self.clock.passes(times, 0) & self.in_order
+    def _is_wanted(self, wanted: Times, stored: pa.Table) -> np.ndarray:
+        return self._stirring(wanted, stored["time"].cast(pa.int64()).to_numpy(), stored["is_reward"].to_numpy())
 
-    def _with_same_ids(self, at_hand: Entries) -> Iterator[Entries]:
-        """Those that stir are at hand already."""
-        for found in self.stored.ids.find(at_hand.key[at_hand.has_id]) if self.stored else ():
-            matters = (found.time > self.clock.forgotten) & ~self._stirring(found.time, found.is_reward)
-            yield found.take(np.flatnonzero(matters))
+    def _stirring(self, wanted: Times, times: np.ndarray, is_reward: np.ndarray) -> np.ndarray:
+        impression_stirs = within(times, self.clock.falling_due) | np.isin(times, wanted.moments)
+        return np.where(is_reward, within(times, self.clock.being_orphaned), impression_stirs)
+
+    def _with_same_ids(self, at_hand: Entries, but_not: Entries | None = None) -> Entries:
+        keys = at_hand.key[at_hand.has_id]
+        if but_not is not None:
+            keys = keys[~pc.is_in(pa.array(keys), pa.array(but_not.key)).to_numpy(zero_copy_only=False)]
+        none = at_hand.take(np.zeros(0, np.int64))
+        found = Entries.joined([none, *(self.stored.ids.find(keys) if self.stored else ())])
+        return found.take(np.flatnonzero(found.time > self.clock.was.forgotten))
+
+
+def _without_rewards_of(impressions: np.ndarray, reason: str, decided: Decided) -> Decided:
+    """Reject the rewards that would amend these impressions."""
+    rewards = decided.rewards
+    if rewards is None:
+        return decided
+    impressions = impressions & rewards.amended
+    refused = rewards.is_fresh & impressions[rewards.impression.clip(min=0)]
+    rewards = rewards._replace(is_fresh=rewards.is_fresh & ~refused, amended=rewards.amended & ~impressions)
+    return decided._replace(
+        keep=decided.keep & ~refused, rejected=decided.rejected | {reason: refused}, rewards=rewards
+    )

@@ -67,6 +67,11 @@ def _united(one: Lane, other: Lane) -> Lane:
     )
 
 
+def newest_of(lanes: Iterable[Lane], is_reward: bool, earlier: int) -> int:
+    """The newest time of one stream, whose newest was `earlier` before these lanes."""
+    return max([earlier, *(lane.newest for lane in lanes if lane.is_reward == is_reward and lane.newest is not None)])
+
+
 def typical_time(lanes: Iterable[Lane]) -> int | None:
     """A time that the lanes have surely reached. Unlike the newest, it is not moved by a few stray timestamps."""
     middles = [lane.middle for lane in lanes if lane.middle is not None]

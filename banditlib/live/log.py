@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,9 +15,9 @@ from banditlib.config import Config
 from banditlib.core.errors import BanditError
 from banditlib.core.events import MICROSECONDS, Items
 from banditlib.core.live_settings import LiveSettings, SourceSettings
-from banditlib.core.markers import Position, SegmentMarker, StoredFile
+from banditlib.core.markers import Position, RewardFlow, SegmentMarker, StoredFile
 from banditlib.core.notices import Code, Notice
-from banditlib.engines.live import Clock, Join, LiveEngine, LiveFile, MicroBatch
+from banditlib.engines.live import Clock, Join, LiveEngine, LiveFile, MicroBatch, ParsedBatch
 from banditlib.engines.outcome import Outcome
 from banditlib.evaluation import findings
 from banditlib.formats.messages.columns import Carried
@@ -27,16 +26,18 @@ from banditlib.formats.table.settings import TableSettings
 from banditlib.ingestion.log import LogWriter
 from banditlib.ingestion.needs import check_widths, with_kept_columns
 from banditlib.ingestion.summary import Summary
+from banditlib.live.arrivals import RewardTally
 from banditlib.live.folder_source import FolderSource
 from banditlib.live.id_index import IdIndex, IndexFile
 from banditlib.live.items import LiveItems, Retirement
-from banditlib.live.joiner import Joiner, StoredMessages
+from banditlib.live.joiner import Joiner, StoredMessages, Undone
 from banditlib.live.kafka_source import KafkaSource
-from banditlib.live.lanes import Lane, read_lanes
+from banditlib.live.lanes import Lane, newest_of, read_lanes
 from banditlib.live.parsing import parse_payloads, survey_payloads
 from banditlib.live.served import Catalogues
 from banditlib.live.sources import DeltaSource, MessageSource, Review
 from banditlib.live.tasks import CHUNK_MESSAGES, KeptMessages, Offered, SegmentMaker
+from banditlib.live.waiting import Waiting, with_tally
 from banditlib.store.direct import DirectTables
 from banditlib.store.history import LogHistory
 from banditlib.store.log import SegmentItems
@@ -79,14 +80,16 @@ class LiveLog:
         self._live = live
         self._chores = chores
         self._table = live_table(config, live)
-        self._wait = round(live.wait_seconds * MICROSECONDS)
+        self._waiting = Waiting(live)
+        self._last_impression_at = time.monotonic()
         self._warned: set[str] = set()
 
         history = LogHistory(run)
         if history and history.last.stream is None:
             raise BanditError(f"{run.root} holds a replay; give `learn` a new --out, with start_from to begin there")
         self.position, self._unlisted = whole_position(engine.files, run, history, live.streams)
-        self._undone = history.undone()
+        self._flow = (history.last.reward_flow if history else None) or self._waiting.first_flow()
+        self._undone = [_undone(history, segments) for segments in history.undone()]
         self._check_messages()
         settings = _settings(config, self._table, live)
         self._log = LogWriter(engine, run, settings, config, inherits_items=True, history=history)
@@ -101,8 +104,8 @@ class LiveLog:
         self._catalogues = Catalogues(run, self._log.count, self._log.items)
         self._index = None
         if isinstance(run, DirectTables):
-            forgotten = Clock(self.position.clock, self.position.clock, self._wait).forgotten
-            self._index = IdIndex(engine, run, indexing, self._outcomes_of_rewards(), forgotten)
+            outcomes = self._table.outcomes if live.rewards else ()
+            self._index = IdIndex(engine, run, indexing, outcomes, self.position.horizons.forgotten)
 
     def _source(self, number: int, history: LogHistory, drains: bool) -> MessageSource:
         settings = self._live.streams[number]
@@ -118,7 +121,7 @@ class LiveLog:
         if self._log.count:
             return
         self._items.read(self._encoding)
-        self._commit("start", Outcome([]), self._new_review(), self.position)
+        self._commit("start", Outcome([]), self._new_review(), self.position, self._flow)
 
     def add(self, batch: MicroBatch, turn: Callable[[], AbstractContextManager[None]]) -> Added | None:
         """Store a micro-batch, if it brings anything. It is parsed at once, and the rest waits for its `turn`."""
@@ -132,18 +135,59 @@ class LiveLog:
         files = [file for source in sources for file in source.take(review)]
         with self._engine.parse(partial(parse_payloads, self._parser()), batch, files, self._run) as parsed, turn():
             lanes = read_lanes(parsed.lanes())
-            after = self._position_after(batch, lanes, review)
-            clock = Clock(before.clock, after.clock, self._wait)
-            with parsed.join(self._join(clock, review, sum(lane.accepted for lane in lanes))) as outcome:
-                added = self._commit(f"batch {after.batch}", outcome, review, after)
-                if self._index:
-                    self._index.add(outcome.results(IndexFile), clock.forgotten)
+            self._review(batch, lanes, review)
+            newest = newest_of(lanes, is_reward=False, earlier=before.newest_impression)
+            if any(not lane.is_reward for lane in lanes):
+                self._last_impression_at = time.monotonic()
+            flow = self._flow and self._waiting.after_reading(self._flow, before.newest_impression, lanes)
+            added = self._store(parsed, review, newest, flow, sum(lane.accepted for lane in lanes))
 
         for source in sources:
             source.done()
+        return added
+
+    def end_pause(self, drains: bool) -> Added | None:
+        """Store the impressions that wait, if traffic has paused for as long. A job that `drains` goes by their age."""
+        before, flow = self.position, self._flow
+        if flow is None or before.horizons.learnt >= before.newest_impression or self._backlog_limit() is not None:
+            return None
+        pause = (time.monotonic() - self._last_impression_at) * MICROSECONDS
+        age = time.time() * MICROSECONDS - before.newest_impression
+        if (age if drains else pause) < self._waiting.wait(flow) or flow.is_long_stalled:
+            return None
+        heard_until = max(flow.heard_until, before.newest_impression + (0 if drains else round(pause)))
+        flow = flow.model_copy(update={"stall": 0, "heard_until": heard_until})
+        with self._engine.parse(partial(parse_payloads, self._parser()), MicroBatch(), [], self._run) as nothing:
+            return self._store(nothing, self._new_review(), before.newest_impression, flow, None)
+
+    def _store(
+        self, parsed: ParsedBatch, review: Review, newest: int, flow: RewardFlow | None, new_messages: int | None
+    ) -> Added:
+        """The clock is the `newest` impression's time, unless a backlog or a stall holds it back.
+
+        `new_messages` is None at a pause, which ends every wait.
+        """
+        before, backlog = self.position, self._backlog_limit()
+        allowed = self._waiting.clock_limit(flow, newest) if flow else newest
+        reached = max(allowed if backlog is None else min(allowed, backlog), before.clock)
+        clock = self._waiting.clock(before, reached, 0 if new_messages is None else self._waiting.wait(flow))
+        moved = {"batch": before.batch + 1, "clock": reached, "newest_impression": newest, "horizons": clock.now}
+        after = before.model_copy(update=moved | {"sources": tuple(review.positions)})
+
+        with parsed.join(self._join(clock, review, new_messages or 0)) as outcome:
+            if flow:
+                heard_until = reached if backlog is not None else max(reached, flow.newest, flow.heard_until)
+                flow = with_tally(flow, *outcome.results(RewardTally)).model_copy(update={"heard_until": heard_until})
+            name = "pause" if new_messages is None else f"batch {after.batch}"
+            added = self._commit(name, outcome, review, after, flow)
+            if self._index:
+                self._index.add(outcome.results(IndexFile), clock.was.forgotten)
         if self._log.count % self._config.upkeep_commits == 0:
             self._chores.add("old messages", partial(self._forget, clock, self.position, self._log.count))
         return added
+
+    def _backlog_limit(self) -> int | None:
+        return min((source.clock_limit for source in self._sources if source.clock_limit is not None), default=None)
 
     def _new_review(self) -> Review:
         return Review(list(self.position.sources))
@@ -155,13 +199,10 @@ class LiveLog:
     def _join(self, clock: Clock, review: Review, new_messages: int) -> Join:
         two_streams = self._live.rewards is not None
         in_order = not self._live.impressions.kafka  # A partition has an order of its own, and files have none.
-        rule, outcomes = self._table.combine_rewards, self._outcomes_of_rewards()
-        joiner = Joiner(
-            self._log.count, clock, two_streams, in_order, rule, outcomes, review.copies, undone=self._undone
-        )
-        if self._index:
-            stirring = self._index.files_of_messages(joiner.stirring_times())
-            joiner = replace(joiner, stored=StoredMessages(self._index.view(), stirring))
+        stored = None
+        if self._index and isinstance(self._run, DirectTables):
+            stored = StoredMessages(self._index.view(), self._run.data_files("messages"))
+        joiner = Joiner(self._log.count, clock, two_streams, in_order, self._table, review.copies, stored, self._undone)
         tasks = min(max(math.ceil(new_messages / CHUNK_MESSAGES), 1), self._engine.cores)
         maker = SegmentMaker(joiner, table_encoding(self._encoding), self._table, self._catalogues.by_digest)
         return Join(maker, tasks, clock, two_streams, new_messages, any_stored=self.position.messages > 0)
@@ -169,7 +210,7 @@ class LiveLog:
     def _forget(self, clock: Clock, position: Position, segments: int) -> None:
         """The last messages stay, since a job that starts checks the table by them."""
         if position.messages:
-            self._run.discard_until("messages", clock.forgotten, position.messages_segment)
+            self._run.discard_until("messages", clock.was.forgotten, position.messages_segment)
         if self._retirement.period and self._run.exists("sightings"):
             self._run.discard_until("sightings", self._retirement.outdated(clock.after), segments)
 
@@ -180,10 +221,9 @@ class LiveLog:
         for source in self._sources:
             source.look_around(review)
         if review.notices:
-            self._commit("notices", Outcome([]), review, self.position)
+            self._commit("notices", Outcome([]), review, self.position, self._flow)
 
-    def _position_after(self, batch: MicroBatch, lanes: Sequence[Lane], review: Review) -> Position:
-        """The clock is the newest impression's time, but passes no limit that a backlog sets."""
+    def _review(self, batch: MicroBatch, lanes: Sequence[Lane], review: Review) -> None:
         for source in self._sources:
             own = [lane for lane in lanes if lane.is_reward == source.is_reward]
             source.review(batch.plans.get(source.number), own, review)
@@ -191,21 +231,13 @@ class LiveLog:
             raise self._recorded_loss(review)
         review.notices += [notice for lane in lanes for notice in lane.notices]
 
-        before = self.position
-        times = [lane.newest for lane in lanes if not lane.is_reward and lane.newest is not None]
-        newest = max([before.newest_impression, *times])
-        allowed = min([newest, *(source.clock_limit for source in self._sources if source.clock_limit is not None)])
-        moved = {"batch": before.batch + 1, "clock": max(allowed, before.clock), "newest_impression": newest}
-        return before.model_copy(update=moved | {"sources": tuple(review.positions)})
-
     def _recorded_loss(self, review: Review) -> LostMessagesError:
         """The batch itself is not stored, so it comes again when the job is next started."""
         losses = [notice for notice in review.notices if notice.code in (Code.LOST_OFFSETS, Code.RESET_OFFSETS)]
         if losses:
             sources = tuple(review.if_refused.get(number, one) for number, one in enumerate(self.position.sources))
-            self._commit(
-                "notices", Outcome([]), Review([], losses), self.position.model_copy(update={"sources": sources})
-            )
+            position = self.position.model_copy(update={"sources": sources})
+            self._commit("notices", Outcome([]), Review([], losses), position, self._flow)
         causes = "; ".join(review.refusals[:_NAMED_LOSSES])
         more = "; and more" if len(review.refusals) > _NAMED_LOSSES else ""
         return LostMessagesError(
@@ -220,13 +252,10 @@ class LiveLog:
 
     def _parser(self) -> MessageParser:
         live = self._live
-        lead_seconds = min(_FUTURE_SECONDS, live.wait_seconds / 2)
+        lead_seconds = min(_FUTURE_SECONDS, self._waiting.attribution / MICROSECONDS / 2)
         latest_time = round((time.time() + lead_seconds) * MICROSECONDS)
         encoding = table_encoding(self._encoding)
         return MessageParser(self._table, self._event_id_column(), live.rewards is not None, encoding, latest_time)
-
-    def _outcomes_of_rewards(self) -> Sequence[str]:
-        return self._table.outcomes if self._live.rewards else ()
 
     def _event_id_column(self) -> str:
         """Either section may name it. Two streams cannot do without it."""
@@ -236,7 +265,9 @@ class LiveLog:
             return in_table
         return self._live.event_id
 
-    def _commit(self, name: str, outcome: Outcome, review: Review, position: Position) -> Added:
+    def _commit(
+        self, name: str, outcome: Outcome, review: Review, position: Position, flow: RewardFlow | None
+    ) -> Added:
         summary = Summary(self._log.count, name, outcome)
         summary.raise_refusal()
         self._items.describe(outcome.results(Offered), self._encoding, summary)
@@ -246,7 +277,7 @@ class LiveLog:
             summary.notice(notice)
 
         known, listed = self._log.items, self._items.unsaved
-        clock = Clock(self.position.clock, position.clock, self._wait)
+        clock = self.position.clock, position.clock
         retired = self._retirement.retiring(summary.segment, clock, summary.items, known, self._items.listed or ())
         if retired:
             summary.notice(Notice(Code.RETIRED_ITEMS, "", len(retired)))
@@ -266,11 +297,11 @@ class LiveLog:
         resets = dict.fromkeys(retired)
         marker = self._log.mark(
             summary, name, self._encoding, [*self._unlisted, *review.files], listed, position, resets
-        )
+        ).model_copy(update={"reward_flow": flow})
         if any(notice.code == Code.AB_DECISIONS for notice in marker.notices):
             others["arm_sums"] = outcome.rows("arm_sums")
         self._log.commit(outcome, [marker], others)
-        self.position, self._unlisted = position, []
+        self.position, self._flow, self._unlisted = position, flow, []
         self._items.saved()
         if marker.items:
             self._catalogues.follow(self._log.items)
@@ -286,6 +317,12 @@ class LiveLog:
             if text not in self._warned:
                 self._warned.add(text)
                 logger.warning("%s", text)
+
+
+def _undone(history: LogHistory, segments: range) -> Undone:
+    positions = [marker.stream or Position() for marker in history.markers([segments.start - 1, segments.stop])]
+    before, after = (position.horizons.learnt for position in positions)
+    return Undone(segments, range(before + 1, after + 1))
 
 
 def live_table(config: Config, live: LiveSettings) -> TableSettings:
@@ -313,7 +350,6 @@ def _settings(config: Config, table: TableSettings, live: LiveSettings) -> dict[
         "live": {
             "impressions": _source_name(live.impressions),
             "rewards": _source_name(live.rewards) if live.rewards else None,
-            "wait_seconds": live.wait_seconds,
             "event_id": live.event_id,
         },
         "table": {key: value for key, value in table.as_compared().items() if key != "items"},

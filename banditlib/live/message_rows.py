@@ -30,18 +30,25 @@ class Part(NamedTuple):
         return cls(messages.select(BRIEF.names), partial(messages.select, BULK), candidates)
 
 
-def stored_parts(path: str, times: Sequence[range], chosen: Callable[[pa.Table], np.ndarray]) -> Iterator[Part]:
-    """The messages of a Parquet file that are `chosen` by their time and kind. They lie within one of the `times`."""
+class Times(NamedTuple):
+    spans: Sequence[range]
+    moments: np.ndarray = np.zeros(0, np.int64)  # In order.
+
+    def reach_into(self, first: float, last: float) -> bool:
+        if any(span and last >= span.start and first < span.stop for span in self.spans):
+            return True
+        place = np.searchsorted(self.moments, max(first, -(2**62)))
+        return bool(place < len(self.moments) and self.moments[place] <= last)
+
+
+def stored_parts(path: str, times: Times, chosen: Callable[[pa.Table], np.ndarray]) -> Iterator[Part]:
+    """The messages of a Parquet file that are `chosen` by their time and kind. They are of the `times`."""
     with pq.ParquetFile(path) as file:
         leaves = [column.path.partition(".")[0] for column in file.schema]
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
             bounds = group.column(leaves.index("time")).statistics
-            if (
-                bounds
-                and bounds.has_min_max
-                and not any(_overlaps(span, bounds.min_raw, bounds.max_raw) for span in times)
-            ):
+            if bounds and bounds.has_min_max and not times.reach_into(bounds.min_raw, bounds.max_raw):
                 continue
             rows = np.flatnonzero(chosen(_read(file, number, _KINDS)))
             if len(rows):
@@ -82,10 +89,6 @@ class MessageRows:
     def _with_bulk(self, rows: np.ndarray, bulk: pa.Table) -> pa.Table:
         brief = _taken(self.brief, rows)
         return pa.table([(bulk if name in BULK else brief)[name] for name in MESSAGES.names], schema=MESSAGES)
-
-
-def _overlaps(span: range, first: int, last: int) -> bool:
-    return last >= span.start and first < span.stop
 
 
 def _read(file: pq.ParquetFile, group: int, schema: pa.Schema) -> pa.Table:

@@ -97,7 +97,7 @@ def _record(log: LogWriter, learnt: RunHistory, target: int) -> SegmentMarker:
     resets = differing | dict.fromkeys(log.items.keys() - then.keys())
     assert log.encoding is not None
     marker = log.mark(summary, name, log.encoding, [], stream=log.history.last.stream, resets=resets)
-    marker = marker.model_copy(update={"rollback_to": target})
+    marker = marker.model_copy(update={"rollback_to": target, "reward_flow": log.history.last.reward_flow})
     log.commit(Outcome([]), [marker])
     logger.info("Segment %d has the model of segment %d, without %s events", marker.segment, target, f"{events:,}")
     return marker

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from banditlib.core.extras import conformed
 from banditlib.core.messages import (
     AB_TEST,
     AB_UNIT,
@@ -18,7 +19,9 @@ from banditlib.core.messages import (
     catalogue_digest,
 )
 from banditlib.core.notices import Code, Notice
+from banditlib.core.tasks import Output, Rows
 from banditlib.formats.table.values import as_mask, lengths_of, offsets_of
+from banditlib.ingestion.parts import to_outputs
 from banditlib.store.schemas import ARM_SUMS, ITEMS
 from banditlib.store.tables import Tables
 
@@ -106,15 +109,21 @@ def _places(ids: pa.Array, catalogue: pa.Array) -> np.ndarray:
     return np.asarray(pc.index_in(ids, catalogue).fill_null(len(catalogue)).to_numpy())
 
 
-def arm_sums(messages: pa.Table, rewards: pa.ChunkedArray, segment: int) -> Iterator[pa.RecordBatch | Notice]:
-    """Rows for `arm_sums`, and notices that count their decisions."""
-    keys = {"ab_test": messages[AB_TEST].fill_null(""), "arm": messages[ARM].fill_null(""), "unit": messages[AB_UNIT]}
-    decisions = pa.table(keys | {"reward": rewards}).filter(messages[AB_UNIT].is_valid())
-    sums = decisions.group_by(list(keys), use_threads=False).aggregate([([], "count_all"), ("reward", "sum")])
-    sums = sums.rename_columns({"count_all": "decisions", "reward_sum": "reward"})
-    sums = sums.append_column("segment", pa.repeat(segment, len(sums))).select(ARM_SUMS.names).cast(ARM_SUMS)
+def arm_sums(impressions: pa.Table, values: Mapping[str, np.ndarray], segment: int) -> Iterator[Output]:
+    """Rows for `arm_sums` from these `values` of its columns, and notices that count their decisions."""
+    keys = {name: impressions[name].fill_null("") for name in (AB_TEST, ARM)} | {"unit": impressions[AB_UNIT]}
+    if values.keys() != {"decisions", "reward"}:  # With one stream no reward is yet to come, so time does not matter.
+        keys["time"] = pc.floor_temporal(impressions["time"], unit="second")
+    columns = {"decisions": np.zeros(len(impressions), np.int64), "reward": np.zeros(len(impressions)), **values}
+    decisions = pa.table(keys | {name: pa.array(own, from_pandas=True) for name, own in columns.items()})
+    decisions = decisions.filter(impressions[AB_UNIT].is_valid())
+    totals = [(name, "max" if name == "delay" else "sum") for name in columns]
+    sums = decisions.group_by(list(keys), use_threads=False).aggregate(totals)
+    sums = sums.rename_columns({f"{name}_{total}": name for name, total in totals})
+    sums = conformed(sums.append_column("segment", pa.repeat(segment, len(sums))), ARM_SUMS)
 
-    unknown = len(decisions)
+    unknown = pc.sum(sums["decisions"], min_count=0).as_py()
+    notices = []
     for text in sums["ab_test"].unique().to_pylist():
         test = ABTest.parse(text)
         if test is None:
@@ -123,7 +132,8 @@ def arm_sums(messages: pa.Table, rewards: pa.ChunkedArray, segment: int) -> Iter
         if len(own):
             counted = pc.sum(own["decisions"]).as_py()
             unknown -= counted
-            yield from own.combine_chunks().to_batches()
-            yield Notice(Code.AB_DECISIONS, text, counted)
+            yield from (Rows("arm_sums", segment, batch) for batch in own.combine_chunks().to_batches())
+            notices.append(Notice(Code.AB_DECISIONS, text, counted))
     if unknown:
-        yield Notice(Code.UNKNOWN_ARM, "", unknown)
+        notices.append(Notice(Code.UNKNOWN_ARM, "", unknown))
+    yield from to_outputs(segment, notices)

@@ -7,7 +7,7 @@ that are stored.
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from banditlib.core.encoding import Encoding
 from banditlib.core.events import Events, Items
-from banditlib.core.extras import OUTCOME
+from banditlib.core.extras import EARLIER, KEY, OUTCOME, Extras
 from banditlib.core.markers import DUPLICATE_MESSAGE
 from banditlib.core.messages import AB_UNIT, CATALOGUE_DIGEST
 from banditlib.core.notices import Code, Notice
@@ -25,9 +25,10 @@ from banditlib.engines.live import JoinShare
 from banditlib.formats.messages.columns import Carried
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Parsed, Reject
 from banditlib.formats.table.encoding import to_events
-from banditlib.formats.table.rewards import BEYOND_LIMITS, within_limits
+from banditlib.formats.table.rewards import BEYOND_LIMITS, clipped, within_limits
 from banditlib.formats.table.settings import TableSettings
 from banditlib.ingestion.parts import to_outputs
+from banditlib.live.arrivals import Arrivals, tally_rewards
 from banditlib.live.joiner import Joined, Joiner
 from banditlib.live.served import arm_sums, with_catalogues
 
@@ -55,6 +56,7 @@ class Offered(TaskResult):
 class _Due(NamedTuple):
     rows: np.ndarray  # In the order in which they are learnt.
     earned: np.ndarray  # The reward and any outcomes, with a column for each row.
+    earlier: np.ndarray | None = None  # The same before their late rewards, if they are learnt already.
 
 
 @dataclass(frozen=True)
@@ -67,50 +69,77 @@ class SegmentMaker:
     def __call__(self, share: JoinShare) -> Iterator[Output]:
         segment = self.joiner.segment
         joined = self.joiner.join(share.parsed)
-        due = _in_order(joined)
+        due = _in_order(joined, joined.decided.due)
         limited = within_limits(pa.table({"reward": due.earned[0]}), self.settings)
         refused = due.rows[limited.refused]
         due = _Due(due.rows[~limited.refused], due.earned[:, ~limited.refused])
         due.earned[0] = limited.rows["reward"].to_numpy()
+        late, late_notices = self._late(joined)
 
-        times = joined.entries.time[due.rows]
-        for chunk in _chunks(times, joined.rows.mean_candidates)[share.number :: share.tasks]:
-            yield from self._events(joined, due, chunk)
+        arrivals = Arrivals.of(joined)
+        for own in (late, due):
+            times = joined.entries.time[own.rows]
+            for chunk in _chunks(times, joined.rows.mean_candidates)[share.number :: share.tasks]:
+                yield from self._events(joined, own, chunk, arrivals)
         yield from self._kept(joined, share)
         if share.number == 0 and self.joiner.stored:
             kept = joined.entries.take(np.flatnonzero(joined.decided.keep))
-            yield from self.joiner.stored.ids.write(kept, self.joiner.clock.forgotten)
+            yield from self.joiner.stored.ids.write(kept, self.joiner.clock.was.forgotten)
         if share.number == share.tasks - 1:
-            yield from to_outputs(segment, limited.notices)
+            yield from to_outputs(segment, [*limited.notices, *late_notices])
             yield from to_outputs(segment, _rejects(joined, refused))
+            if arrivals:
+                yield tally_rewards(joined, self.joiner.clock.before, segment)
+                yield from self._lost_by_arm(joined, arrivals)
 
-    def _events(self, joined: Joined, due: _Due, chunk: slice) -> Iterator[Output]:
-        messages = joined.rows.whole(due.rows[chunk])
+    def _late(self, joined: Joined) -> tuple[_Due, list[Notice]]:
+        rewards = joined.decided.rewards
+        if rewards is None or not rewards.amended.any():
+            return _Due(np.zeros(0, np.int64), np.zeros((1, 0))), []
+        late = _in_order(joined, rewards.amended)
+        limited = within_limits(pa.table({"reward": late.earned[0]}), self.settings)
+        late.earned[0] = limited.rows["reward"].to_numpy()
+        earlier = rewards.earlier[:, late.rows]
+        earlier[0] = clipped(earlier[0], self.settings)
+        return late._replace(earlier=earlier), limited.notices
+
+    def _events(self, joined: Joined, due: _Due, chunk: slice, arrivals: Arrivals | None) -> Iterator[Output]:
+        segment, places = self.joiner.segment, due.rows[chunk]
+        messages = joined.rows.whole(places)
         rows = Carried.of(self.encoding, self.settings).checked_rows(messages)
-        earned = ["reward", *(OUTCOME + name for name in self.settings.outcomes)]
-        for name, values in zip(earned, due.earned[:, chunk], strict=False):  # One stream brings its own outcomes.
+        outcomes = [OUTCOME + name for name in self.joiner.outcomes]  # One stream brings its own.
+        for name, values in zip(["reward", *outcomes], due.earned[:, chunk], strict=True):
             rows = rows.set_column(rows.column_names.index(name), name, pa.array(values))
-        if all(messages[key].null_count == len(messages) for key in (AB_UNIT, CATALOGUE_DIGEST)):
-            yield from self._encoded(rows, chunk.start)
-        else:
-            yield from self._served_events(rows, messages, chunk.start)
+        extras = {KEY: joined.entries.take(places).event_keys} if arrivals else {}
+        if due.earlier is not None:
+            extras |= zip([EARLIER + key for key in ["", *outcomes]], due.earlier[:, chunk], strict=True)
 
-    def _served_events(self, rows: pa.Table, messages: pa.Table, first_position: int) -> Iterator[Output]:
-        segment = self.joiner.segment
-        for made in arm_sums(messages, rows["reward"], segment):
-            yield from to_outputs(segment, [made]) if isinstance(made, Notice) else [Rows("arm_sums", segment, made)]
+        if messages[AB_UNIT].null_count < len(messages):
+            sums = {"decisions": np.full(len(places), int(due.earlier is None))}
+            sums["reward"] = due.earned[0, chunk] - extras.get(EARLIER, 0.0)
+            yield from arm_sums(messages, sums | (arrivals.of_learnt(places) if arrivals else {}), segment)
         # Catalogues are spelt out a part at a time, since the chunk's size did not reckon with them.
         named = self.catalogues.keys() & set(messages[CATALOGUE_DIGEST].unique().to_pylist())
         largest = max((len(self.catalogues[digest]) for digest in named), default=0)
-        for part in _chunks(rows["time"].to_numpy(), largest):
+        for part in _chunks(rows["time"].to_numpy(), largest) if largest else [slice(0, len(rows))]:
             listed, notices = with_catalogues(rows[part], messages[part], self.catalogues)
-            yield from to_outputs(segment, notices)
-            yield from self._encoded(listed, first_position + part.start)
+            made = [*notices, *to_events(_with_candidates(listed), self.encoding, None, None, chunk.start + part.start)]
+            yield from self._packed(made, {key: pa.array(values[part]) for key, values in extras.items()})
 
-    def _encoded(self, rows: pa.Table, first_position: int) -> Iterator[Output]:
-        made = list(to_events(_with_candidates(rows), self.encoding, None, None, first_position))
-        yield from (_offered(one) for one in made if isinstance(one, Events))
-        yield from to_outputs(self.joiner.segment, [one for one in made if not isinstance(one, Items)])
+    def _packed(self, made: Sequence[Parsed], extras: Extras) -> Iterator[Output]:
+        (events,) = [one for one in made if isinstance(one, Events)]
+        events = replace(events, extras={**events.extras, **extras})
+        times_shown = np.bincount(events.shown_items, minlength=len(events.item_ids))
+        others = [one for one in made if not isinstance(one, Events | Items)]
+        if events.are_late_rewards:  # What is odd about these events was said when they were learnt.
+            times_shown[:], others = 0, []
+        yield Offered(events.item_ids.to_pylist(), times_shown)
+        yield from to_outputs(self.joiner.segment, [*others, events])
+
+    def _lost_by_arm(self, joined: Joined, arrivals: Arrivals) -> Iterator[Output]:
+        places = np.flatnonzero(arrivals.lost[: len(joined.rows.brief)])
+        if len(places):
+            yield from arm_sums(joined.rows.whole(places), {"lost": arrivals.lost[places]}, self.joiner.segment)
 
     def _kept(self, joined: Joined, share: JoinShare) -> Iterator[Output]:
         """In order of time, so that those which fall due together lie together."""
@@ -118,16 +147,16 @@ class SegmentMaker:
         rows = np.flatnonzero(decided.keep)
         rows = np.array_split(rows[np.argsort(joined.entries.time[rows], kind="stable")], share.tasks)[share.number]
         for chunk in _chunks(joined.entries.time[rows], joined.rows.mean_candidates):
-            is_due = decided.due[rows[chunk]]  # Those are remembered only to know their duplicates and late rewards.
-            for own, read in ((is_due, joined.rows.as_learnt), (~is_due, joined.rows.whole)):
+            is_final = decided.due[rows[chunk]] & (not self.joiner.two_streams)
+            for own, read in ((is_final, joined.rows.as_learnt), (~is_final, joined.rows.whole)):
                 for batch in read(rows[chunk][own]).combine_chunks().to_batches() if own.any() else ():
                     yield Rows("messages", self.joiner.segment, batch)
         yield KeptMessages(len(rows))
 
 
-def _in_order(joined: Joined) -> _Due:
+def _in_order(joined: Joined, chosen: np.ndarray) -> _Due:
     """An order that no retry can change."""
-    rows = np.flatnonzero(joined.decided.due)
+    rows = np.flatnonzero(chosen)
     entries = joined.entries
     order = np.argsort(entries.time[rows], kind="stable")
     if (np.diff(entries.time[rows][order]) == 0).any():
@@ -148,18 +177,13 @@ def _chunks(times: np.ndarray, mean_candidates: float) -> list[slice]:
     return list(map(slice, bounds, bounds[1:]))
 
 
-def _offered(events: Events) -> Offered:
-    shown = events.shown_items
-    return Offered(events.item_ids.to_pylist(), np.bincount(shown, minlength=len(events.item_ids)))
-
-
 def _rejects(joined: Joined, beyond_limits: np.ndarray) -> Iterator[Parsed]:
     duplicates = int(joined.decided.rejected[DUPLICATE_MESSAGE].sum())
     for batch in joined.unparsed:
         duplicates += pc.equal(batch["reason"], DUPLICATE_MESSAGE).true_count
         yield from map(_reject, batch.to_pylist())
     by_reason = {reason: np.flatnonzero(rejected) for reason, rejected in joined.decided.rejected.items()}
-    for reason, rows in (by_reason | {BEYOND_LIMITS: beyond_limits}).items():
+    for reason, rows in [*by_reason.items(), (BEYOND_LIMITS, beyond_limits)]:
         for chunk in _chunks(np.arange(len(rows)), joined.rows.mean_candidates):
             yield from _rejected(joined, rows[chunk], reason)
     if duplicates:

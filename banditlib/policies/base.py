@@ -56,6 +56,7 @@ class Policy(Settings):
     name: ClassVar[str]
     uses_context: ClassVar[bool] = False
     can_forget: ClassVar[bool] = False  # Whether the `forget` kernels cover all that it learns.
+    spreads: ClassVar[bool] = False  # Whether a service draws its choice, and takes each bonus as that item's doubt.
 
     @classmethod
     def inherited(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -135,6 +136,16 @@ class Policy(Settings):
     @kernel
     def update(settings: Record, shared: Record, user: Record, item: Record, event: Event, reward: float) -> None:
         """Learn from one reward. The `updates` of all three records already count it."""
+
+    @staticmethod
+    @kernel
+    def amend(
+        settings: Record, shared: Record, user: Record, item: Record, event: Event, earlier: float, reward: float
+    ) -> None:
+        """An event that was learnt with the `earlier` reward has turned out to earn another.
+
+        Without this kernel, the records move by the difference between what `update` makes of the two.
+        """
 
     @staticmethod
     @kernel

@@ -35,6 +35,7 @@ class PooledHLinUCB(Policy):
     name: ClassVar[str] = "hlinucb-pooled"
     uses_context: ClassVar[bool] = True
     can_forget: ClassVar[bool] = True
+    spreads: ClassVar[bool] = True
 
     hidden: int = Field(11, ge=1, le=64)
     """The most hidden features of an item. The first is its bias."""
@@ -78,6 +79,7 @@ class PooledHLinUCB(Policy):
     score: ClassVar[Any] = staticmethod(scoring.score)
     probe: ClassVar[Any] = staticmethod(scoring.probe)
     update: ClassVar[Any] = staticmethod(learning.update)
+    amend: ClassVar[Any] = staticmethod(learning.amend)
     recall_user: ClassVar[Any] = staticmethod(user_side.recall_user)
     revise: ClassVar[Any] = staticmethod(learning.revise)
     fold_item: ClassVar[Any] = staticmethod(learning.fold_item)
@@ -125,7 +127,9 @@ class PooledHLinUCB(Policy):
         return layout_of(self.sizes(shape))
 
     def constants(self, shape: Shape) -> dict[str, float]:
-        return self.model_dump(include={"alpha", "stiffness", "trait_spread", "taste_spread"})
+        return self.model_dump(include={"alpha", "stiffness", "trait_spread", "taste_spread"}) | {
+            "merged": shape.merged
+        }
 
     def merges_early(self) -> bool:
         return self.early_merges
@@ -139,7 +143,7 @@ class PooledHLinUCB(Policy):
 
     def start_items(self, items: np.ndarray, keys: np.ndarray) -> None:
         items["start"][:, : self.hidden - 1] = self.start_scale * normals(keys, self.hidden - 1)
-        items["summary"][:, 0] = 1.0
+        items["summary"][:, 0] = items["share"] = 1.0
 
     def start_shared(self, shared: np.ndarray, keys: np.ndarray) -> None:
         shared["noise"] = shared["unit"] = shared["penalty"] = 1.0

@@ -111,6 +111,14 @@ class PTS(FactorModel):
 
     @staticmethod
     @kernel
+    def amend(
+        settings: Record, shared: Record, user: Record, item: Record, event: Event, earlier: float, reward: float
+    ) -> None:
+        """Resampling cannot be taken back, so the rise is learnt as a further event."""
+        _update(settings, shared, user, item, event, reward - earlier)
+
+    @staticmethod
+    @kernel
     def fold_item(settings: Record, shared: Record, item: Record) -> None:
         if item.updates > 0:
             particles.inherit(shared, item, item.sums)
@@ -124,6 +132,9 @@ class PTS(FactorModel):
     @kernel
     def refresh_shared(settings: Record, shared: Record) -> None:
         particles.reweigh(shared, settings.resample_below)
+
+
+_update = PTS.update
 
 
 @kernel

@@ -68,6 +68,19 @@ def known_items(items: np.ndarray, user_type: np.dtype) -> Known:
     return Known(items, keys, rows, np.empty(user_type["recalled"].shape, np.int64))
 
 
+def add_known(known: Known, rows: range) -> None:
+    """For new items in rows that were blank. A blank row takes no place in the table."""
+    for row in rows if len(known.keys) else ():
+        _insert(known.keys, known.rows, known.items["key"][row], row)
+
+
+@kernel
+def _insert(keys: Any, rows: Any, key: float, row: int) -> None:
+    place = _place(keys, key)
+    keys[place] = key
+    rows[place] = row
+
+
 @kernel
 def _hash_table(item_keys: Any) -> tuple[Any, Any]:
     size = 2
@@ -75,9 +88,7 @@ def _hash_table(item_keys: Any) -> tuple[Any, Any]:
         size *= 2
     keys, rows = np.zeros(size), np.empty(size, np.int64)
     for row in range(len(item_keys)):
-        place = _place(keys, item_keys[row])
-        keys[place] = item_keys[row]
-        rows[place] = row
+        _insert(keys, rows, item_keys[row], row)
     return keys, rows
 
 

@@ -14,10 +14,14 @@ def ab_answer(summary: Summary) -> str:
     opening = f"A/B test {test['name']}:"
     if test["split_is_off"]:
         return f"{opening} its users are not split as planned, so it shows nothing."
+    if test["loss_is_uneven"]:
+        return f"{opening} one arm has lost more of its rewards than another, so it shows nothing."
     others = {name: arm for name, arm in test["arms"].items() if name != test["control"]}
     standings = "; ".join(_standing(summary, name, arm, test["control"]) for name, arm in others.items())
     undone = f" This leaves out {test['undone']:,} decisions that a rollback undid." if test["undone"] else ""
-    return f"{opening} {standings}.{undone}"
+    waiting = sum(arm["waiting"] for arm in test["arms"].values())
+    too_new = f" The rewards of {waiting:,} newer decisions may still come, so those are left out." if waiting else ""
+    return f"{opening} {standings}.{too_new}{undone}"
 
 
 def ab_sections(summary: Summary) -> Iterator[Section]:

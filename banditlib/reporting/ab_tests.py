@@ -1,12 +1,11 @@
 """The A/B tests in a run's log, as the report's `ab_tests` and its findings on them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import acero
 
 from banditlib.core.messages import CONTROL, ABTest
 from banditlib.core.notices import Code
@@ -14,11 +13,11 @@ from banditlib.core.training import digests
 from banditlib.evaluation import findings, online
 from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.online import ArmUsers
+from banditlib.reporting.arm_sums import ArmRewards, ArmSums, ripe_until, silent_arms
 from banditlib.reporting.cells import Summary
 from banditlib.reporting.tables import RunTables, notices_of, snapshot_of
 from banditlib.store.history import undone_segments
-from banditlib.store.schemas import ARM_SUMS
-from banditlib.store.snapshot import Snapshot, open_table, reading
+from banditlib.store.snapshot import Snapshot
 
 _OFFLINE_CODES = {
     kind.code
@@ -31,6 +30,7 @@ _OFFLINE_CODES = {
         findings.SMALL_SAMPLE,
     )
 }
+_UNEVEN_LOSS, _LEAST_LOST = 0.05, 5
 _NO_LIFT = dict.fromkeys(("difference", "difference_low", "difference_high", "lift", "lift_low", "lift_high", "claim"))
 
 
@@ -60,21 +60,31 @@ def judge_tests(
 ) -> tuple[list[dict[str, Any]], list[Finding]]:
     """`here` is the rest of the run's report, and `before` that of the run that it started from."""
     snapshot = snapshot_of(run)
-    sums = _user_sums(snapshot, recorded.undone_segments)
-    if pc.sum(sums["decisions"], min_count=0).as_py() != recorded.standing.total():
-        lost = f"The table arm_sums of {snapshot.log_root} is gone or was changed, so no A/B test can be judged."
-        return [], [findings.LOST_AB_TESTS.saying(lost)]
-    results = []
-    for text in recorded.standing:
+    sums = ArmSums(snapshot, recorded.undone_segments)
+    results, found = [], []
+    for text, decisions in recorded.standing.items():
         test = ABTest.parse(text)
         assert test is not None  # No other was counted.
-        of_test = sums.filter(pc.field("ab_test") == text)
-        result = _judged(test, {arm: _users(of_test, arm) for arm in test.shares}, here["minimise"])
+        rewards = sums.rewards(text, list(test.shares))
+        if sum(own.decisions for own in rewards.values()) != decisions:
+            lost = f"The table arm_sums of {snapshot.log_root} is gone or was changed, so no A/B test can be judged."
+            return [], [findings.LOST_AB_TESTS.saying(lost)]
+        ripe = sums.users(text, ripe_until(rewards, snapshot.last.reward_flow))
+        result = _judged(test, {arm: _users(ripe, arm) for arm in test.shares}, here["minimise"])
         for arm, figures in result["arms"].items():
+            own = rewards[arm]
+            figures["waiting"] = own.decisions - figures["decisions"]
+            figures["late_share"], figures["lost_share"] = own.share(own.late), own.share(own.lost)
             figures["offline"] = _offline(here, arm)
             figures["offline_before"] = _offline_before(before, arm)
+        result["loss_is_uneven"] = _loses_unevenly(rewards)
+        doubts = list(_doubts(result, silent_arms(rewards)))
+        if result["split_is_off"] or result["loss_is_uneven"]:
+            for figures in result["arms"].values():
+                figures["claim"] = None
         results.append(result | {"undone": recorded.undone[text]})
-    return results, [_uneven_split(result) for result in results if result["split_is_off"]]
+        found += doubts
+    return results, found
 
 
 def began_with(run: Snapshot, start: Snapshot) -> bool:
@@ -92,24 +102,6 @@ def beside_a_test(finding: Finding) -> Finding:
     return finding._replace(message=f"{finding.message} This concerns the offline estimates, and not the A/B test.")
 
 
-def _user_sums(snapshot: Snapshot, undone: list[range]) -> pa.Table:
-    """Added up as they are read, so that memory follows the users and not the decisions."""
-    table = open_table(snapshot.log_root, "arm_sums")
-    if table is None:
-        return ARM_SUMS.empty_table()
-    counted = snapshot.committed
-    for stretch in undone:
-        counted &= (pc.field("segment") < stretch.start) | (pc.field("segment") >= stretch.stop)
-    totals = [(name, "hash_sum", None, name) for name in ("decisions", "reward")]
-    plan = [
-        acero.Declaration("scan", acero.ScanNodeOptions(table, filter=counted)),
-        acero.Declaration("filter", acero.FilterNodeOptions(counted)),
-        acero.Declaration("aggregate", acero.AggregateNodeOptions(totals, ["ab_test", "arm", "unit"])),
-    ]
-    with reading(snapshot.log_root):
-        return acero.Declaration.from_sequence(plan).to_table(use_threads=False)
-
-
 def _users(of_test: pa.Table, arm: str) -> ArmUsers:
     own = of_test.filter(pc.field("arm") == arm)
     return ArmUsers(own["decisions"].to_numpy(), own["reward"].to_numpy())
@@ -125,8 +117,6 @@ def _judged(test: ABTest, users: Mapping[str, ArmUsers], minimise: bool) -> dict
         arms[arm] = counts | {"ctr": own.mean if counts["users"] else None} | _NO_LIFT
         if arm != control and counts["users"] and len(users[control].rewards):
             arms[arm] |= _against(own, users[control], len(users) - 1, minimise)
-        if split_is_off:
-            arms[arm]["claim"] = None
     return {"name": test.name, "control": control, "split_p": split_p, "split_is_off": split_is_off, "arms": arms}
 
 
@@ -159,6 +149,27 @@ def _offline_before(before: Summary | None, arm: str) -> dict[str, Any] | None:
     if arm == CONTROL and arm not in before["policies"]:  # The caller's own order is what made that log.
         return {"ctr": before["logged_ctr"], "ctr_low": None, "ctr_high": None}
     return _offline(before, arm)
+
+
+def _loses_unevenly(rewards: Mapping[str, ArmRewards]) -> bool:
+    shares = [own.share(own.lost) or 0.0 for own in rewards.values()]
+    return max(shares) - min(shares) > _UNEVEN_LOSS and max(own.lost for own in rewards.values()) >= _LEAST_LOST
+
+
+def _doubts(result: Mapping[str, Any], silent: Sequence[str]) -> Iterator[Finding]:
+    if result["split_is_off"]:
+        yield _uneven_split(result)
+    if result["loss_is_uneven"]:
+        shares = [f"{arm['lost_share'] or 0:.1%} in {name}" for name, arm in result["arms"].items()]
+        yield findings.UNEVEN_LOSS.saying(
+            f"In the A/B test {result['name']}, the share of rewards that came too late to count is "
+            f"{findings.listing(shares)}. So its lift cannot be trusted; raise live.attribution_hours."
+        )
+    if silent:
+        yield findings.SILENT_ARM.saying(
+            f"In the A/B test {result['name']}, {findings.listing(silent)} has had hardly any rewards. It may be "
+            "broken, or its rewards slow. Until some come, only decisions older than live.attribution_hours count."
+        )
 
 
 def _uneven_split(result: Mapping[str, Any]) -> Finding:

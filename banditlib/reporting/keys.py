@@ -73,6 +73,7 @@ AB_TEST = {
     "control": "Its first arm",
     "split_p": "The p-value of the split",
     "split_is_off": "Whether that is under 0.001",
+    "loss_is_uneven": "Whether the arms' `lost_share` differ by over 5 points",
     "arms": "By name, each with the keys of the next table",
     "undone": "How many decisions are left out because of a rollback",
 }
@@ -80,7 +81,10 @@ AB_TEST = {
 ARM = {
     "share": "The planned share of users",
     "users": "The number of users",
-    "decisions": "The number of decisions",
+    "decisions": "The number of decisions that are compared",
+    "waiting": "The number of others, whose rewards [have not had time to come](ab-tests.md#slow-rewards)",
+    "late_share": "The share of its rewards that came after the wait, and counted. Null with one stream",
+    "lost_share": "The share that came too late to count",
     "ctr": "The mean reward of a decision",
     "difference": "`ctr` less the first arm's",
     "difference_low": "The lower end of its interval",

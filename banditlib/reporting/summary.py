@@ -34,6 +34,7 @@ from banditlib.reporting.figures import (
 )
 from banditlib.reporting.findings import ChoiceShares, fixed_findings, ignored_features, intake_findings, judge_choices
 from banditlib.reporting.keys import arranged
+from banditlib.reporting.reward_flow import reward_findings
 from banditlib.reporting.tables import (
     RunTables,
     breakdown_rows,
@@ -76,7 +77,8 @@ def _summarise(run: RunTables, choose_share: float) -> dict[str, Any]:
         "users": {},
         "ab_tests": [],
     }
-    found = [*intake_findings(run), *ignored_features(snapshot_of(run))]
+    snapshot = snapshot_of(run)
+    found = [*intake_findings(run), *reward_findings(snapshot.last.reward_flow), *ignored_features(snapshot)]
     if run.metrics.empty:
         cause = "all of them fall within pretrain_days" if summary["events"] else "none has arrived"
         found.append(findings.NOTHING_EVALUATED.saying(f"No event has been evaluated yet: {cause}."))

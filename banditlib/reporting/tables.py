@@ -19,7 +19,8 @@ from banditlib.store.snapshot import Snapshot, open_table, reading
 
 MAX_FRAME_EVENTS = 20_000_000  # About 6 GB in pandas.
 _SYNTHETIC_PREFIX = "synthetic-clicks."
-_LEFT_OUT = ("state", "shared_state", "encoding", "settings", "pairs", *OF_POLICIES, "carousel", "state_base")
+_OF_MARKERS = ("shared_state", "encoding", "settings", "pairs", *OF_POLICIES, "carousel", "state_base", "reward_flow")
+_LEFT_OUT = ("state", *_OF_MARKERS)
 
 
 class RunTables:

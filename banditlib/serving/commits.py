@@ -115,6 +115,16 @@ def read_records(run: Snapshot, kind: str, label: str, after: int) -> dict[str, 
     return records
 
 
+def read_whole(run: Snapshot, description: Description) -> tuple[bytes, dict[str, bytes], dict[str, bytes]]:
+    """The shared record and those of all users and items, in today's format."""
+    label = description.variant.label
+    users = read_records(run, "user", label, BEFORE_ALL)
+    if conversion := read_conversion(run, description):
+        converted = converted_users(conversion, list(users), users.values())
+        return conversion.shared, dict(zip(users, converted, strict=True)), conversion.items
+    return read_shared(run, label) or b"", users, read_records(run, "item", label, BEFORE_ALL)
+
+
 def read_conversion(run: Snapshot, description: Description) -> Conversion | None:
     """What restates the policy's records, if the commit has them in an earlier format."""
     label = description.variant.label

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from banditlib.compiled.lanes import LANES
 from banditlib.serving.candidates import Pool
+from banditlib.serving.kernels import CHANCES, SCORES
 
 
 class Decision(NamedTuple):
@@ -34,6 +36,21 @@ class Slate(NamedTuple):
     records: list[dict[str, Any]]  # As a decision's, with a `position` that counts from 1.
 
 
+class Ranked(NamedTuple):
+    places: list[int]  # The top k, among the candidates.
+    epsilon: float  # The chance of a uniform choice.
+    figures: np.ndarray  # As the kernels fill them.
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.figures[SCORES, :-LANES]
+
+    @property
+    def chances(self) -> np.ndarray:
+        """Of coming first, if the choice is not uniform."""
+        return self.figures[CHANCES, :-LANES]
+
+
 class Request(NamedTuple):
     event_id: str
     time: float  # In seconds.
@@ -42,6 +59,13 @@ class Request(NamedTuple):
     context: np.ndarray
     logged_features: dict[str, Any]
     pool: Pool
+
+    def decision(self, policy: str, model_version: int, ranked: Ranked) -> Decision:
+        places, epsilon, figures = ranked
+        probability = epsilon / len(self.pool.ids) + (1 - epsilon) * figures.item(CHANCES, places[0])
+        items = [self.pool.given[place] for place in places]
+        scores = [figures.item(SCORES, place) for place in places]
+        return Decision(items, scores, probability, self.record(policy, model_version, places[0], probability))
 
     def record(self, policy: str, model_version: int, place: int, probability: float) -> dict[str, Any]:
         return {
@@ -88,23 +112,35 @@ class Filled(NamedTuple):
     probabilities: list[float]  # Of that candidate in that slot, whatever the other slots hold.
 
 
-def fill_slots(scores: np.ndarray, k: int, epsilon: float, key: int) -> Filled:
+def fill_slots(ranked: Ranked, k: int, key: int) -> Filled:
     """With probability ε the page is a uniform draw.
 
-    Otherwise it holds the best candidates in order, with ties shuffled.
+    Otherwise its first item is drawn by the chances, and the others follow by score, with ties shuffled.
     """
+    scores, chances, epsilon = ranked.scores, ranked.chances, ranked.epsilon
     draws = np.random.default_rng(key)
     if draws.random() < epsilon:
         places = draws.choice(len(scores), k, replace=False)
     else:
+        first = draws.choice(len(scores), p=chances)
         contenders = np.flatnonzero(scores >= np.partition(scores, -k)[-k])
-        shuffled = draws.permutation(contenders)
-        places = shuffled[np.argsort(-scores[shuffled], kind="stable")[:k]]
+        shuffled = draws.permutation(contenders[contenders != first])
+        places = np.append(first, shuffled[np.argsort(-scores[shuffled], kind="stable")[: k - 1]])
 
-    ascending = np.sort(scores)
-    better = len(scores) - np.searchsorted(ascending, scores[places], "right")
-    ties = len(scores) - np.searchsorted(ascending, scores[places], "left") - better
+    order = np.argsort(-scores)
+    better, level = (np.searchsorted(-scores[order], -scores[places], side) for side in ("left", "right"))
+    ties = level - better
+    # The chances that the first item scores better than this one, the same, or worse.
+    up_to = np.append(0.0, chances[order].cumsum())
+    of_better, of_tie, of_worse = (
+        up_to[better],
+        up_to[level] - up_to[better] - chances[places],
+        up_to[-1] - up_to[level],
+    )
     slots = np.arange(k)
-    can_stand_there = (better <= slots) & (slots < better + ties)
-    probabilities = epsilon / len(scores) + (1 - epsilon) * can_stand_there / ties
+    in_slot = of_better * ((better <= slots) & (slots < level)) / ties
+    in_slot += of_tie * ((better < slots) & (slots < level)) / np.maximum(ties - 1, 1)
+    in_slot += of_worse * ((better < slots) & (slots <= level)) / ties
+    in_slot[0] = chances[places[0]]
+    probabilities = epsilon / len(scores) + (1 - epsilon) * in_slot.clip(0.0, 1.0)
     return Filled(places.tolist(), probabilities.tolist())

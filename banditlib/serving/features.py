@@ -43,6 +43,10 @@ class Features(ABC):
         """One visitor's features, which may be None."""
 
     @abstractmethod
+    def in_record(self, record: Mapping[str, Any]) -> Any:
+        """The features that a decision's record holds, as `encode` takes them."""
+
+    @abstractmethod
     def encode_rows(self, columns: Sequence[pa.Array], count: int) -> np.ndarray:
         """The contexts of `count` rows, from one column for each of `names`."""
 
@@ -70,6 +74,9 @@ class _Listed(Features):
             if len(values) != self._width or math.isnan(sum(values)) or max(map(abs, values)) > MAX_FEATURE:
                 raise self._refusal(f", not {features!r:.80}")
         return np.array(values, np.float32), {"context": values}
+
+    def in_record(self, record: Mapping[str, Any]) -> Any:
+        return record.get("context")
 
     def encode_rows(self, columns: Sequence[pa.Array], count: int) -> np.ndarray:
         refusal = self._refusal(" in the column 'context'")
@@ -117,6 +124,9 @@ class _Named(Features):
                 arrays[name] = numbers
                 values[name] = numbers.tolist()  # Finite, or else the encoder refuses it.
         return self._encoder.encode_values(values | arrays), values
+
+    def in_record(self, record: Mapping[str, Any]) -> Any:
+        return {name: record.get(name) for name in self.names}
 
     def encode_rows(self, columns: Sequence[pa.Array], count: int) -> np.ndarray:
         given = {}

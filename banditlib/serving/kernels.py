@@ -7,14 +7,24 @@ import numpy as np
 from banditlib.compiled.draws import uniform
 from banditlib.compiled.jit import kernel
 from banditlib.compiled.lanes import LANES
-from banditlib.learning.choice import Draws, chance_of, choose, rank
+from banditlib.learning.choice import Draws, Ranking, choose, rank
+from banditlib.learning.loop import EventRecords
 from banditlib.policies.base import Event, Policy
+from banditlib.serving.spread import drawn, spread
 
 score = Policy.score
 
 # Draws from a decision's key. Policies use the numbers from 0 up, and the engine those just below.
 _CHOICE_DRAWS = Draws(explore=-11, pick=-12)
+_SPREAD_DRAW = -10
 _SHUFFLE_DRAW = -13
+
+# The rows of a pool's `figures`, which have LANES columns to spare. Only a choice that is spread has the last.
+CHANCES, SCORES, MEANS = range(3)
+
+
+def new_figures(count: int, spreads: bool) -> np.ndarray:
+    return np.empty((MEANS + spreads, count + LANES))
 
 
 def rank_candidates(
@@ -27,33 +37,52 @@ def rank_candidates(
     key: int,
     explore: bool,
     exploration: float,
-    scores: Any,
+    figures: Any,
     scored: int,
     places: Any,
-    ranked_scores: Any,
-) -> tuple[float, float]:
-    """Score the next part of a pool, of which `scored` candidates are done. `scores` has LANES places to spare.
-
-    After the last part, fill `places` and `ranked_scores` with the top of the ranking, and return the chance of its
-    first item and the chance of exploring.
-    """
-    count = len(scores) - LANES
-    part = _every_place(len(items))
+) -> float:
+    """Score the next part of a pool, of which `scored` candidates are done. After the last, choose as `decide` does."""
     event = Event(context, time, key, explore)
-    epsilon = score(settings_rows[0], shared_rows[0], user_rows[0], items, part, event, scores[scored:])
-    if scored + len(items) < count:
-        return 0.0, 0.0
+    model = EventRecords(settings_rows[0], shared_rows[0], user_rows[0], items)
+    epsilon = score_into(score, model, _every_place(len(items)), event, figures, scored)
+    if scored + len(items) < figures.shape[1] - LANES:
+        return 0.0
+    return decide(figures, max(exploration, epsilon), key, places)
 
-    ranking = rank(scores, count, max(exploration, epsilon), key)
-    first = choose(ranking, key, _CHOICE_DRAWS)
 
-    places[0] = first
-    ranked_scores[0] = scores[first]
+@kernel
+def score_into(score: Any, model: EventRecords, candidates: Any, event: Event, figures: Any, first: int) -> float:
+    """Fill the SCORES from a place on, and the MEANS if there is such a row. Return the policy's own ε."""
+    epsilon = 0.0
+    for row in range(len(figures) - 1, CHANCES, -1):  # A second call of `score` would be a second copy to compile.
+        as_asked = Event(event.context, event.time, event.key, event.explore and row == SCORES)
+        epsilon = score(
+            model.settings, model.shared, model.user, model.items, candidates, as_asked, figures[row, first:]
+        )
+    return epsilon
+
+
+@kernel
+def decide(figures: Any, epsilon: float, key: int, places: Any) -> float:
+    """Fill `places` with the top of the ranking, and return the chance of a uniform choice.
+
+    The CHANCES become each candidate's of coming first, if the choice is not uniform.
+    """
+    count = figures.shape[1] - LANES
+    scores, chances = figures[SCORES], figures[CHANCES]
+    ranking = rank(scores, count, epsilon, key)
+    if len(figures) > MEANS and spread(figures[MEANS], scores, chances, count):
+        best_place = drawn(chances, count, uniform(key, _SPREAD_DRAW))
+        ranking = Ranking(count, epsilon, best_place, ranking.best_score, ranking.ties)
+    else:
+        for place in range(count):
+            chances[place] = (scores[place] == ranking.best_score) / ranking.ties
+    places[0] = choose(ranking, key, _CHOICE_DRAWS)
     if len(places) > 1:
         pool = _every_place(count)
         _shuffle(pool, key)  # So that equal scores come in a fair order.
-        _fill_by_score(pool, scores, places, ranked_scores)
-    return chance_of(ranking, scores[first]), ranking.epsilon
+        _fill_by_score(pool, scores, places)
+    return epsilon
 
 
 def score_pools(
@@ -95,19 +124,17 @@ def _shuffle(pool: Any, key: int) -> None:
 
 
 @kernel
-def _fill_by_score(pool: Any, scores: Any, places: Any, ranked_scores: Any) -> None:
+def _fill_by_score(pool: Any, scores: Any, places: Any) -> None:
     """Insert the best of the pool behind the first place, which is taken."""
     filled = 1
     for place in pool:
         if place == places[0]:
             continue
         at = filled
-        while at > 1 and ranked_scores[at - 1] < scores[place]:
+        while at > 1 and scores[places[at - 1]] < scores[place]:
             if at < len(places):
                 places[at] = places[at - 1]
-                ranked_scores[at] = ranked_scores[at - 1]
             at -= 1
         if at < len(places):
             places[at] = place
-            ranked_scores[at] = scores[place]
         filled = min(filled + 1, len(places))

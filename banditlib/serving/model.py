@@ -1,12 +1,9 @@
 """A run's model inside a service: it ranks, records what it chose, and follows the run's commits."""
 
 import os
-import random
 import threading
-import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from numbers import Real
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -14,8 +11,7 @@ import pyarrow as pa
 
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, first_line
-from banditlib.core.events import ANONYMOUS, MICROSECONDS
-from banditlib.core.messages import KEYS_OF_POOL_AND_TEST
+from banditlib.core.events import MICROSECONDS
 from banditlib.engines.opening import open_stored_run
 from banditlib.learning.origin import Profiles
 from banditlib.serving import scorer as explanation
@@ -32,15 +28,24 @@ from banditlib.serving.commits import (
     read_shared,
     warn_if_undertrained,
 )
-from banditlib.serving.decisions import Decision, Directions, ExplainedDecision, Neighbour, Request, Slate, fill_slots
-from banditlib.serving.scorer import Ranked, Scorer, Visit
+from banditlib.serving.decisions import (
+    Decision,
+    Directions,
+    ExplainedDecision,
+    Neighbour,
+    Ranked,
+    Request,
+    Slate,
+    fill_slots,
+)
+from banditlib.serving.requests import Requests, check_draws
+from banditlib.serving.scorer import Scorer, Visit
 from banditlib.store.paths import PathLike
 from banditlib.store.snapshot import Snapshot, open_snapshot
 
 Id = str | int
 
 _READ_ATTEMPTS = 3
-_KEY_BITS = 63
 
 # Guards the state of every model. A fork waits for it, so that the child never has half of a commit.
 _state_lock = threading.Lock()
@@ -67,7 +72,7 @@ class Model:
         self._description = describe(run, policy)
         self._scorer = Scorer(self._description)
         self._whole_ids = bool(self._description.encoding.whole_ids)
-        self._seeded = None if seed is None else random.Random(seed)
+        self._requests = Requests(self._scorer.features, self._whole_ids, seed)
         self._users = Users()
         self._items: dict[str, bytes] = {}
         self._profiles: Profiles = {}
@@ -131,12 +136,10 @@ class Model:
         """
         request = self._request(user, candidates, k, features, exclude)
         ranked, version, visit, stored_items = self._ranked(request, k)
-        record = request.record(self._scorer.label, version, ranked.places[0], ranked.chance)
-        given, item_ids, _ = request.pool
-        decision = Decision([given[place] for place in ranked.places], ranked.scores, ranked.chance, record)
+        decision = request.decision(self._scorer.label, version, ranked)
         if not explain:
             return decision
-        chosen_ids = [item_ids[place] for place in ranked.places]
+        chosen_ids = [request.pool.ids[place] for place in ranked.places]
         chosen_items = [stored_items[place] for place in ranked.places]
         return ExplainedDecision(*decision, explanation.explain(self._scorer, visit, chosen_ids, chosen_items))
 
@@ -146,10 +149,10 @@ class Model:
             raise BanditError("candidates must be a list of item ids, not None")
         request = self._request(user, candidates, k, features, None)
         ranked, version, *_ = self._ranked(request, 1)
-        scores = ranked.all_scores[: len(request.pool.ids)]
+        scores = ranked.scores
         if np.isnan(scores).any():
             raise BanditError(f"a score of {self._scorer.label} is not a number; scale the features")
-        places, probabilities = fill_slots(scores, k, ranked.epsilon, request.key)
+        places, probabilities = fill_slots(ranked, k, request.key)
         records = []
         for position, (place, probability) in enumerate(zip(places, probabilities, strict=True), 1):
             event_id = f"{request.event_id}-{position:0{len(str(k))}}"  # Of one length, so that a page stays together.
@@ -185,26 +188,11 @@ class Model:
         return directions
 
     def _request(self, user: Any, candidates: Any, k: Any, features: Any, exclude: Any) -> Request:
-        scorer = self._scorer
         if candidates is None:
             pool = catalogue_pool(self._current_catalogue(), exclude, self._whole_ids)
         else:
             pool = listed_pool(candidates, exclude, self._whole_ids)
-        if (type(k) is not int and not is_whole(k)) or not 1 <= k <= len(pool.ids):
-            raise BanditError(f"k must be a whole number from 1 to the {len(pool.ids)} distinct candidates, not {k!r}")
-        is_clustered = scorer.features.centres is not None
-        if is_clustered and user is None and features is None and scorer.features.names:
-            raise BanditError("give a user, or the features of one")
-        user_id = None if user is None else user_text(self, user)
-        context, logged_features = scorer.features.encode(features, user_id)
-        if logged_features and (taken := (logged_features.keys() & KEYS_OF_POOL_AND_TEST) - pool.recorded.keys()):
-            raise BanditError(f"a feature cannot be named {min(taken)} here, since the record needs that key")
-        user_id = user_id or (scorer.features.cluster(context) if is_clustered else ANONYMOUS)
-
-        # The id is not seeded: two services with one seed must not log events that count as each other's duplicates.
-        noise = os.urandom(16)
-        key = self._seeded.getrandbits(_KEY_BITS) if self._seeded else int.from_bytes(noise) % 2**_KEY_BITS
-        return Request(noise.hex(), time.time(), key, user_id, context, logged_features, pool)
+        return self._requests.new(user, pool, k, features)
 
     def _current_catalogue(self) -> Catalogue:
         with _state_lock:
@@ -336,10 +324,7 @@ def load_model(
     >>> decision.record["item_id"] == decision.items[0]
     True
     """
-    if isinstance(exploration, bool) or not isinstance(exploration, Real) or not 0 <= float(exploration) <= 1:
-        raise BanditError(f"exploration must be a number from 0 to 1, not {exploration!r}")
-    if seed is not None and not is_whole(seed):
-        raise BanditError(f"seed must be a whole number, not {seed!r}")
+    check_draws(exploration, seed)
     snapshot = open_stored_run(run)
     if segment is not None and not (is_whole(segment) and 0 <= segment <= snapshot.last_segment):
         raise BanditError(f"{snapshot.root} has the segments 0 to {snapshot.last_segment}, and not {segment!r}")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from banditlib.compiled.lanes import LANES
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
 from banditlib.learning.forgetting import Forgetting
@@ -16,6 +15,7 @@ from banditlib.learning.records import as_matrix
 from banditlib.policies.recall import recalled_keys, recalls
 from banditlib.serving import kernels
 from banditlib.serving.commits import Description
+from banditlib.serving.decisions import Ranked
 from banditlib.serving.features import Features
 from banditlib.store.layouts import check_size
 
@@ -32,14 +32,6 @@ class Visit(NamedTuple):
     context: np.ndarray
     time: int
     key: int
-
-
-class Ranked(NamedTuple):
-    places: list[int]  # The top k, among the items.
-    scores: list[float]
-    chance: float  # Of the first.
-    epsilon: float
-    all_scores: np.ndarray  # By place, and then some spare lanes.
 
 
 class Scorer:
@@ -108,26 +100,24 @@ class Scorer:
     def rank(
         self, visit: Visit, item_ids: list[str], stored_items: list[bytes | None], exploration: float, k: int
     ) -> Ranked:
-        places, scores = np.empty(k, np.int64), np.empty(k)
-        all_scores = np.empty(len(item_ids) + LANES)
+        places = np.empty(k, np.int64)
+        figures = kernels.new_figures(len(item_ids), self._origin.policy.spreads and exploration > 0)
         model, event = (self._origin.settings, visit.shared, visit.user), (visit.context, visit.time, visit.key)
         try:
             for first in range(0, len(item_ids), self._part_size):
                 part = slice(first, first + self._part_size)
                 items = self.items(item_ids[part], stored_items[part], visit.shared)
-                chance, epsilon = self._rank(
-                    *model, items, *event, True, exploration, all_scores, first, places, scores
-                )
+                epsilon = self._rank(*model, items, *event, True, exploration, figures, first, places)
         except FloatingPointError:
             raise BanditError(f"a score of {self.label} is not a number; scale the features") from None
-        return Ranked(places.tolist(), scores.tolist(), chance, epsilon, all_scores)
+        return Ranked(places.tolist(), epsilon, figures)
 
     def score_items(self, visit: Visit, items: np.ndarray, explore: bool) -> np.ndarray:
         """By the kernel that ranks, which is compiled already. It stops short of ranking while a place is open."""
-        scores = np.empty(len(items) + 1 + LANES)
+        figures = kernels.new_figures(len(items) + 1, spreads=False)
         model, event = (self._origin.settings, visit.shared, visit.user), (visit.context, visit.time, visit.key)
-        self._rank(*model, items, *event, explore, 0.0, scores, 0, np.empty(1, np.int64), np.empty(1))
-        return scores[: len(items)]
+        self._rank(*model, items, *event, explore, 0.0, figures, 0, np.empty(1, np.int64))
+        return figures[kernels.SCORES, : len(items)]
 
     def without_hidden_features(self, items: np.ndarray) -> np.ndarray:
         copies = np.frombuffer(bytearray(items.data), items.dtype)

@@ -1,12 +1,9 @@
 """Conversions between NumPy, Arrow and bytes."""
 
 from collections.abc import Callable
-from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
-
-_LEAST_COMPRESSED_BYTES = 4_096  # Compression adds some bytes and some microseconds to each array.
 
 
 def to_lists(matrix: np.ndarray) -> pa.Array:
@@ -46,15 +43,8 @@ def from_bytes(data: bytes | pa.Buffer) -> pa.Table:
 
 def pack(columns: dict[str, np.ndarray | pa.Array]) -> bytes:
     """Arrays of any lengths, as one row of lists."""
-    lists = [pa.ListArray.from_arrays(_offsets(len(values)), values) for values in columns.values()]
-    is_small = sum(values.nbytes for values in columns.values()) < _LEAST_COMPRESSED_BYTES
-    return to_bytes(pa.RecordBatch.from_arrays(lists, list(columns)), None if is_small else "zstd")
-
-
-@lru_cache(maxsize=1024)
-def _offsets(length: int) -> pa.Array:
-    """A micro-batch packs hundreds of tiny arrays, and making these would take much of that time."""
-    return pa.array([0, length], pa.int32())
+    lists = [pa.ListArray.from_arrays([0, len(values)], values) for values in columns.values()]
+    return to_bytes(pa.RecordBatch.from_arrays(lists, list(columns)))
 
 
 def unpack(data: bytes | pa.Buffer, is_wanted: Callable[[str], bool] | None = None) -> dict[str, pa.Array]:

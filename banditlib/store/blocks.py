@@ -15,6 +15,8 @@ from banditlib.store.arrays import pack, unpack
 
 _INDEXES = ("user", "pool", "shown", "pool_items")
 _IDS_AT_ONCE = 1_000_000
+EVERY_BUCKET = -1  # A small chunk is one block, which every task reads.
+LATE_START = -(2**40)  # It is added to the `start` of late rewards, which so come before the segment's events.
 
 ExtrasFilter = Callable[[str], bool]  # Says by its key whether one of the extras is to be read.
 
@@ -28,7 +30,7 @@ def no_extra(key: str) -> bool:
 
 
 class Block(NamedTuple):
-    """A row of `events`: one bucket's share of the chunk of events that begins at position `start`."""
+    """A row of `events`: the chunk of events that begins at position `start`, or one bucket's share of it."""
 
     segment: int
     start: int
@@ -185,5 +187,5 @@ def _find(path: str, segments: range, buckets: Collection[int]) -> Iterator[_Pla
     groups = np.repeat(np.arange(len(group_rows)), group_rows).tolist()
     first_rows = np.cumsum([0, *group_rows]).tolist()
     for row, (key, group) in enumerate(zip(keys.to_pylist(), groups, strict=True)):
-        if key["segment"] in segments and key["bucket"] in buckets:
+        if key["segment"] in segments and (key["bucket"] in buckets or key["bucket"] == EVERY_BUCKET):
             yield _Place(key["segment"], key["start"], key["bucket"], path, group, row - first_rows[group])

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.events import ANONYMOUS, Events
+from banditlib.core.extras import EARLIER, KEY
 from banditlib.store.arrays import to_lists
 from banditlib.store.blocks import Block, blocks_of
 from banditlib.store.log import log_is_gone
@@ -27,22 +28,26 @@ EVENT_ROWS = pa.schema(
         "context": pa.list_(pa.float32()),
     }
 )
-_SINGLE_VALUES = pa.schema([field for field in EVENT_ROWS if not pa.types.is_list(field.type)])
+# A late reward is a row too, until it is put in the place of the reward that its event had.
+STORED_ROWS = pa.schema([*EVENT_ROWS, ("key", pa.int64()), ("is_late", pa.bool_())])
+_SINGLE_VALUES = pa.schema([field for field in STORED_ROWS if not pa.types.is_list(field.type)])
 _CANDIDATES_PER_BATCH = 2**20
 _BLOCKS_PER_BATCH = 128
+_KEYS = (KEY, EARLIER)
 
 
 def event_batches(stored: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """From rows of `events`. Each row spells out its pool, so large pools make short batches."""
+    """From rows of `events` to STORED_ROWS. Each row spells out its pool, so large pools make short batches."""
     for block in (block for rows in stored for block in blocks_of(rows)):
-        events = block.decode()
+        events = block.decode(_KEYS.__contains__)
         singles = _single_values(block.segment, events)
         pools = _pools(events)
         step = max(1, _CANDIDATES_PER_BATCH // int(np.diff(events.pool_offsets).max()))
         for first in range(0, len(events), step):
             part = slice(first, first + step)
-            lists = [pools.take(events.pool[part]), to_lists(events.context[part])]
-            yield pa.record_batch([*singles[part].columns, *lists], schema=EVENT_ROWS)
+            lists = {"candidates": pools.take(events.pool[part]), "context": to_lists(events.context[part])}
+            columns = dict(zip(singles.schema.names, singles[part].columns, strict=True)) | lists
+            yield pa.record_batch([columns[name] for name in STORED_ROWS.names], schema=STORED_ROWS)
 
 
 def read_event_frame(run: Snapshot) -> pd.DataFrame:
@@ -69,7 +74,7 @@ def _event_frame(blocks: Iterable[Block]) -> pd.DataFrame:
     candidates: list[np.ndarray] = []
     contexts: list[np.ndarray] = []
     for block in blocks:
-        events = block.decode()
+        events = block.decode(_KEYS.__contains__)
         singles.append(_single_values(block.segment, events))
         entries = events.item_ids.to_numpy(zero_copy_only=False)[events.pool_items]
         entries.flags.writeable = False
@@ -79,7 +84,10 @@ def _event_frame(blocks: Iterable[Block]) -> pd.DataFrame:
     frame = pa.Table.from_batches(singles, _SINGLE_VALUES).to_pandas()
     frame["candidates"] = pd.Series(candidates, dtype=object)
     frame["context"] = pd.Series(contexts, dtype=object)
-    return frame.sort_values(["segment", "position"], ignore_index=True)
+    frame = frame.sort_values(["segment", "position"])
+    amended = frame[frame["is_late"]].drop_duplicates("key", keep="last").set_index("key")["reward"]
+    frame["reward"] = frame["key"].map(amended).fillna(frame["reward"])
+    return frame.loc[~frame["is_late"], EVENT_ROWS.names].reset_index(drop=True)
 
 
 def _single_values(segment: int, events: Events) -> pa.RecordBatch:
@@ -93,6 +101,8 @@ def _single_values(segment: int, events: Events) -> pa.RecordBatch:
         "item_id": events.item_ids.take(shown),
         "reward": events.reward,
         "propensity": events.propensity,
+        "key": events.extras.get(KEY, np.zeros(len(events), np.int64)),
+        "is_late": np.full(len(events), events.are_late_rewards),
     }
     return pa.record_batch(columns).cast(_SINGLE_VALUES)
 

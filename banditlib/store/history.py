@@ -38,6 +38,10 @@ class History(Generic[_AnyMarker]):
     def totals(self) -> Totals:
         return Totals(*(self.column(name).sum().item() for name in Totals._fields))
 
+    @property
+    def has_late_rewards(self) -> bool:
+        return bool(pc.sum(self.stored("late_rewards")).as_py())
+
     @cached_property
     def first(self) -> _AnyMarker:
         return self.marker(0)

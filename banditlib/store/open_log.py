@@ -56,9 +56,6 @@ class DataFile(NamedTuple):
             math.inf if last_time is None else as_microseconds(last_time),
         )
 
-    def may_hold(self, times: range) -> bool:
-        return self.last_time >= times.start and self.first_time < times.stop
-
 
 class OpenLog:
     def __init__(self, storage: Storage, folder: str, table: DeltaTable) -> None:

@@ -18,7 +18,7 @@ from banditlib.store.storage import Storage
 _FILE_ROWS = 500_000  # Readers of state hold the ids of one file at a time.
 _ROW_GROUP_BYTES = 2**24
 # Parquet is read by row group, and a reader wants only its own buckets' blocks, the messages that are due, or a marker.
-_SMALL_ROW_GROUP_BYTES = {"events": 2**15, "messages": 2**22, "progress": 2**21}
+_SMALL_ROW_GROUP_BYTES = {"events": 2**15, "messages": 2**21, "progress": 2**21}
 _SELDOM_REPEATED = ("event_id", "time", "line")  # A dictionary of these would only cost time.
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.events import Items
-from banditlib.core.markers import Marker, SegmentMarker, as_microseconds
+from banditlib.core.markers import EPOCH, Marker, SegmentMarker, as_microseconds
 from banditlib.engines.learning import Division, Learning
 from banditlib.learning.forgetting import clock_at
 from banditlib.learning.learner import Saved
@@ -157,8 +157,13 @@ def in_commits(markers: Sequence[SegmentMarker], most_events: int) -> Iterator[l
 
 
 def for_engine(marker: Marker) -> Segment:
-    if marker.first_time is None or marker.min_propensity is None or marker.max_propensity is None:
-        return Segment(marker.segment, 0, 0, 1.0, 1.0)
-    propensities = marker.min_propensity, marker.max_propensity
-    positions = marker.profile.positions if isinstance(marker, SegmentMarker) else ()
-    return Segment(marker.segment, marker.events, as_microseconds(marker.first_time), *propensities, positions)
+    return Segment(
+        number=marker.segment,
+        events=marker.events,
+        first_time=as_microseconds(marker.first_time or EPOCH),
+        last_time=as_microseconds(marker.last_time or EPOCH),
+        min_propensity=marker.min_propensity or 1.0,
+        max_propensity=marker.max_propensity or 1.0,
+        late_rewards=marker.late_rewards,
+        positions=marker.profile.positions if isinstance(marker, SegmentMarker) else (),
+    )

@@ -151,14 +151,15 @@ class RunWriter:
         events = sum(segment.events for segment in segments)
         is_first = self.last is None  # Every table exists from the first commit on.
         rows: dict[str, NewRows] = {}
-        if events or is_first:
+        has_lessons = any(segment.has_lessons for segment in segments)
+        if has_lessons or is_first:
             rows["metrics"] = pa.concat_tables(metrics)
             if breakdowns:
                 rows["breakdowns"] = pa.concat_tables(breakdowns)
         if write_state:
             write_state()
         else:
-            has_rows = {"user_state": events, "item_state": merged.changed_items}
+            has_rows = {"user_state": has_lessons, "item_state": merged.changed_items}
             rows = {name: outcome.rows(name) for name in STATE_KEYS if has_rows[name] or is_first} | rows
 
         def finished_markers() -> list[ProgressMarker]:

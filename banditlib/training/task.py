@@ -23,7 +23,7 @@ from banditlib.learning.segment_run import ShardSums
 from banditlib.learning.sums import SUMS, TRAFFIC
 from banditlib.learning.worker import Piece, Worker
 from banditlib.store.arrays import pack, unpack
-from banditlib.store.blocks import Block
+from banditlib.store.blocks import EVERY_BUCKET, Block
 from banditlib.store.state_rows import item_rows, restore_users, retired_rows, user_rows
 from banditlib.training.items import CommitItems, Recalled
 
@@ -95,7 +95,7 @@ class LearningTask:
                 for learner in worker.learners:
                     learner.change_features(*self.items.changes[segment.number])
             before = _notice_counts(worker)
-            for shard, sums in worker.run_segment(segment, self._pieces(blocks)).items():
+            for shard, sums in worker.run_segment(segment, self._pieces(blocks, share.shards)).items():
                 yield Measured.of(segment.number, shard, sums)
             if share.number == 0 and (added := _notice_counts(worker) - before):
                 yield PolicyNotices(segment.number, [notice._replace(events=count) for notice, count in added.items()])
@@ -116,14 +116,20 @@ class LearningTask:
             else:
                 yield segment, ()
 
-    def _pieces(self, blocks: Iterable[Block]) -> Iterator[Piece]:
-        wanted = self.plan.questions.extras()
+    def _pieces(self, blocks: Iterable[Block], shards: range) -> Iterator[Piece]:
+        is_wanted = self.plan.questions.extras().__contains__
+        shard_count = self.plan.config.shards
         for start, chunk in itertools.groupby(blocks, key=lambda block: block.start):
             by_shard = defaultdict(list)
             for block in chunk:
-                by_shard[block.bucket % self.plan.config.shards].append(block)
+                if block.bucket == EVERY_BUCKET:
+                    for shard, events in block.decode(is_wanted).split(shard_count):
+                        if shard in shards:
+                            yield Piece(start, shard, events, partial(_name_rows, [block]))
+                else:
+                    by_shard[block.bucket % shard_count].append(block)
             for shard, own in by_shard.items():
-                events = Events.concatenate([block.decode(wanted.__contains__) for block in own])
+                events = Events.concatenate([block.decode(is_wanted) for block in own])
                 yield Piece(start, shard, events.in_order(), partial(_name_rows, own))
 
     def _merged_state(self, worker: Worker, feature_segments: np.ndarray) -> Iterator[Output]:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from banditlib.config import Config
@@ -24,7 +24,7 @@ from banditlib.training.commit import Commit, for_engine, in_commits, records_of
 from banditlib.training.restore import earlier_version, restore, upgraded_copy, write_with_changes
 from banditlib.training.run import RunWriter
 from banditlib.training.snapshots import keep_for_good
-from banditlib.training.start import copy_model
+from banditlib.training.start import CopiedModel, copy_model
 from banditlib.training.upkeep import Chores, Upkeep
 
 _OWN_LOG = [*LOG_TABLES, "segments", "messages", "event_keys", "position_sums", "sightings", "arm_sums"]
@@ -41,7 +41,10 @@ class Trainer:
         config: Config,
         show_progress: bool = False,
         chores: Chores | None = None,
+        first_model: Callable[[], CopiedModel] | None = None,
     ) -> None:
+        """`first_model` fills a new run's state tables, in place of `start_from`."""
+        self._first_model = first_model
         self.writer = RunWriter(engine, run, log, config)
         self._engine = engine
         self._run = run
@@ -169,9 +172,12 @@ class Trainer:
             for label, own in records.items():
                 check_layout(self._run.root, last, label, own)
             return dict(last.shared_state or ())
-        if not self._config.start_from:
+        if self._first_model:
+            copied = self._first_model()
+        elif self._config.start_from:
+            copied = copy_model(self._engine, self._run, self._config, self._encoding(segments), records)
+        else:
             return {}
-        copied = copy_model(self._engine, self._run, self._config, self._encoding(segments), records)
         self.writer.base = self.writer.base._replace(retired_updates=copied.retired_updates)
         self.writer.starts = copied.digests
         return copied.shared

@@ -28,7 +28,7 @@ from banditlib.engines.spark.query import SPARK_ERRORS, failure_message
 from banditlib.engines.spark.tables import read_frame, small_frame
 from banditlib.engines.spark.versions import dealt
 from banditlib.learning.merging import Exchange, alone
-from banditlib.store.blocks import Block, blocks_of, user_ids_in
+from banditlib.store.blocks import EVERY_BUCKET, Block, blocks_of, user_ids_in
 from banditlib.store.direct import DirectTables
 
 _POLL_SECONDS = 1.0
@@ -145,7 +145,11 @@ def _dealt_rows(spark: SparkSession, learning: Learning) -> DataFrame:
         rows = rows.unionByName(users, allowMissingColumns=True)
 
     shards, tasks = learning.division
-    return dealt(rows, tasks, sql.col("bucket") % shards % tasks).sortWithinPartitions("segment", "start", "bucket")
+    every_task = sql.sequence(sql.lit(0), sql.lit(tasks - 1))
+    readers = sql.when(sql.col("bucket") == EVERY_BUCKET, every_task)
+    readers = readers.otherwise(sql.array(sql.col("bucket") % shards % tasks))
+    rows = rows.withColumn("task", sql.explode(readers))
+    return dealt(rows, tasks, sql.col("task")).sortWithinPartitions("segment", "start", "bucket")
 
 
 def _stored_users(spark: SparkSession, learning: Learning, events: DataFrame) -> DataFrame:

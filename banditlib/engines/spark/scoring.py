@@ -15,7 +15,7 @@ from banditlib.engines.spark.session import refuse_connect, spark_schema
 from banditlib.engines.spark.tables import latest_frame, read_files, read_frame
 from banditlib.engines.spark.versions import with_computed
 from banditlib.formats.table.columns import find_column
-from banditlib.store.event_rows import EVENT_ROWS, event_batches
+from banditlib.store.event_rows import EVENT_ROWS, STORED_ROWS, event_batches
 from banditlib.store.local import LocalTables
 from banditlib.store.paths import is_local
 from banditlib.store.schemas import USER_STATE
@@ -108,7 +108,14 @@ def tables_in_session(spark: SparkSession, root: str) -> Tables:
     return LocalTables(root) if is_local(root) else remote_tables(spark, root)
 
 
-def events_frame(spark: SparkSession, log: Tables, segments: int) -> DataFrame:
+def events_frame(spark: SparkSession, log: Tables, segments: int, has_late_rewards: bool) -> DataFrame:
     """The events of the log's first `segments`."""
     blocks = read_frame(spark, log, "events").where(sql.col("segment") < segments)
-    return blocks.mapInArrow(event_batches, spark_schema(EVENT_ROWS))
+    is_late = sql.col("start") < 0
+    events, late = (
+        blocks.where(own).mapInArrow(event_batches, spark_schema(STORED_ROWS)) for own in (~is_late, is_late)
+    )
+    if has_late_rewards:
+        amended = late.groupBy("key").agg(sql.max_by("reward", "segment").alias("amended"))
+        events = events.join(amended, "key", "left").withColumn("reward", sql.coalesce("amended", "reward"))
+    return events.select(*EVENT_ROWS.names)

@@ -53,11 +53,21 @@ def within_limits(rows: pa.Table, settings: TableSettings) -> Limited:
     if settings.reward_min is None and settings.reward_max is None:
         return Limited(rows, nothing, [])
     rewards = rows["reward"].to_numpy()
-    clipped = rewards.clip(settings.reward_min, settings.reward_max)
-    beyond = clipped != rewards
+    beyond = clipped(rewards, settings) != rewards
     if not beyond.any():
         return Limited(rows, nothing, [])
     if settings.beyond_limits == "reject":
         return Limited(rows.filter(~beyond), beyond, [])
-    rows = rows.set_column(rows.column_names.index("reward"), "reward", pa.array(clipped))
+    rows = rows.set_column(rows.column_names.index("reward"), "reward", pa.array(clipped(rewards, settings)))
     return Limited(rows, nothing, [Notice(Code.LIMITED_REWARD, "", int(beyond.sum()))])
+
+
+def clipped(rewards: np.ndarray, settings: TableSettings) -> np.ndarray:
+    least = -math.inf if settings.reward_min is None else settings.reward_min
+    most = math.inf if settings.reward_max is None else settings.reward_max
+    return rewards.clip(least, most)
+
+
+def beyond_limits(rewards: np.ndarray, settings: TableSettings) -> np.ndarray:
+    """Which are to be rejected."""
+    return np.asarray((clipped(rewards, settings) != rewards) & (settings.beyond_limits == "reject"))

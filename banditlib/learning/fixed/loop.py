@@ -49,7 +49,7 @@ def run_given(
             verdict = _evaluate(sums_for(visit, sums, rules), model.user, visit, rules, importance, robust)
         record_verdict(outcomes, row - first, given.choice[row], verdict)
 
-        if rules.doubly_robust:
+        if rules.learns and rules.doubly_robust:
             item_row = visit.pool[visit.shown]
             fit_reward(model.shared, model.user, model.items[item_row], visit.event.context, visit.reward * visit.scale)
             note_changes(state, item_row, rules)

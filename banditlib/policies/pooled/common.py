@@ -110,3 +110,9 @@ def learn(shared: Record, pulls: Any, error: float, variance: float) -> None:
         to_gram, to_moment = separate.additions(pulls[i], shared.gram[i], shared.moment[i], penalty, error, variance)
         shared.gram[i] += to_gram
         shared.moment[i] += to_moment
+
+
+@kernel
+def amend(shared: Record, pulls: Any, rise: float) -> None:
+    for i in range(len(pulls)):
+        shared.moment[i] += pulls[i] * rise

@@ -41,13 +41,13 @@ def _add_term(user: Record, entry: int, item: Record, sign: float) -> None:
 
 
 @kernel
-def remember(user: Record, item: Record, residual: float) -> None:
+def remember(user: Record, item: Record, count: float, residual: float) -> None:
     """Add a residual to the user's history, and so to the item's sums."""
     entry = history.find(user, item)
     if entry == history.NO_ENTRY:
         entry = history.append(user, item)
     _add_term(user, entry, item, TAKE_OUT)
-    user.counts[entry] += 1.0
+    user.counts[entry] += count
     user.residuals[entry] += residual
     _add_term(user, entry, item, ADD)
 

@@ -81,3 +81,11 @@ def learn(item: Record, u: Any, prior: Any, gain: Any, error: float, weight: flo
         item.moment[i] += weight * target * u[i]
         item.weights[i] += step * error * gain[i]
     item.hidden[0] = item.weights[0]
+
+
+@kernel
+def amend(item: Record, u: Any, gain: Any, rise: float) -> None:
+    """b += rise·u, for an event that G has already. It also sets the `gain`."""
+    tiles.multiply(flat(item.inverse), u, gain)
+    for i in range(len(u)):
+        item.moment[i] += rise * u[i]

@@ -4,9 +4,9 @@ from banditlib.compiled.jit import Record, kernel, rare_kernel
 from banditlib.compiled.lanes import scratch_like
 from banditlib.compiled.vectors import flat, inner, scale
 from banditlib.policies.base import Event
-from banditlib.policies.pooled import common, details, hidden, history, joint, users
+from banditlib.policies.pooled import change, common, details, hidden, history, joint, level, users
 from banditlib.policies.pooled.penalties import CURVE, MEMORY, REST, learn_penalties, solve_penalties
-from banditlib.policies.pooled.rewards import believe
+from banditlib.policies.pooled.rewards import believe, in_units
 from banditlib.policies.pooled.visit import describe_visit
 from banditlib.policies.recall import Known
 
@@ -47,7 +47,8 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
     common.find_pulls(shared, item, gain, pulls)
     variance += common.weigh(shared, pulls, slopes)
 
-    hidden.remember(user, item, reward - expected)
+    _follow_change(settings, shared, item, event.time, prior[0], reward, error)
+    hidden.remember(user, item, 1.0, reward - expected)
     joint.learn(item, u, prior, gain, error, 1.0 / item_noise)
     details.learn(shared, item, d, error, variance)
     common.learn(shared, pulls, error, variance)
@@ -56,6 +57,49 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
         hidden.solve_item(shared, item)
     if _is_turn(shared):
         _solve_shared(settings, shared)
+
+
+@rare_kernel
+def _follow_change(
+    settings: Record, shared: Record, item: Record, time: int, prior: float, reward: float, error: float
+) -> None:
+    """The height is what a usual visitor would have given, so that a change of visitors is none of the item."""
+    usual = change.usual_height(shared, item, prior)
+    shared.height_sum += reward - shared.floor
+    change.add_play(shared, item, time, usual + error, error)
+    level.follow(shared, item, usual, error)
+    if int(item.updates) % change.REVIEW_EVERY == 0 or item.updates == 1.0:
+        if not settings.merged:  # Shards can only add to stretches, so theirs are closed after each merge.
+            change.close_stretch(shared, item)
+        change.review(shared, item, prior)
+
+
+@kernel
+def amend(
+    settings: Record, shared: Record, user: Record, item: Record, event: Event, earlier: float, reward: float
+) -> None:
+    """The details are left out. They learn what the other weights leave, and would count a rise again."""
+    rise = believe(shared, reward) - in_units(shared, earlier)
+    u, d = flat(scratch_like(item.weights)), flat(scratch_like(item.detail_gram))
+    describe_visit(shared, event.context, u, d)
+    rest, curves = details.predict(shared, item, d)
+    gain, pulls = flat(scratch_like(item.weights)), flat(scratch_like(shared.weights))
+    item_noise = 1.0 + rest.variance + curves.variance
+    joint.amend(item, u, gain, rise / item_noise)
+    common.find_pulls(shared, item, gain, pulls)
+    common.amend(shared, pulls, rise / item_noise)
+    if history.find(user, item) != history.NO_ENTRY:
+        hidden.remember(user, item, 0.0, rise)
+        user.fresh_until = 0.0
+
+    shared.noise_sum += shared.updates / 2.0 * rise * rise  # The mean weight of the events so far.
+    shared.size_sum += shared.updates / 2.0 * abs(rise)
+    shared.height_sum += rise
+    shared.late_sum += abs(rise)
+    shared.merged_at = -1.0  # It must be solved again, though it has no new update.
+    change.add_late(item, event.time, rise)
+    if not settings.merged:
+        fold_item(settings, shared, item)
 
 
 @rare_kernel
@@ -102,6 +146,8 @@ def fold_item(settings: Record, shared: Record, item: Record) -> None:
         joint.invert(shared, item)
         joint.solve(item, prior)
         hidden.solve_item(shared, item)
+        change.close_stretch(shared, item)
+        change.review(shared, item, prior[0])
 
 
 @kernel

@@ -28,6 +28,7 @@ def fit_scale(shared: np.void, sampled: np.ndarray) -> None:
     if len(differing):
         shared["unit"] = _typical(np.abs(differing - shared["zero"]))
     shared["unit_evidence"] = len(differing)
+    shared["floor"] = max(min(rewards.min() - shared["zero"], 0.0) / shared["unit"], -ALWAYS_BELIEVED)
     shared["octaves"] = 0.0  # They were counted in another unit.
 
     kept = (rewards if shared["zero_evidence"] < ZERO_WITNESSES else differing)[:ZERO_WITNESSES]
@@ -45,9 +46,8 @@ def _typical(distances: np.ndarray) -> float:
 
 @rare_kernel
 def believe(shared: Record, reward: float) -> float:
-    """Count a reward, and return it in the model's units: at most twice the top of the highest witnessed octave."""
-    value = (reward - shared.zero) / shared.unit
-    size = abs(value)
+    """Count a reward, and return it in the model's units."""
+    size = abs(reward - shared.zero) / shared.unit
     if size == 0.0:
         return 0.0
     octave, top = 0, 1.0
@@ -55,9 +55,17 @@ def believe(shared: Record, reward: float) -> float:
         octave += 1
         top *= 2.0
     shared.octaves[octave] += 1.0
-    if size <= ALWAYS_BELIEVED:
-        return value
+    value = in_units(shared, reward)
+    shared.clipped += abs(value) < size
+    return value
 
+
+@rare_kernel
+def in_units(shared: Record, reward: float) -> float:
+    """At most twice the top of the highest witnessed octave."""
+    value = (reward - shared.zero) / shared.unit
+    if abs(value) <= ALWAYS_BELIEVED:
+        return value
     count = 0.0
     for octave in range(OCTAVES):
         count += shared.octaves[octave]
@@ -67,8 +75,4 @@ def believe(shared: Record, reward: float) -> float:
         if count >= needed:
             limit *= 2.0
         count -= shared.octaves[octave]
-    limit = max(limit, ALWAYS_BELIEVED)
-    if size <= limit:
-        return value
-    shared.clipped += 1.0
-    return math.copysign(limit, value)
+    return math.copysign(min(abs(value), max(limit, ALWAYS_BELIEVED)), value)

@@ -8,7 +8,7 @@ from banditlib.compiled.jit import Record, kernel, rare_kernel
 from banditlib.compiled.lanes import scratch_like
 from banditlib.compiled.vectors import flat, inner
 from banditlib.policies.base import BEATEN, UNBEATEN, Event
-from banditlib.policies.pooled import common, details, history, joint, users
+from banditlib.policies.pooled import change, common, details, history, joint, users
 from banditlib.policies.pooled.penalties import MEMORY
 from banditlib.policies.pooled.visit import describe_visit
 
@@ -54,12 +54,15 @@ def _score(
         value += inner(u, flat(item.weights)) + rest.mean + curves.mean
         taste = users.taste(user, item)
         value += taste + history.memory_of(user, item, taste, shared.penalty[MEMORY]).mean
+        share = change.present_share(shared, item)
+        value = change.at_present(shared, item, value, share)
 
         may_stop = stops == _UNTIL_BEATEN and place > 0
         if width > 0.0 and not (may_stop and shared.zero + shared.unit * value > scores[0]):
-            # The bonus is ασ √(uᵀC⁻¹u + Σ d²/(g + λ) + novelty).
+            # The bonus is ασ √(uᵀC⁻¹u + Σ d²/(g + λ) + novelty), and some more if the item may have changed.
             variance = tiles.quadratic(flat(item.inverse), u) + rest.variance + curves.variance
-            value += width * math.sqrt(max(variance, 0.0) + _novelty(shared, item))
+            variance = min(share, 1.0) ** 2 * (max(variance, 0.0) + _novelty(shared, item))
+            value += width * math.sqrt(variance + item.change_doubt / shared.noise)
         scores[place] = shared.zero + shared.unit * value
         if may_stop and scores[place] > scores[0]:
             return BEATEN

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from banditlib.compiled.tiles import tiled_size
 from banditlib.compiled.vectors import padded
 from banditlib.policies.base import Fields, Layout
+from banditlib.policies.pooled.change import STRETCHES
 from banditlib.policies.pooled.history import FOLDS
+from banditlib.policies.pooled.level import MEMORIES
 from banditlib.policies.pooled.penalties import KINDS
 from banditlib.policies.pooled.rewards import OCTAVES, ZERO_WITNESSES
 
@@ -73,6 +75,8 @@ def layout_of(sizes: Sizes) -> Layout:
             "hidden": (sizes.hidden,),
             "summary": (sizes.summary,),
             **dict.fromkeys(("feature_scale", "held_variance", "inverted_at"), ()),
+            **dict.fromkeys(("share", "usual", "change_doubt", "level", "played_at", "closed"), ()),
+            "ends": (STRETCHES,),
             "weights": (sizes.item_side,),
             "inverse": (tiled_size(sizes.item_side),),
             "penalty": (sizes.item_side,),
@@ -83,9 +87,12 @@ def layout_of(sizes: Sizes) -> Layout:
             **dict.fromkeys(("detail_gram", "detail_moment"), (sizes.details,)),
             "taste_moment": (tastes,),
             "taste_gram": (tiled_size(tastes),),
+            **dict.fromkeys(("plays", "exposures", "heights"), (STRETCHES,)),
+            "squared_errors": (),
         },
         shared={
-            **dict.fromkeys(("noise", "merged_at", "generation", "feature_changes"), ()),
+            **dict.fromkeys(("noise", "merged_at", "generation", "feature_changes", "level"), ()),
+            **dict.fromkeys(("level_seen", "level_expected", "level_noise"), (len(MEMORIES),)),
             **dict.fromkeys(("penalty", "log_penalty", "log_spread"), (KINDS,)),
             "weights": (sizes.shared_weights,),
             "weight_kinds": (sizes.shared_weights,),
@@ -94,7 +101,17 @@ def layout_of(sizes: Sizes) -> Layout:
             **_calibration(sizes),
         },
         shared_sums={
-            **dict.fromkeys(("late_count", "noise_sum", "size_sum", "clipped"), ()),
+            **dict.fromkeys(
+                (
+                    "late_count",
+                    "noise_sum",
+                    "size_sum",
+                    "clipped",
+                    "height_sum",
+                    "late_sum",
+                ),
+                (),
+            ),
             **dict.fromkeys(("penalty_gram", "penalty_moment"), (KINDS,)),
             **dict.fromkeys(("gram", "moment"), (sizes.shared_weights,)),
             "octaves": (OCTAVES,),
@@ -111,7 +128,7 @@ def _calibration(sizes: Sizes) -> Fields:
     components = sizes.context_components
     return {
         **dict.fromkeys(("fitted", "item_scale", "rest_scale", "curve_count"), ()),
-        **dict.fromkeys(("zero", "zero_evidence", "unit", "unit_evidence", "kept_count"), ()),
+        **dict.fromkeys(("zero", "zero_evidence", "unit", "unit_evidence", "kept_count", "floor"), ()),
         "kept_rewards": (ZERO_WITNESSES,),
         "item_mean": (sizes.item_features,),
         "item_axes": (sizes.item_components, sizes.item_features),

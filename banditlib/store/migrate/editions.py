@@ -131,6 +131,7 @@ def convert(
     else:  # Nothing was learnt, so the next events can calibrate it.
         beliefs, user_map = None, _UserMap(*np.zeros((2, sizes.user_side, shape.item_features + sizes.hidden)))
     if beliefs:
+        new_shared["floor"] = _lowest_reward(new_shared[0], new_items, beliefs)
         _set_sums(new_shared[0], new_items, beliefs)
         solve(np.arange(len(ids)))
 
@@ -224,6 +225,12 @@ def _context_as_traits(sizes: Sizes, old_shared: np.void, shared: np.void) -> np
     return to_traits
 
 
+def _lowest_reward(shared: np.void, items: np.ndarray, beliefs: _ItemBeliefs) -> float:
+    """It was not stored. Unless some item's mean is clearly below zero, rewards are taken not to be either."""
+    means = [common.prior_of(shared, item)[0] for item in items] + beliefs.weights[:, 0]
+    return -rewards.ALWAYS_BELIEVED if means.min(initial=0.0) < -0.05 else 0.0
+
+
 def _set_sums(shared: np.void, items: np.ndarray, beliefs: _ItemBeliefs) -> None:
     """b = G·(prior + weights) + Λ·weights"""
     side, hidden_side = items["moment"].shape[1], items["taste_moment"].shape[1]
@@ -231,6 +238,12 @@ def _set_sums(shared: np.void, items: np.ndarray, beliefs: _ItemBeliefs) -> None
     priors = np.reshape([common.prior_of(shared, item) for item in items], weights.shape)
     items["gram"] = as_tiles(gram)
     items["moment"] = _times(gram, priors + weights) + shared["penalty"][shared["item_kinds"].astype(int)] * weights
+
+    # All plays so far become one stretch.
+    items["plays"][:, 0] = items["exposures"][:, 0] = items["evidence"]
+    items["heights"][:, 0] = items["evidence"] * (priors[:, 0] + weights[:, 0] - shared["floor"]).clip(min=0.0)
+    items["squared_errors"] = items["evidence"] * shared["noise"]
+    shared["height_sum"] = items["heights"].sum()
 
     hidden, gram = _padded(beliefs.hidden, hidden_side), _padded_square(beliefs.hidden_gram, hidden_side)
     items["taste_gram"] = as_tiles(gram)

@@ -9,9 +9,10 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from banditlib.core.errors import BanditError
+from banditlib.core.events import MICROSECONDS
 from banditlib.core.extras import POSITION, conformed
 from banditlib.core.live_settings import SourceSettings
-from banditlib.core.markers import Position, SourcePosition, StoredFile
+from banditlib.core.markers import Horizons, Position, SourcePosition, StoredFile
 from banditlib.core.messages import PARSED, SERVED_KEYS
 from banditlib.formats.messages.columns import Carried
 from banditlib.store.history import LogHistory
@@ -59,6 +60,11 @@ def whole_position(
     position = history.last.stream if history else None
     if position is None or position.checkpoint is None:
         return position or Position(), []
+    # One wait ruled all. What was learnt under it is stored only in part, and so can take no late reward.
+    wait = round((history.first.settings or {})["live"]["wait_seconds"] * MICROSECONDS)
+    closed = position.clock - wait
+    learnt = closed if len(sources) > 1 else position.clock
+    horizons = Horizons(learnt, closed, closed - wait, closed - 2 * wait)
     checkpoint = _Checkpoint(files, f"{run.root}/_checkpoint", position.batch)
     places, taken = list(position.sources), []
     if checkpoint.is_of(position.checkpoint):
@@ -77,7 +83,7 @@ def whole_position(
             f"Put back the matching _checkpoint, or begin a new --out with start_from = '{run.root}' "
             "and sources that hold only unread messages"
         )
-    return position.model_copy(update={"sources": tuple(places), "checkpoint": None}), taken
+    return position.model_copy(update={"sources": tuple(places), "horizons": horizons, "checkpoint": None}), taken
 
 
 def _lists_no_files(history: LogHistory) -> bool:

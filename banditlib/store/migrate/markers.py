@@ -130,6 +130,7 @@ class OldMarkers:
     def stored_schema(self) -> pa.Schema:
         needs: dict[str, tuple[str, ...]] = dict.fromkeys(_IN_SETTINGS, ("settings",))
         needs |= {"rollback_to": ("notices",), "files": ("files", "stream", "format_version")}
+        needs |= dict.fromkeys(("late_rewards", "reward_flow"), ("segment",))
         names = sorted({need for name in self._wanted.names for need in needs.get(name, [name])})
         return pa.schema({name: _OLD_TYPES.get(name) or self._wanted.field(name).type for name in names})
 
@@ -143,6 +144,8 @@ class OldMarkers:
                 values = [FORMAT_VERSION] * len(stored)
             case "notices":
                 values = [list(map(_notice, row)) for row in stored["notices"].to_pylist()]
+            case "late_rewards" | "reward_flow":
+                values = [None] * len(stored)
             case "rollback_to":
                 values = list(map(_rollback_to, stored["notices"].to_pylist()))
             case "files":

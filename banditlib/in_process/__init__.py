@@ -1,0 +1,1 @@
+"""`Bandit`, which ranks and learns with no job and no files."""

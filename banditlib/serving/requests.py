@@ -1,0 +1,53 @@
+"""Checking what a caller asks of a model, and giving it an id, a time and a key for its draws."""
+
+import os
+import random
+import time
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from banditlib.core.errors import BanditError
+from banditlib.core.events import ANONYMOUS
+from banditlib.core.messages import KEYS_OF_POOL_AND_TEST
+from banditlib.serving.candidates import Pool, id_text, is_whole
+from banditlib.serving.decisions import Request
+from banditlib.serving.features import Features
+
+_KEY_BITS = 63
+
+
+class Requests:
+    def __init__(self, features: Features, whole_ids: bool, seed: int | None) -> None:
+        self._features = features
+        self._whole_ids = whole_ids
+        self._seeded = None if seed is None else random.Random(int(seed))
+
+    def new(self, user: Any, pool: Pool, k: Any, features: Any) -> Request:
+        if (type(k) is not int and not is_whole(k)) or not 1 <= k <= len(pool.ids):
+            raise BanditError(f"k must be a whole number from 1 to the {len(pool.ids)} distinct candidates, not {k!r}")
+        user_id, context, logged_features = self.visitor(user, features)
+        if logged_features and (taken := (logged_features.keys() & KEYS_OF_POOL_AND_TEST) - pool.recorded.keys()):
+            raise BanditError(f"a feature cannot be named {min(taken)} here, since the record needs that key")
+
+        # The id is not seeded: two services with one seed must not log events that count as each other's duplicates.
+        noise = os.urandom(16)
+        key = self._seeded.getrandbits(_KEY_BITS) if self._seeded else int.from_bytes(noise) % 2**_KEY_BITS
+        return Request(noise.hex(), time.time(), key, user_id, context, logged_features, pool)
+
+    def visitor(self, user: Any, features: Any) -> tuple[str, np.ndarray, dict[str, Any]]:
+        """Their id, their context, and the fields that a record has for it."""
+        is_clustered = self._features.centres is not None
+        if is_clustered and user is None and features is None and self._features.names:
+            raise BanditError("give a user, or the features of one")
+        user_id = None if user is None else id_text(user, "user", self._whole_ids)
+        context, logged_features = self._features.encode(features, user_id)
+        return user_id or (self._features.cluster(context) if is_clustered else ANONYMOUS), context, logged_features
+
+
+def check_draws(exploration: Any, seed: Any) -> None:
+    if isinstance(exploration, bool) or not isinstance(exploration, Real) or not 0 <= float(exploration) <= 1:
+        raise BanditError(f"exploration must be a number from 0 to 1, not {exploration!r}")
+    if seed is not None and not is_whole(seed):
+        raise BanditError(f"seed must be a whole number, not {seed!r}")
