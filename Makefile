@@ -46,7 +46,7 @@ paper: java install ## Run the paper's experiments, on the real sets that DATA h
 	done
 
 test: java install ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 test-slow: java install $(VENV)/seaweedfs ## Run the fault suite, on S3 and a standalone cluster too, and install the package
 	$(BIN)/pytest -m slow
@@ -85,12 +85,13 @@ bench: java install ## Replay a small log on both engines, and one of Yahoo's si
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	set -e; for name in small full breakdown habits duplicates questions; do $(BIN)/python benchmarks/$$name.py $(OUT)/bench; done
 	$(BIN)/python benchmarks/peer_ctr.py
+	$(BIN)/python benchmarks/closed_loop.py
 	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/loop.py --policy hlinucb --instructions
 
 bench-live: java install ## Measure the live job on both engines beside a bare copy, and as it ages and grows
 	$(BIN)/python benchmarks/live_speed.py
-	set -e; for part in soak wait million executors; do $(BIN)/python benchmarks/live.py $$part; done
+	set -e; for part in soak attribution million executors; do $(BIN)/python benchmarks/live.py $$part; done
 
 clean: ## Remove generated logs and runs
 	rm -rf $(OUT)

@@ -1,6 +1,6 @@
-"""How the cost of a live micro-batch changes with a run's age, its wait, its size and its executors.
+"""How the cost of a live micro-batch changes with a run's age, its attribution, its size and its executors.
 
-python benchmarks/live.py soak|wait|million|executors
+python benchmarks/live.py soak|attribution|million|executors
 
 The traffic is synthetic, from a folder, and the policy is the default. Each part needs a JVM of its own.
 """
@@ -15,6 +15,7 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,30 +34,40 @@ from banditlib.engines.spark.session import start_spark
 class Feed:
     """A run, and the folders that it takes one file from in each micro-batch."""
 
-    def __init__(self, root: Path, streams: int = 1, wait: int = 10, with_items: bool = True, **settings) -> None:
+    def __init__(
+        self, root: Path, streams: int = 1, wait: int | None = 10, with_items: bool = True, **settings
+    ) -> None:
         self.root, self.streams, self.files, self.sent = root, streams, 0, 0
         names = ("impressions", "rewards")[:streams]
         for name in names:
             (root / name).mkdir(parents=True)
         sources = {name: {"folder": str(root / name), "max_per_batch": 1} for name in names}
-        self.config = {"live": sources | {"wait_seconds": wait}} | settings
+        self.config = {"live": sources | {"wait_seconds": wait}, "engine": "spark"} | settings
         if with_items:
             self.config["table"] = {"items": write_items(root / "items.csv")}
         self._rng = np.random.default_rng(0)
+        self.delay_clicks = np.zeros  # It gives some seconds for each.
+        self._coming = pd.DataFrame()  # The clicks that are not sent yet.
 
     def send(self, batches: int, size: int, users: int, per_second: int = 1_000, items: int = 100) -> None:
         for _ in range(batches):
             self.add(events(self.sent, self._rng.integers(users, size=size), per_second, items))
 
     def add(self, rows: pd.DataFrame) -> None:
-        for name, own in as_streams(rows, self.streams).items():
+        streams = as_streams(rows, self.streams)
+        if (clicks := streams.get("rewards")) is not None:
+            clicks["timestamp"] += self.delay_clicks(len(clicks))
+            clicks = pd.concat([self._coming, clicks])
+            has_come = clicks["timestamp"] <= rows["timestamp"].max()
+            streams["rewards"], self._coming = clicks[has_come], clicks[~has_come]
+        for name, own in streams.items():
             drop(self.root / name, self.files, as_lines(own))
         self.files += 1
         self.sent += len(rows)
 
     def learn(self) -> pd.Series:
         """The seconds from each commit to the next, by segment."""
-        progress = banditlib.learn(self.config, self.root / "run", drain=True, engine="spark").progress
+        progress = banditlib.learn(self.config, self.root / "run", drain=True).progress
         return progress["committed_at"].diff().dt.total_seconds()
 
 
@@ -105,10 +116,10 @@ def soak(root: Path) -> None:
         compare(f"A start in a running JVM, after {batches} batches and after 1,020", starts[batches], starts[1_020])
 
 
-def start_up_seconds(feeds: dict[int, Feed]) -> dict[int, float]:
+def start_up_seconds(feeds: dict[float, Feed], turns: int = 7) -> dict[float, float]:
     """Until each job has checked its tables, found nothing new, and ended."""
     seconds = defaultdict(list)
-    for _ in range(7):  # In turns, since the machine's speed drifts.
+    for _ in range(turns):  # In turns, since the machine's speed drifts.
         for batches, feed in feeds.items():
             started = time.monotonic()
             feed.learn()
@@ -136,20 +147,27 @@ def megabytes() -> dict[str, float]:
     return sizes
 
 
-def wait(root: Path) -> None:
-    """Batches of 10,000 events at 1,000 a second, once three waits of that traffic are stored."""
-    start_spark(long_running=True)
-    for streams in (1, 2):
-        feeds = {seconds: Feed(root / f"{streams}-{seconds}", streams, seconds) for seconds in (10, 600)}
-        for seconds, feed in feeds.items():
-            feed.send(-(-3 * seconds // 60), 60_000, users=2_000)
-            feed.learn()
-        gaps = defaultdict(list)
-        for _ in range(2):  # In turns, since the machine's speed drifts.
-            for seconds, feed in feeds.items():
-                feed.send(11, 10_000, users=2_000)
-                gaps[seconds] += feed.learn().iloc[-10:].tolist()
-        compare(f"{streams} stream(s), a wait of 10 s and of 600 s", np.mean(gaps[10]), np.mean(gaps[600]))
+def attribution(root: Path) -> None:
+    """Batches of 1,000 events, once two days of traffic at 50 a second are stored. One click in 20 is late."""
+    rng = np.random.default_rng(0)
+    feeds = {hours: Feed(root / str(hours), 2, None, engine="embedded") for hours in (1 / 6, 24)}
+    for hours, feed in feeds.items():
+        feed.config["live"]["attribution_hours"] = hours
+        feed.delay_clicks = partial(_some_late, rng, min(hours * 3_600, 2 * 3_600))
+        feed.send(math.ceil(2.1 * hours * 1.8), 100_000, users=2_000, per_second=50)
+        feed.learn()
+    gaps = defaultdict(list)
+    for _ in range(3):  # In turns, since the machine's speed drifts.
+        for hours, feed in feeds.items():
+            feed.send(42, 1_000, users=2_000, per_second=50)
+            gaps[hours] += feed.learn().iloc[-41:-1].tolist()
+    compare("An attribution of ten minutes and of a day", *(1_000 * np.mean(own) for own in gaps.values()), "ms")
+    starts = start_up_seconds(feeds, turns=1)
+    compare("A start", *starts.values())
+
+
+def _some_late(rng: np.random.Generator, most_seconds: float, count: int) -> np.ndarray:
+    return np.where(rng.random(count) < 0.05, rng.uniform(0, 0.9 * most_seconds, count), 0.0)
 
 
 def million(root: Path) -> None:
@@ -199,7 +217,7 @@ def executors(root: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (soak, wait, million, executors)}
+    parts = {part.__name__: part for part in (soak, attribution, million, executors)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     print(hardware())

@@ -55,7 +55,15 @@ def delays_to_served_model(config: dict, out: Path) -> list[float]:
 
 
 def learn(config: dict, out: Path) -> list[float]:
-    banditlib.learn(config, out, drain=True)
+    """As a job that stays, and polls without a pause. One that drains a folder would take no turn of Spark's query."""
+    stop, receipt = threading.Event(), out / "_progress_receipt"
+    batches = config.pop("batches")
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(banditlib.learn, config | {"poll_seconds": 0.001}, out, stop=stop)
+        while not job.done() and not (receipt.exists() and int(receipt.read_text() or 0) > batches):
+            time.sleep(0.2)
+        stop.set()
+        job.result()
     progress = banditlib.open_run(out).progress
     if progress["rejected"].any():
         raise SystemExit(f"{out} has rejected messages")

@@ -23,7 +23,7 @@ sys.path.append(str(ROOT))
 from tests.live.broker import Broker  # noqa: E402
 
 CONTENDERS = ("copy", "spark", "embedded")
-BATCHES = {100_000: 10, 1_000: 12}  # By their number of events.
+BATCHES = {100_000: 10, 1_000: 30}  # By their number of events.
 WARM_UP = 2  # Gaps between commits that are left out, besides the first batch.
 USERS, WAIT_SECONDS, BATCH_SECONDS = 10_000, 10, 10
 
@@ -73,7 +73,11 @@ def main() -> None:
             name = f"{size:,} events, {source}, {streams} stream{'s' * (streams > 1)}"
             if options.match in name:
                 sources = backlog(root, broker, size, streams, source)
-                cases[name] = {"table": table, "live": sources | {"wait_seconds": WAIT_SECONDS}}
+                cases[name] = {
+                    "table": table,
+                    "live": sources | {"wait_seconds": WAIT_SECONDS},
+                    "batches": BATCHES[size],
+                }
         for contender in options.only or CONTENDERS:
             own = {name: case for name, case in cases.items() if contender != "embedded" or "folder" in name}
             for name, polling in (("default polling", {}), ("polling every 0.1 s", {"poll_seconds": 0.1})):

@@ -123,7 +123,7 @@ def main() -> None:
 
     sink, (decisions, rewards) = through_kafka(options.kafka) if options.kafka else through_folders(root)
     config, run, port = root / "live.toml", str(root / "run"), free_port()
-    config.write_text(f"[live]\nwait_seconds = 5\nimpressions = {decisions}\nrewards = {rewards}\n")
+    config.write_text(f"[live]\nimpressions = {decisions}\nrewards = {rewards}\n")
     learn = ["learn", "--config", str(config), "--out", run, "--engine", options.engine]
     serve = ["serve", run, *sink, "--port", str(port), "--arm", "control=0.5", "--arm", "hlinucb-pooled=0.5"]
 

@@ -1,3 +1,4 @@
+import gc
 import uuid
 
 import pytest
@@ -23,11 +24,26 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group("spark" if uses_spark else "plain"))
 
 
+def pytest_collection_finish():
+    """The imports leave millions of objects, which the collector would walk again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @pytest.fixture(scope="session")
 def spark():
     from banditlib.engines.spark.session import start_spark
 
-    return start_spark("local[2]")
+    session = start_spark("local[2]")
+    for setting in ("spark.sql.shuffle.partitions", "spark.databricks.delta.snapshotPartitions"):
+        session.conf.set(setting, 2)  # For the tests' own queries, which would otherwise run 200 or 50 tasks.
+    return session
+
+
+@pytest.fixture
+def traffic_goes_on(monkeypatch):
+    """A drain then leaves the last impressions waiting, as it does when their times are the present."""
+    monkeypatch.setattr("banditlib.live.log.LiveLog.end_pause", lambda *_: None)
 
 
 @pytest.fixture(params=["embedded", "spark"])

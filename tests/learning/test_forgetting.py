@@ -9,7 +9,7 @@ import pytest
 from banditlib import BanditError
 from banditlib.compiled.tiles import as_square
 from banditlib.config import load_config
-from banditlib.core.events import DAY, user_buckets
+from banditlib.core.events import DAY, HOUR, user_buckets
 from banditlib.engines.spark.exchange import Link, Relay
 from banditlib.learning.local import describe
 from banditlib.learning.records import as_matrix
@@ -272,3 +272,16 @@ def test_a_regular_who_is_forgotten_between_visits_never_spoils_an_item():
         run.feed(make_events([5], [[visit // 59]], time=[int(visit * 20 * HALF_LIFE)]))
 
     assert np.isfinite(run.learner(LABEL).items.records["taste_moment"]).all()
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_half_life_has_its_effect_within_one_window(shards):
+    count = 2_000
+    times, is_early = np.linspace(0, 8 * HOUR, count).astype(int), np.arange(count) < count // 2
+    events = make_events(np.arange(count) % 4, np.zeros((count, 1), int), reward=is_early, time=times)
+    run = local_run(make_items(np.ones((1, FEATURES))), {"ucb1": {}}, half_life_hours=1, shards=shards)
+
+    run.feed(events)
+
+    item, kept = run.items("ucb1")["0"], 2.0 ** ((times - times[-1]) / HOUR)
+    assert item["reward"] / item["evidence"] == pytest.approx(kept[is_early].sum() / kept.sum(), rel=0.05)

@@ -44,7 +44,7 @@ def test_a_scrambled_backlog_of_one_stream_is_learnt_whole_and_in_order(engine, 
     assert (len(run.rejects), notices(run)) == (0, {})
 
 
-def test_scrambled_backlogs_of_two_streams_keep_every_reward(tmp_path):
+def test_scrambled_backlogs_of_two_streams_keep_every_reward(tmp_path, traffic_goes_on):
     sent = list(visits(300))
     impressions, clicks = split_rewards(sent)
     impressions[7] |= {"reward": 5}

@@ -3,15 +3,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from banditlib.core.markers import DUPLICATE_MESSAGE
+from banditlib.core.markers import DUPLICATE_MESSAGE, Horizons
 from banditlib.core.messages import PARSER_OUTPUT
 from banditlib.engines.live import Clock
+from banditlib.formats.table.settings import TableSettings
 from banditlib.live.id_index import IndexView
 from banditlib.live.join import LATE_IMPRESSION, LATE_REWARD, ORPHAN, UNPLACED
 from banditlib.live.joiner import Joiner, StoredMessages
+from banditlib.store.open_log import DataFile
 from banditlib.store.storage import Disk
 
-WAIT = 10
+WAIT, ATTRIBUTION, LEAD = 3, 10, 2
+AGES = (WAIT, ATTRIBUTION, ATTRIBUTION + LEAD, 2 * ATTRIBUTION + LEAD + 20)
 CLOCKS = (-1000, 20, 35, 200)
 
 
@@ -35,21 +38,23 @@ def slow_join(batches):
             shown = impressions.get(event)
             if (event, is_reward) in seen:
                 rejects[line] = DUPLICATE_MESSAGE
-            elif not is_reward and time + WAIT <= before:
+            elif not is_reward and time + ATTRIBUTION <= before:
                 rejects[line] = LATE_IMPRESSION
             elif not is_reward:
                 impressions[event] = time
-            elif shown is not None and (event in learnt or abs(time - shown) > WAIT):
+            elif shown is not None and (shown + ATTRIBUTION <= before or not -LEAD <= time - shown <= ATTRIBUTION):
                 rejects[line] = LATE_REWARD
             else:
                 rewards[event] = time, value, line
             seen.add((event, is_reward))
-        fitting = {e for e, (time, _, _) in rewards.items() if abs(time - impressions.get(e, np.inf)) <= WAIT}
+        fitting = {
+            e for e, (time, _, _) in rewards.items() if -LEAD <= time - impressions.get(e, np.inf) <= ATTRIBUTION
+        }
         for event, time in impressions.items():
-            if time + WAIT <= after and event not in learnt:
+            if time + WAIT <= after:
                 learnt[event] = rewards[event][1] if event in fitting else 0.0
         for event, (time, _, line) in list(rewards.items()):
-            if event not in fitting and time + 2 * WAIT <= after:
+            if event not in fitting and time + ATTRIBUTION + LEAD <= after:
                 rejects[line] = ORPHAN
                 if any(row[4] == line for row in batch):
                     del rewards[event]  # What is rejected on arrival is not remembered.
@@ -63,40 +68,51 @@ def parsed(batch):
 
 
 @pytest.fixture
-def run_batches(tmp_path):
+def amended():
+    return []
+
+
+@pytest.fixture
+def run_batches(tmp_path, amended):
+    """What each event has earned in the end, and the rejects."""
+
     def run(batches, joined, rule=None):
         files, index, due, rejects = [], [], [], []
         for segment, (batch, before, after) in enumerate(zip(batches, CLOCKS, CLOCKS[1:], strict=False)):
-            clock = Clock(before * 10**6, after * 10**6, WAIT * 10**6)
+            was, now = (Horizons(*((time - age) * 10**6 for age in AGES)) for time in (before, after))
+            clock = Clock(before * 10**6, after * 10**6, was, now, ATTRIBUTION * 10**6, LEAD * 10**6)
             stored = StoredMessages(IndexView(Disk(), str(tmp_path), index), files)
-            rows, entries, decided, _ = Joiner(segment, clock, joined, False, rule, (), (), stored).join(
-                [parsed(batch)]
-            )
+            joiner = Joiner(segment, clock, joined, False, TableSettings(combine_rewards=rule), (), stored)
+            rows, entries, decided, _ = joiner.join([parsed(batch)])
             ids = rows.brief["event_id"].to_pylist()
             due += [(ids[row], decided.earned[0, row]) for row in np.flatnonzero(decided.due)]
+            for row in np.flatnonzero(decided.rewards.amended) if joined else ():
+                due[due.index((ids[row], decided.rewards.earlier[0, row]))] = ids[row], decided.earned[0, row]
+                amended.append(ids[row])
             rejects += [(line, reason) for reason, mask in decided.rejected.items() for line in entries.line[mask]]
             if len(kept := np.flatnonzero(decided.keep)):
-                files.append(str(tmp_path / f"{segment}.parquet"))
-                pq.write_table(rows.whole(kept).sort_by("time"), files[-1], row_group_size=20)
-                index += IndexView(Disk(), str(tmp_path)).write(entries.take(kept), clock.forgotten)
+                files.append(DataFile.of(str(tmp_path / f"{segment}.parquet"), 0, {}, {}))
+                pq.write_table(rows.whole(kept).sort_by("time"), files[-1].path, row_group_size=20)
+                index += IndexView(Disk(), str(tmp_path)).write(entries.take(kept), was.forgotten)
         return due, rejects
 
     return run
 
 
-def test_the_join_matches_the_slow_reference_and_accounts_for_every_message(run_batches):
+def test_the_join_matches_the_slow_reference_and_accounts_for_every_message(run_batches, amended):
     batches = arrivals()
     learnt, rejects = slow_join(batches)
     due, found = run_batches(batches, joined=True)
     assert sorted(due) == sorted(learnt.items())
     assert sorted(found) == sorted(rejects.items())
     assert set(rejects.values()) == {DUPLICATE_MESSAGE, LATE_IMPRESSION, LATE_REWARD, ORPHAN}
+    assert len(amended) > 5
     assert len(due) + sum(value > 0 for _, value in due) + len(found) == 1500
 
 
 def test_one_stream_is_learnt_at_once_and_only_ids_make_duplicates(run_batches):
     first = [("a", False, 19, 1.0, 0), ("a", False, 19, 1.0, 1), (None, False, 19, 2.0, 2), (None, False, 19, 2.0, 2)]
-    second = [("a", False, 19, 1.0, 3), ("old", False, -15, 1.0, 4), (None, False, -15, 3.0, 5)]
+    second = [("a", False, 19, 1.0, 3), ("old", False, -35, 1.0, 4), (None, False, -35, 3.0, 5)]
     due, rejects = run_batches([first, second], joined=False)
     assert sorted(value for _, value in due) == [1, 2, 2, 3]
     assert sorted(rejects) == [(1, DUPLICATE_MESSAGE), (3, DUPLICATE_MESSAGE), (4, LATE_IMPRESSION)]

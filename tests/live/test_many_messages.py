@@ -81,7 +81,7 @@ def test_any_two_spans_of_a_file_have_its_lines_once(content, monkeypatch):
         assert lines(range(cut)) + lines(range(cut, len(content))) == expected
 
 
-def test_files_and_joins_that_tasks_share_give_every_event_in_order(engine, tmp_path, monkeypatch):
+def test_files_and_joins_that_tasks_share_give_every_event_in_order(engine, tmp_path, monkeypatch, traffic_goes_on):
     """Each batch adds a file to the index of ids, and the last repeats ids from files that have been merged."""
     monkeypatch.setattr("banditlib.engines.spool._LEAST_SPAN_BYTES", 500)
     monkeypatch.setattr("banditlib.live.log.CHUNK_MESSAGES", 10)

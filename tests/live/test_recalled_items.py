@@ -22,13 +22,15 @@ def batch(number):
         yield impression(f"{number} {visit}", 100 * number + visit, f"user-{rng.choice(users)}", **shown)
 
 
-@pytest.mark.parametrize("place", ["local", "only Spark can read it"])
-def test_small_batches_give_the_state_of_one_replay(spark, tmp_path, remote, place):
+@pytest.mark.parametrize("place", ["local", pytest.param("only Spark can read it", marks=pytest.mark.slow)])
+def test_small_batches_give_the_state_of_one_replay(request, tmp_path, place):
     for number in range(BATCHES):
         drop_file(tmp_path / "in", f"{number}.jsonl", ({"reward": 0} | message for message in batch(number)))
     config = {"live": {"impressions": {"folder": str(tmp_path / "in"), "max_per_batch": 1}}, "tasks": 2}
 
-    banditlib.learn(config, tmp_path / "run" if place == "local" else f"{remote}/run", drain=True)
+    banditlib.learn(
+        config, tmp_path / "run" if place == "local" else f"{request.getfixturevalue('remote')}/run", drain=True
+    )
 
     replayed = banditlib.replay(tmp_path / "run", config=config, engine="embedded")
     assert state(replayed.path) == state(tmp_path / "run")

@@ -201,7 +201,7 @@ def test_a_snapshot_that_has_lost_rows_is_refused(run):
         banditlib.rollback(run, GOOD)
 
 
-def test_impressions_of_the_undone_segments_that_still_wait_are_not_learnt(tmp_path):
+def test_impressions_of_the_undone_segments_that_still_wait_are_not_learnt(tmp_path, traffic_goes_on):
     (tmp_path / "rewards").mkdir()
     sources = {name: {"folder": str(tmp_path / name)} for name in ("impressions", "rewards")}
     config = {"policies": {"ucb1": {}}, "live": sources | {"wait_seconds": 100}}

@@ -43,11 +43,12 @@ def visitors(service, answered):
         client.result()
 
 
-@pytest.mark.parametrize("sink", ["folders", "Kafka"])
-def test_each_answered_request_is_learnt_once_across_a_refresh_a_rollback_and_a_restart(spark, broker, tmp_path, sink):
+@pytest.mark.parametrize("sink", ["folders", pytest.param("Kafka", marks=pytest.mark.slow)])
+def test_each_answered_request_is_learnt_once_across_a_refresh_a_rollback_and_a_restart(request, tmp_path, sink):
     run, traffic, answered = tmp_path / "run", tmp_path / "traffic", {}
     streams = {"impressions": "decisions", "rewards": "rewards"}
     if sink == "Kafka":
+        _, broker = map(request.getfixturevalue, ("spark", "broker"))
         options = ["--kafka", broker.address, "--topic-prefix", tmp_path.name]
         sources = {name: {"kafka": broker.address, "topic": f"{tmp_path.name}-{own}"} for name, own in streams.items()}
         for source in sources.values():
@@ -58,7 +59,7 @@ def test_each_answered_request_is_learnt_once_across_a_refresh_a_rollback_and_a_
         for own in streams.values():
             (traffic / own).mkdir(parents=True)
             drop_file(traffic / own, "0.jsonl", ["opens the folder"])
-    config = {"policies": {"ucb1": {}}, "live": sources | {"wait_seconds": 5}}
+    config = {"policies": {"ucb1": {}}, "live": sources | {"wait_seconds": 1}}
 
     def until_served(service, learnt):
         version = len(learnt.progress) - 1
@@ -76,9 +77,8 @@ def test_each_answered_request_is_learnt_once_across_a_refresh_a_rollback_and_a_
         with visitors(service, answered):
             service.until(lambda: len(answered) > before + 50)
         assert service.metric('request_seconds_count{route="/rank"}') == len(answered) - before
-        threading.Event().wait(5.1)
-        service.rank(user="the last, who ends the others' wait")
         service.stop()
+    threading.Event().wait(1)
 
     learnt = banditlib.learn(config, run, drain=True)
     events = Counter(learnt.events[["user_id", "item_id", "reward"]].itertuples(index=False, name=None))

@@ -55,7 +55,9 @@ def is_alike(shown, printed):
     return is_excerpt(NUMBER.sub("0", shown), NUMBER.sub("0", printed))
 
 
-@pytest.mark.parametrize("guide", ["evaluate", "choose", "extend"])
+@pytest.mark.parametrize(
+    "guide", ["evaluate", "in-process", *(pytest.param(one, marks=pytest.mark.slow) for one in ("choose", "extend"))]
+)
 def test_a_guide_without_spark_prints_what_it_shows(guide, tmp_path, monkeypatch):
     """OpenBLAS has routines for each kind of CPU, which round differently. The guides' figures are from Haswell's."""
     matches = is_alike

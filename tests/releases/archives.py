@@ -8,12 +8,13 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 import banditlib
-from banditlib.store.blocks import decode_block
+from banditlib.store.event_rows import EVENT_ROWS, STORED_ROWS, event_batches
 from banditlib.store.local import LocalTables
-from banditlib.store.schemas import PROGRESS, SEGMENTS
-from tests.logs import LOG_ORDER, ORDER, TIMINGS, plain, stored
+from banditlib.store.schemas import EVENTS, PROGRESS, SEGMENTS
+from tests.logs import LOG_ORDER, ORDER, TIMINGS, stored
 
 
 def unpacked(name, tmp_path_factory):
@@ -76,21 +77,28 @@ def without_converted(by_label):
 
 def comparable_rows(run, name):
     """Without what depends on the machine, the moment or the release, and with packed values unpacked."""
+    if name == "events":
+        return _events_by_segment(run)
     schema = {"segments": SEGMENTS, "progress": PROGRESS}.get(name)
     rows = (LocalTables(str(run)).marker_rows(name, schema) if schema else stored(run, name)).to_pylist()
     for row in rows:
-        for column in (*TIMINGS, "files", "stream", "recipes", "traits"):
+        for column in (*TIMINGS, "files", "stream", "reward_flow", "late_rewards", "recipes", "traits"):
             row.pop(column, None)
         for column in {"settings", "encoding", "profile", "layouts", "models", "starts", "carousel"} & row.keys():
             row[column] = json.loads(row[column] or "{}")
         for record in [row, *(row.get("shared_state") or ())]:
             if "state" in record:
                 record["state"] = np.frombuffer(record["state"])
-        if "block" in row:
-            row["block"] = plain(decode_block(row["block"], row.pop("context")))
         if "file" in row:
             row["file"] = row["file"].rpartition("/")[2]
     return rows
+
+
+def _events_by_segment(run):
+    """However they are divided into blocks."""
+    batches = event_batches(stored(run, "events").select(EVENTS.names).cast(EVENTS).to_batches())
+    rows = pa.Table.from_batches(batches, STORED_ROWS).select(EVENT_ROWS.names)
+    return rows.sort_by([("segment", "ascending"), ("position", "ascending")]).to_pylist()
 
 
 def assert_resumed_as_the_release_did(release, case, run):

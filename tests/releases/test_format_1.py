@@ -40,14 +40,16 @@ def test_a_run_opens_and_serves(release, case):
 
 @pytest.mark.parametrize("case", FILE_CASES, ids=lambda case: case.name)
 def test_a_replay_resumes(release, case, engine, tmp_path):
-    if engine == "spark" and case.name == "every-policy":
-        pytest.skip("both test processes would compile every policy; the engines share that code")
+    if engine == "spark" and case.name in ("every-policy", "yahoo-replay"):
+        pytest.skip("both test processes would compile these policies; the engines share that code")
     run = case.resume(shutil.copytree(release / case.name, tmp_path / "case"), engine=engine)
     assert_resumed_as_the_release_did(release, case, run)
     assert_resumed_answers_hold(answers(case, run), recorded(release, case)["resumed"])
 
 
-def test_a_live_run_resumes_from_its_checkpoint_and_learns_its_waiting_impressions(spark, release, tmp_path):
+def test_a_live_run_resumes_from_its_checkpoint_and_learns_its_waiting_impressions(
+    spark, release, tmp_path, traffic_goes_on
+):
     case = LiveRun()
     folder = shutil.copytree(release / case.name, tmp_path / "case")
     assert banditlib.report(folder / "out")["events"] == 90
@@ -98,6 +100,7 @@ def test_every_public_name_argument_flag_and_setting_is_still_there(release):
     then, now = json.loads((release / "surface.json").read_text()), public_surface()
     changed = {"policies.hlinucb-pooled." + name: value for name, value in (("hidden", 6), ("alpha", 0.5))}
     changed["policies.hlinucb-pooled.trait_spread"] = 0.2  # A stored run keeps these defaults of its time.
+    changed["live.wait_seconds"] = 600.0
     assert changed.keys() <= now["settings"].keys()
     assert_holds(now["settings"] | changed, then["settings"])
     for command, flags in then["flags"].items():

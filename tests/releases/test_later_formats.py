@@ -6,8 +6,10 @@ import pytest
 
 import banditlib
 from banditlib.engines.opening import open_stored_run
+from banditlib.live.join import LATE_REWARD
 from banditlib.reporting import summary
 from banditlib.store.direct import DirectTables
+from tests.live.traffic import drop_file
 from tests.logs import stored
 from tests.releases.archives import (
     assert_answers_hold,
@@ -19,6 +21,8 @@ from tests.releases.archives import (
     unpacked,
 )
 from tests.releases.cases import EDITION_CASES, FORMAT_2_CASES, FORMAT_3_CASES, LIVE_CASES, UNDONE_RUN, LiveRun, answers
+
+pytestmark = pytest.mark.usefixtures("traffic_goes_on")  # The releases left the last wait unlearnt.
 
 ARCHIVES = {"format-2": FORMAT_2_CASES, "format-3": FORMAT_3_CASES, "editions": EDITION_CASES}
 CASES = [pytest.param(archive, case, id=case.name) for archive, cases in ARCHIVES.items() for case in cases]
@@ -107,3 +111,26 @@ def test_any_other_is_refused_without_it(spark, archive, case, tmp_path_factory)
     shutil.rmtree(folder / "out" / "_checkpoint")
     with pytest.raises(banditlib.BanditError, match=r"only the checkpoint of .* says what an earlier release has read"):
         case.resume(folder)
+
+
+def test_an_upgraded_live_run_takes_late_rewards_only_for_what_it_learns_from_then_on(
+    spark, tmp_path_factory, monkeypatch
+):
+    monkeypatch.undo()
+    case = LiveRun()
+    folder = unpacked("format-1", tmp_path_factory) / case.name
+    messages = stored(folder / "out", "messages").to_pandas()
+    missed = messages.drop_duplicates("event_id", keep=False).sort_values("time")
+    learnt, waiting = missed.iloc[0], missed.iloc[-1]
+    case.learn(folder)
+    before = banditlib.open_run(folder / "out").events["reward"].sum()
+    late = [
+        {"event_id": one.event_id, "timestamp": one.time.timestamp() + 900, "reward": 1} for one in (learnt, waiting)
+    ]
+    drop_file(folder / "input" / "rewards", "late.jsonl", late)
+
+    case.learn(folder)
+
+    run = banditlib.open_run(folder / "out")
+    assert run.events["reward"].sum() == before + 1
+    assert run.rejects.iloc[-1][["detail", "reason"]].tolist() == [learnt.event_id, LATE_REWARD]

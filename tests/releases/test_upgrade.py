@@ -96,7 +96,7 @@ def test_a_new_run_refuses_them(release, tmp_path, setting):
         banditlib.replay(release / EDITIONS.name / "input" / "1.csv", tmp_path, config=config)
 
 
-def test_a_live_run_is_upgraded_by_its_next_batch_or_by_a_rollback(spark, release, tmp_path):
+def test_a_live_run_is_upgraded_by_its_next_batch_or_by_a_rollback(spark, release, tmp_path, traffic_goes_on):
     case, then = UNDONE_DEFAULT, recorded(release, UNDONE_DEFAULT)
     folder = copy_of(release, case, tmp_path)
     stored = answers(case, folder / "out")

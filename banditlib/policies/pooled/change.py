@@ -2,6 +2,7 @@
 
 The regressions take the world as steady. So each item also keeps its plays as a few stretches, the newest of which is
 open, and asks at which of them its present began. A reward counts here by its *height* above the lowest reward.
+A play counts by how promising its visit was, so that a change of visitors is none of the item.
 """
 
 import math
@@ -15,7 +16,9 @@ from banditlib.policies.pooled.penalties import BIAS
 STRETCHES = 10
 REVIEW_EVERY = 64  # Plays. A stretch has at least so many.
 CHANCE_OF_CHANGE = 0.02  # Between two stretches, before their rewards are seen.
+_SURELY_STEADY = 0.8  # An item that is at least so likely to be as it always was is taken to be.
 LEAST_HEIGHT = 1e-6
+_LEAST_SHARE = 0.02  # Of the mean height. The ratio of two lower predictions would be wild.
 _LARGEST_MOVE = 10.0  # Of the level's logarithm since an item's last review. More could overflow.
 
 
@@ -42,25 +45,34 @@ def at_present(shared: Record, item: Record, value: float, share: float) -> floa
 
 
 @kernel
-def usual_height(shared: Record, item: Record, prior: float) -> float:
-    """The mean of the stretches, shrunk as the item's bias is."""
+def _usual_height(shared: Record, item: Record, prior: float) -> float:
+    """The mean of the stretches, shrunk as the item's bias is. Without context or users, it is the prediction."""
     plays = heights = 0.0
     for stretch in range(STRETCHES):
         plays += item.plays[stretch]
         heights += item.heights[stretch]
-    return (heights + shared.penalty[BIAS] * (prior - shared.floor)) / (plays + shared.penalty[BIAS])
+    return max(heights + shared.penalty[BIAS] * (prior - shared.floor), 0.0) / (plays + shared.penalty[BIAS])
 
 
 @kernel
-def add_play(shared: Record, item: Record, time: int, height: float, error: float) -> None:
+def add_play(shared: Record, item: Record, time: int, prior: float, predicted: float, height: float) -> None:
+    """`predicted` is the height that the regressions expected."""
     if item.updates == 1.0:
         item.level = shared.level
+    shared.height_sum += height
+    least = _LEAST_SHARE * max(shared.height_sum, 1.0) / shared.updates
+    promise = max(predicted, least) / max(_usual_height(shared, item, prior), least)
     newest = int(item.closed)
-    item.plays[newest] += 1.0
-    item.exposures[newest] += level_since(shared, item)
+    item.plays[newest] += promise
+    item.exposures[newest] += promise * level_since(shared, item)
     item.heights[newest] += height
     item.ends[newest] = time
-    item.squared_errors += error * error
+    item.squared_errors += (height - predicted) ** 2
+
+
+@kernel
+def is_due(item: Record) -> bool:
+    return item.updates == 1.0 or int(item.updates) % REVIEW_EVERY == 0
 
 
 @kernel
@@ -125,7 +137,7 @@ def _join_two(item: Record, unit: float) -> None:
 @rare_kernel
 def review(shared: Record, item: Record, prior: float) -> None:
     """The present height is a mean over where the last era began, weighted by the chance of each."""
-    item.usual = usual = max(usual_height(shared, item, prior), LEAST_HEIGHT)
+    usual = max(_usual_height(shared, item, prior), LEAST_HEIGHT)
     count = int(item.closed) + (item.plays[int(item.closed)] > 0.0)
     if count == 0:
         return
@@ -140,17 +152,20 @@ def review(shared: Record, item: Record, prior: float) -> None:
     chances = flat(scratch_like(item.plays))
     _weigh_eras(item, count, unit, prior_exposure, chances)
 
-    steady = usual * all_plays / all_exposure
+    steady_share = all_plays / all_exposure
+    steady = usual * steady_share
     heights = exposure = shift = squared_shift = 0.0
-    for start in range(count - 1, 0, -1):
-        heights += max(item.heights[start], 0.0)
+    for start in range(count - 1 if chances[0] < _SURELY_STEADY else 0, 0, -1):
+        heights += item.heights[start]
         exposure += item.exposures[start]
-        mean = (heights + unit) / (exposure + prior_exposure)
+        mean = (max(heights, 0.0) + unit) / (exposure + prior_exposure)
         variance = unit * mean / (exposure + prior_exposure)
         shift += chances[start] * (mean - steady)
         squared_shift += chances[start] * ((mean - steady) ** 2 + variance)
-    item.share = (steady + shift) / usual
-    item.change_doubt = max(squared_shift - shift * shift, 0.0)
+    mean_promise = all_plays / item.updates
+    item.share = steady_share + shift / usual
+    item.usual = usual * mean_promise
+    item.change_doubt = max(squared_shift - shift * shift, 0.0) * mean_promise**2
 
 
 @kernel

@@ -43,11 +43,20 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
     item_noise = 1.0 + rest.variance + curves.variance  # To the item's regression, doubt about its details is noise.
     variance = item_noise + memory.variance
     variance += users.weigh(shared, user, item, slopes)
-    variance += joint.weigh(shared, item, u, gain, slopes)
+    item_doubt = joint.weigh(shared, item, u, gain, slopes)
+    variance += item_doubt
     common.find_pulls(shared, item, gain, pulls)
     variance += common.weigh(shared, pulls, slopes)
 
-    _follow_change(settings, shared, item, event.time, prior[0], reward, error)
+    height = max(reward - shared.floor, 0.0)
+    predicted = max(reward - error - shared.floor, 0.0)
+    change.add_play(shared, item, event.time, prior[0], predicted, height)
+    level.follow(shared, item, predicted, item_doubt, height)
+    if change.is_due(item):
+        if not settings.merged:  # Shards can only add to stretches, so theirs are closed after each merge.
+            change.close_stretch(shared, item)
+        change.review(shared, item, prior[0])
+
     hidden.remember(user, item, 1.0, reward - expected)
     joint.learn(item, u, prior, gain, error, 1.0 / item_noise)
     details.learn(shared, item, d, error, variance)
@@ -57,21 +66,6 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
         hidden.solve_item(shared, item)
     if _is_turn(shared):
         _solve_shared(settings, shared)
-
-
-@rare_kernel
-def _follow_change(
-    settings: Record, shared: Record, item: Record, time: int, prior: float, reward: float, error: float
-) -> None:
-    """The height is what a usual visitor would have given, so that a change of visitors is none of the item."""
-    usual = change.usual_height(shared, item, prior)
-    shared.height_sum += reward - shared.floor
-    change.add_play(shared, item, time, usual + error, error)
-    level.follow(shared, item, usual, error)
-    if int(item.updates) % change.REVIEW_EVERY == 0 or item.updates == 1.0:
-        if not settings.merged:  # Shards can only add to stretches, so theirs are closed after each merge.
-            change.close_stretch(shared, item)
-        change.review(shared, item, prior)
 
 
 @kernel

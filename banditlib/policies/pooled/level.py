@@ -8,26 +8,27 @@ from banditlib.policies.pooled.change import dispersion, late_share, present_sha
 MEMORIES = (30.0, 150.0, 750.0)  # Of the sums, in expected clicks.
 SURE_ERRORS = 3.0
 FULL_SAY_GAP = 20.0  # An item that is played more often than once in so many updates has no more say for that.
-KNOWN_AFTER = 5.0  # Expected clicks. Before that, an item's errors say more of the item than of the level.
+KNOWN_AFTER = 5.0  # Clicks, or their like. Before that, an item's errors say more of the item than of the level.
 
 
 @kernel
-def follow(shared: Record, item: Record, usual: float, error: float) -> None:
-    """Compare the height of a play with what its item has lately earned."""
-    height = usual + error
-    expected = max(usual, 0.0) * present_share(shared, item)
-    unit = dispersion(shared)
-    known = item.evidence * expected
-    say = min((shared.updates - item.played_at) / FULL_SAY_GAP, 1.0) * known / (known + KNOWN_AFTER * unit)
+def follow(shared: Record, item: Record, predicted: float, variance: float, height: float) -> None:
+    """Compare a play's height with what its item has lately earned. `variance` is the item's doubt, over σ²."""
+    unit, share = dispersion(shared), present_share(shared, item)
+    expected = predicted * share
+    known = predicted**2 / (predicted**2 + KNOWN_AFTER * variance * shared.noise) if predicted > 0.0 else 0.0
+    say = known * min((shared.updates - item.played_at) / FULL_SAY_GAP, 1.0)
     item.played_at = shared.updates
-    unsettled = late_share(shared)
+    # These errors do not average out: a choice favours the items that are overrated, and late rewards are missing.
+    excuse = share * math.sqrt(variance * shared.noise) + late_share(shared) * expected
     for scale in range(len(MEMORIES)):
         keep = max(1.0 - say * expected / (unit * MEMORIES[scale]), 0.0)
         shared.level_seen[scale] = seen = keep * shared.level_seen[scale] + say * height
         shared.level_expected[scale] = due = keep * shared.level_expected[scale] + say * expected
+        shared.level_excused[scale] = excused = keep * shared.level_excused[scale] + say * excuse
         shared.level_noise[scale] = noise = keep * keep * shared.level_noise[scale] + say * say * expected * unit
-        if (seen - due) ** 2 > SURE_ERRORS**2 * (noise + unit * unit + (unsettled * due) ** 2):
-            _move(shared, (max(seen, 0.0) + unit) / (due + unit))
+        if abs(seen - due) > excused and (seen - due) ** 2 > SURE_ERRORS**2 * (noise + unit * unit):
+            _move(shared, (seen + unit) / (due + unit))
             return
 
 
@@ -35,4 +36,5 @@ def follow(shared: Record, item: Record, usual: float, error: float) -> None:
 def _move(shared: Record, factor: float) -> None:
     shared.level += math.log(factor)
     for scale in range(len(MEMORIES)):
-        shared.level_seen[scale] = shared.level_expected[scale] = shared.level_noise[scale] = 0.0
+        shared.level_seen[scale] = shared.level_expected[scale] = 0.0
+        shared.level_excused[scale] = shared.level_noise[scale] = 0.0
