@@ -46,7 +46,7 @@ paper: java install ## Run the paper's experiments, on the real sets that DATA h
 	done
 
 test: java install ## Run the tests
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 test-slow: java install $(VENV)/seaweedfs ## Run the fault suite, on S3 and a standalone cluster too, and install the package
 	$(BIN)/pytest -m slow

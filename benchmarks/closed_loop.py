@@ -30,7 +30,8 @@ DEAD_SHARE = 0.1
 def play(world: str, wait: float, make_player, seed: int) -> dict[str, float]:
     player, outcomes = make_player(seed), np.random.default_rng([seed, 2])
     waiting: deque[Played] = deque()
-    earned = by_chance = squared_weights = decisions = 0.0
+    earned = by_chance = decisions = 0.0
+    squared_weights = np.zeros(2)  # For judging random choice, and always the second best.
     dead_item_decisions, knows_of_death = 0, False
     for batch in WORLDS[world](np.random.default_rng(seed)):
         places, propensities = player.choose(batch)
@@ -38,7 +39,8 @@ def play(world: str, wait: float, make_player, seed: int) -> dict[str, float]:
         earned += rates.sum()
         by_chance += batch.rates.mean(axis=1).sum()
         decisions += len(places)
-        squared_weights += np.square(1 / len(batch.pool) / propensities).sum()
+        is_second_best = places == np.argsort(batch.rates, axis=1)[:, -2]
+        squared_weights += [np.square(chance / propensities).sum() for chance in (1 / len(batch.pool), is_second_best)]
         if knows_of_death and (rates == 0).mean() >= DEAD_SHARE:
             dead_item_decisions += len(places)
         waiting.append(Played(batch, places, propensities, (outcomes.random(len(rates)) < rates).astype(int)))
@@ -46,7 +48,8 @@ def play(world: str, wait: float, make_player, seed: int) -> dict[str, float]:
             knows_of_death |= (waiting[0].batch.rates == 0).any()
             player.learn(waiting.popleft())
     player.close()
-    return {"score": earned / by_chance, "log": decisions / squared_weights, "dead": dead_item_decisions}
+    for_random, for_second = decisions / squared_weights
+    return {"score": earned / by_chance, "random": for_random, "second": for_second, "dead": dead_item_decisions}
 
 
 def compare(world: str, options: argparse.Namespace, pool: ProcessPoolExecutor) -> None:
@@ -68,13 +71,16 @@ def compare(world: str, options: argparse.Namespace, pool: ProcessPoolExecutor) 
     if options.only != "peers":
         ours = results(Job if world == "fresh" and not options.wait else InProcess)
         scores["default"] = ours["score"]
-    scores["always the best"] = results(Best)["score"]
+    unspread = results(Best)
+    scores["always the best"] = unspread["score"]
 
     print(f"\n{world}: the true click rate over that of random choice, by seed")
     table = pd.DataFrame(scores).set_axis(options.seeds).T
     print(table.assign(mean=table.mean(axis=1)).to_string(float_format="{:.3f}".format), flush=True)
     if options.only != "peers":
-        print(f"Its log is worth {ours['log'].mean():.1%} of a uniform one for judging random choice")
+        for key, policy in (("random", "random choice"), ("second", "the second best")):
+            shares = f"{ours[key].mean():.2%}, and {unspread[key].mean():.2%} if nothing is spread"
+            print(f"The effective share of the log for judging {policy}: {shares}")
         if world == "sold_out":
             print(f"Decisions with the dead item at 10% or more, after its first learnt misses: {list(ours['dead'])}")
         if peers:

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.config import load_config
-from banditlib.core.events import DAY, Events, Items
+from banditlib.core.events import Events, Items
+from banditlib.core.times import DAY
 from banditlib.learning.local import LocalRun
 
 POLICIES = ["hlinucb-pooled", "hlinucb", "linucb"]

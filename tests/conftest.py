@@ -17,11 +17,17 @@ def pytest_make_parametrize_id(val, argname):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With two test processes, one has the only Spark session, and each kernel is compiled where it is used."""
+    """Of two test processes, one has the only Spark session. The other files go to whichever is free.
+
+    Spark's tests run backwards, so that the two seldom compile the same policy at once.
+    """
+    on_spark, plain = [], []
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         uses_spark = "spark" in item.fixturenames or parameters.get("engine") == "spark"
-        item.add_marker(pytest.mark.xdist_group("spark" if uses_spark else "plain"))
+        item.add_marker(pytest.mark.xdist_group("spark" if uses_spark else item.module.__name__))
+        (on_spark if uses_spark else plain).append(item)
+    items[:] = sorted(on_spark, key=lambda item: item.path, reverse=True) + plain
 
 
 def pytest_collection_finish():

@@ -18,9 +18,6 @@ from banditlib.core.extras import Extras
 BUCKETS = 64
 MAX_POOL_SIZE = 100_000
 ANONYMOUS = ""  # In place of a user id. Each such visit is a new user's, of whom nothing is kept.
-MICROSECONDS = 1_000_000
-HOUR = 3_600 * MICROSECONDS
-DAY = 24 * HOUR
 
 _PER_EVENT = ("position", "time", "user", "pool", "shown", "reward", "propensity", "context")
 

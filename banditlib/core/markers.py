@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, WrapSerializer
@@ -26,8 +26,6 @@ FORMAT_VERSION = 5
 DUPLICATE_ROW = "the row repeats an event"
 FURTHER_REWARD = "the row's reward was combined with its event's"
 DUPLICATE_MESSAGE = "a duplicate of an earlier message"
-
-EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class SourcePosition(Stored):
@@ -245,11 +243,3 @@ class Totals(NamedTuple):
     def __str__(self) -> str:
         counts = f"{self.events:,} events, {self.rejected:,} rejected"
         return counts if self.ctr is None else f"{counts}, logged CTR {self.ctr:.4f}"
-
-
-def as_microseconds(time: datetime) -> int:
-    return (time - EPOCH) // timedelta(microseconds=1)
-
-
-def as_time(microseconds: int) -> datetime:
-    return EPOCH + timedelta(microseconds=microseconds)

@@ -11,7 +11,7 @@ import numpy as np
 from banditlib.config import Config, load_config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
-from banditlib.core.events import MICROSECONDS
+from banditlib.core.times import MICROSECONDS
 from banditlib.engines.opening import open_stored_run
 from banditlib.formats.table.rows import MAX_REWARD
 from banditlib.in_process import kernels

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import FURTHER_REWARD, Facts, as_time
+from banditlib.core.markers import FURTHER_REWARD, Facts
 from banditlib.core.notices import Code, Notice, added_up
+from banditlib.core.times import as_time
 from banditlib.engines.outcome import Outcome
 from banditlib.formats.checksum import MODULUS
 from banditlib.formats.table.rewards import dominant_rewards

@@ -8,9 +8,9 @@ from functools import partial
 
 import pyarrow as pa
 
-from banditlib.core.events import DAY, MICROSECONDS
-from banditlib.core.markers import FURTHER_REWARD, as_microseconds
+from banditlib.core.markers import FURTHER_REWARD
 from banditlib.core.notices import Code, Notice
+from banditlib.core.times import DAY, MICROSECONDS, as_microseconds
 from banditlib.engines.base import Engine
 from banditlib.engines.reading import Regroup, RowReading
 from banditlib.formats.checksum import MODULUS

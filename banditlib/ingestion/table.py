@@ -12,9 +12,10 @@ from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.markers import Facts, SegmentMarker, as_microseconds
+from banditlib.core.markers import Facts, SegmentMarker
 from banditlib.core.notices import Notice
 from banditlib.core.tasks import Output
+from banditlib.core.times import as_microseconds
 from banditlib.engines.base import Engine
 from banditlib.engines.reading import FRAME, Regroup, RowReading
 from banditlib.formats.table.columns import log_columns

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from banditlib.compiled.jit import Record, kernel
-from banditlib.core.events import HOUR, Items
+from banditlib.core.events import Items
+from banditlib.core.times import HOUR
 from banditlib.learning.origin import Origin
 from banditlib.learning.plan import Segment
 from banditlib.policies.base import Policy
@@ -23,6 +24,7 @@ forget_shared = Policy.forget_shared
 
 STEPS_PER_HALF_LIFE = 32
 _PIECES_PER_HALF_LIFE, _MOST_PIECES = 8, 4_096
+_ENOUGH_EVENTS = 64  # In a piece, so that a few wrong clocks are not its median.
 # Less than this is dropped. Otherwise a retired item would be rewritten for ever, and its sums would turn denormal.
 _LEAST_EVIDENCE = 1e-9
 
@@ -60,8 +62,11 @@ class Forgetting:
     def steps_within(self, segment: Segment, window: int) -> list[int]:
         """Nothing fades between two merges. So these positions cut a segment into short times."""
         pieces = math.ceil((segment.last_time - segment.first_time) / self._half_life * _PIECES_PER_HALF_LIFE)
-        length = math.ceil(segment.events / min(max(pieces, 1), _MOST_PIECES))
-        return list(range(length, segment.events, length)) if 0 < length < window else []
+        least_events = min(max(segment.events // 32, 1), _ENOUGH_EVENTS)
+        pieces = min(pieces, segment.events // least_events, _MOST_PIECES)
+        if pieces * window <= segment.events:
+            return []
+        return [segment.events * piece // pieces for piece in range(1, pieces)]
 
     def kept_since(self, times: np.ndarray, clock: float) -> np.ndarray:
         """The share that is left of what was learnt at these times."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from banditlib.compiled.jit import routine
 from banditlib.compiled.lanes import borrow
-from banditlib.core.events import MICROSECONDS
+from banditlib.core.times import MICROSECONDS
 from banditlib.learning import reward_model
 from banditlib.learning.choice import choose, rank_for_slot
 from banditlib.learning.loop import (

@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 
 from banditlib.compiled.draws import text_key
 from banditlib.config import Config, Variant
-from banditlib.core.events import DAY, Events
+from banditlib.core.events import Events
 from banditlib.core.extras import EARLIER, KEPT, LISTED, OUTCOME, POSITION
 from banditlib.core.profile import LAST_POSITION, Attention, Cut
+from banditlib.core.times import DAY
 from banditlib.formats.table.kept import slice_names
 from banditlib.learning.fixed import columns
 from banditlib.learning.fixed.given import Decider

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditlib.core.events import MICROSECONDS
 from banditlib.core.tasks import TaskResult
+from banditlib.core.times import MICROSECONDS
 from banditlib.live.join import ORPHAN, UNPLACED
 from banditlib.live.joiner import Joined
 

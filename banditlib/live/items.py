@@ -10,8 +10,9 @@ import pyarrow as pa
 from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, PassingError
-from banditlib.core.events import HOUR, Items
+from banditlib.core.events import Items
 from banditlib.core.notices import Notice
+from banditlib.core.times import HOUR
 from banditlib.engines.base import Engine
 from banditlib.formats.messages.parser import table_encoding
 from banditlib.formats.table.encoding import described_items, fit_encoding

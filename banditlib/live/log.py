@@ -13,10 +13,11 @@ import pyarrow.compute as pc
 
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
-from banditlib.core.events import MICROSECONDS, Items
+from banditlib.core.events import Items
 from banditlib.core.live_settings import LiveSettings, SourceSettings
 from banditlib.core.markers import Position, RewardFlow, SegmentMarker, StoredFile
 from banditlib.core.notices import Code, Notice
+from banditlib.core.times import MICROSECONDS
 from banditlib.engines.live import Clock, Join, LiveEngine, LiveFile, MicroBatch, ParsedBatch
 from banditlib.engines.outcome import Outcome
 from banditlib.evaluation import findings

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from banditlib.core.events import HOUR, MICROSECONDS
 from banditlib.core.live_settings import LiveSettings
 from banditlib.core.markers import Horizons, Position, RewardFlow
+from banditlib.core.times import HOUR, MICROSECONDS
 from banditlib.engines.live import Clock
 from banditlib.live.arrivals import DELAY_EDGES, RewardTally
 from banditlib.live.lanes import Lane, newest_of

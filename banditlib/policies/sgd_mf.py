@@ -9,7 +9,7 @@ from banditlib.compiled.draws import normals
 from banditlib.compiled.jit import Record, kernel
 from banditlib.compiled.lanes import scratch_like
 from banditlib.compiled.linalg import add_scaled, dot
-from banditlib.core.events import HOUR
+from banditlib.core.times import HOUR
 from banditlib.policies.base import Event, Layout, Policy, Shape
 from banditlib.policies.ridge import copy
 

@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 from pyarrow import acero
 
-from banditlib.core.events import MICROSECONDS
-from banditlib.core.markers import RewardFlow, as_time
+from banditlib.core.markers import RewardFlow
+from banditlib.core.times import MICROSECONDS, as_time
 from banditlib.store.schemas import ARM_SUMS
 from banditlib.store.snapshot import Snapshot, open_table, reading
 

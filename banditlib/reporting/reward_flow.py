@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from banditlib.core.events import HOUR
-from banditlib.core.markers import RewardFlow, as_time
+from banditlib.core.markers import RewardFlow
+from banditlib.core.times import HOUR, as_time
 from banditlib.evaluation import findings
 from banditlib.evaluation.findings import Finding
 

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.config import Config
-from banditlib.core.events import DAY, Events
+from banditlib.core.events import Events
 from banditlib.core.settings import Settings
+from banditlib.core.times import DAY
 
 CURVE_POINTS = 50
 # Simulated events have no clock of their own. They are spread over this many days, for policies that update daily.

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from banditlib.core.events import MICROSECONDS, Events, Items
+from banditlib.core.events import Events, Items
+from banditlib.core.times import MICROSECONDS
 from banditlib.formats.pools import distinct_pools
 
 START = 1_241_136_000  # 1 May 2009, the first day of R6A.

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.compiled.draws import text_keys
-from banditlib.core.events import MICROSECONDS
+from banditlib.core.times import MICROSECONDS
 from banditlib.engines.opening import open_stored_run
 from banditlib.engines.spark.scoring import FrameToScore, Scoring
 from banditlib.formats.clusters import nearest_centres

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, first_line
-from banditlib.core.events import MICROSECONDS
+from banditlib.core.times import MICROSECONDS
 from banditlib.engines.opening import open_stored_run
 from banditlib.learning.origin import Profiles
 from banditlib.serving import scorer as explanation

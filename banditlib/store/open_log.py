@@ -21,7 +21,7 @@ from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction
 
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import as_microseconds
+from banditlib.core.times import as_microseconds
 from banditlib.store.staging import StagedFile
 from banditlib.store.storage import Storage
 from banditlib.store.table_rules import is_on, unsupported_features

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.events import Items
-from banditlib.core.markers import EPOCH, Marker, SegmentMarker, as_microseconds
+from banditlib.core.markers import Marker, SegmentMarker
+from banditlib.core.times import EPOCH, as_microseconds
 from banditlib.engines.learning import Division, Learning
 from banditlib.learning.forgetting import clock_at
 from banditlib.learning.learner import Saved

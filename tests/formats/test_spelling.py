@@ -17,8 +17,9 @@ from banditlib import BanditError
 from banditlib.compiled.hashes import mixed_with_texts
 from banditlib.config import load_config
 from banditlib.core.encoding import Categorical
-from banditlib.core.events import ANONYMOUS, DAY
+from banditlib.core.events import ANONYMOUS
 from banditlib.core.notices import Code
+from banditlib.core.times import DAY
 from banditlib.formats.table.ids import whole_id, whole_ids
 from banditlib.formats.table.strays import believable_period
 from banditlib.serving.features import Features

@@ -43,7 +43,7 @@ def test_decisions_are_spread_only_while_some_are_unanswered():
     bandit = Bandit(seed=1)
     play(bandit, 300)
     first, *later = (bandit.rank(None, [*RATES, "new"]) for _ in range(300))
-    assert first.probability in (0.05 / 4, 1 - 0.05 * 3 / 4)
+    assert round(first.probability, 9) in (0.0125, 0.9625)
     assert 0.05 < np.mean([decision.items == ["new"] for decision in later]) < 0.8
 
 

@@ -9,6 +9,8 @@ import pytest
 import banditlib
 from tests.logs import assert_same_tables, stored
 
+pytestmark = pytest.mark.slow  # It compiles the policy for wide features.
+
 NAME = "hlinucb-pooled"
 TABLE = {"table": {"user_features": ["hour", "taste"]}}
 ITEMS = pd.DataFrame({"item_id": list("abcd"), "text": list(np.random.default_rng(0).normal(size=(4, 600)))})

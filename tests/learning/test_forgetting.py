@@ -9,7 +9,8 @@ import pytest
 from banditlib import BanditError
 from banditlib.compiled.tiles import as_square
 from banditlib.config import load_config
-from banditlib.core.events import DAY, HOUR, user_buckets
+from banditlib.core.events import user_buckets
+from banditlib.core.times import DAY, HOUR
 from banditlib.engines.spark.exchange import Link, Relay
 from banditlib.learning.local import describe
 from banditlib.learning.records import as_matrix
@@ -22,7 +23,14 @@ FORGETFUL = [name for name, policy in built_in_policies().items() if policy.can_
 HOURS, WINDOW = 72, 50
 HALF_LIFE = HOURS * DAY / 24
 FORGET = {"half_life_hours": HOURS, "window": WINDOW}
+SHAPES = {"hlinucb-pooled": {"landmarks": 64}}  # That of the other tests, whatever the number of items.
 CONTEXT, EVERY_ITEM = np.linspace(0.1, 1, FEATURES), range(12)
+
+
+@pytest.fixture
+def whole_windows(monkeypatch):
+    """The references take each window as it is given."""
+    monkeypatch.setattr("banditlib.learning.forgetting._MOST_PIECES", 1)
 
 
 def clock(times):
@@ -48,6 +56,7 @@ def weighted_ridge(inputs, rewards, weights, penalty):
 
 
 @pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.usefixtures("whole_windows")
 def test_a_user_is_a_ridge_regression_whose_events_weigh_less_with_age(shards):
     items, events = world(1, users=40)
     run = start("linucb", items, shards=shards, learn_from="all", **FORGET)
@@ -64,6 +73,7 @@ def test_a_user_is_a_ridge_regression_whose_events_weigh_less_with_age(shards):
 
 @pytest.mark.parametrize("config", [{"shards": 1}, {"shards": 3}, {"shards": 3, "item_updates": "frozen"}], ids=str)
 @pytest.mark.parametrize("name", ["linucb-disjoint", "linucb-hybrid", "ucb1", "epsilon-greedy"])
+@pytest.mark.usefixtures("whole_windows")
 def test_items_fade_once_however_many_shards_there_are(name, config):
     items, events = world(2)
     run = start(name, items, learn_from="all", **config, **FORGET)
@@ -87,6 +97,7 @@ def test_items_fade_once_however_many_shards_there_are(name, config):
     np.testing.assert_allclose(scores_of(run, 0, EVERY_ITEM, CONTEXT)[0], expected, atol=1e-9)
 
 
+@pytest.mark.usefixtures("whole_windows")
 def test_hlinucb_follows_a_slow_reference():
     items, events = world(3, count=300)
     run, unlearnt = (start("hlinucb", items, learn_from="all", **FORGET) for _ in range(2))
@@ -172,7 +183,7 @@ def test_a_forgetful_policy_changes_nothing_for_the_others():
 @pytest.mark.parametrize("name", FORGETFUL)
 def test_after_a_century_nothing_is_left_and_learning_starts_again(name):
     items, events = world(8)
-    run, new = (start(name, items, shards=2, learn_from="all", **FORGET) for _ in range(2))
+    run, new = (start(name, items, SHAPES.get(name), shards=2, learn_from="all", **FORGET) for _ in range(2))
     run.feed(events)
     visit = make_events([5], [[11]], time=[36_500 * DAY])
     for each in (run, new):
@@ -199,11 +210,12 @@ def test_after_a_century_nothing_is_left_and_learning_starts_again(name):
 
 
 @pytest.mark.parametrize("name", FORGETFUL)
+@pytest.mark.usefixtures("whole_windows")
 def test_thousands_of_half_lives_on_collinear_features_stay_stable_and_follow_each_change(name):
     rng, count, phases = np.random.default_rng(10), 6_000, 12
     shares = 0.85 * np.eye(4, FEATURES - 1) + 0.03
     items = make_items(np.column_stack([np.ones(4), shares]))  # The constant is the sum of the rest.
-    run = start(name, items, shards=2, learn_from="all", score_all=True, half_life_hours=1, window=60)
+    run = start(name, items, SHAPES.get(name), shards=2, learn_from="all", score_all=True, half_life_hours=1, window=60)
     users, shown = rng.integers(4, size=count), rng.integers(4, size=count)
     events = make_events(users, np.tile(np.arange(4), (count, 1)), shown=shown, context=items.features[users])
     for phase in range(phases):
@@ -234,6 +246,14 @@ def test_an_item_that_nobody_plays_is_tried_again():
     assert late_share[0] == 0 < 0.9 < late_share[24]
 
 
+def test_a_few_wrong_clocks_that_end_a_log_forget_nothing():
+    items, events = world(11)
+    run = start("ucb1", items, shards=2, learn_from="all", half_life_hours=HOURS)
+    run.feed(replace(events, time=np.where(events.position < 595, 10, 90_000) * DAY))
+    assert all(item["evidence"] == item["updates"] for item in run.items(LABEL).values())
+
+
+@pytest.mark.usefixtures("whole_windows")
 def test_a_few_wrong_clocks_and_late_windows_forget_nothing():
     items, events = world(11)
     times = np.full(len(events), 10 * DAY)

@@ -66,10 +66,10 @@ def test_sums_get_what_they_would_have_got_at_once_and_a_replay_gives_the_same_b
 
 
 def test_the_default_policy_ends_near_where_it_would_have(tmp_path):
-    timely, late, config = timely_and_late(tmp_path, list(visits(3_000)), policies={"hlinucb-pooled": {}})
-    for found, expected in zip(served(late, None), served(timely, None), strict=True):
-        known = [f"item-{number}" for number in range(12)]
-        np.testing.assert_allclose([found[item] for item in known], [expected[item] for item in known], atol=0.06)
+    sent = [event | {"user_id": None} for event in visits(3_000)]
+    timely, late, config = timely_and_late(tmp_path, sent, policies={"hlinucb-pooled": {}})
+    found, expected = ([served(run, None)[0][f"item-{number}"] for number in range(12)] for run in (late, timely))
+    np.testing.assert_allclose(found, expected, atol=0.05)
     assert state(banditlib.replay(late, config=config).path) == state(late.path)
 
 

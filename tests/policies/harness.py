@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from banditlib.compiled.jit import specialise
 from banditlib.compiled.lanes import LANES
-from banditlib.core.events import DAY
+from banditlib.core.times import DAY
 from banditlib.learning.learner import Saved
 from banditlib.learning.worker import Worker
 from banditlib.policies.base import Event, Policy

@@ -10,6 +10,7 @@ import numpy as np
 
 from banditlib.compiled.draws import mix
 from banditlib.policies.pooled import penalties as kinds
+from tests.policies.change_reference import Change
 
 
 def limited(vector):
@@ -139,6 +140,7 @@ class Reference:
         spreads = [1, 1, 1, 1, user / 2, user, policy.memory_spread, shared, shared, shared / 2, shared / 2]
         self.spreads = np.array([*spreads, context, context, context, context / 3, policy.bias_spread])
         self.squares, self.rewards, self.penalty_sums = [], [], np.zeros((2, len(self.spreads)))
+        self.change = Change(fitted["floor"], len(self.x))
         self.solve_shared()
 
     def solve_shared(self):
@@ -217,8 +219,10 @@ class Reference:
         plays = self.items[item].updates
         variance = u @ self.items[item].inverse @ u + beliefs[kinds.REST][1] + beliefs[kinds.CURVE][1]
         variance += 1 / (plays + 10) + max(self.context_variance() - self.held_variance[item], 0) / (1 + plays / 100)
-        bonus = self.policy.alpha * np.sqrt(self.noise * variance)
-        return self.fitted["zero"] + self.fitted["unit"] * (expected + personal + bonus)
+        bonus = self.policy.alpha * np.sqrt(
+            self.noise * min(self.change.share(item), 1) ** 2 * variance + self.change.items[item].doubt
+        )
+        return self.fitted["zero"] + self.fitted["unit"] * (self.change.at_present(item, expected + personal) + bonus)
 
     def update(self, user, item, context, reward):
         """No reward may be so large that it is clipped."""
@@ -249,6 +253,9 @@ class Reference:
         np.add.at(slopes, of_item.kinds, -of_item.held * item_gain * of_item.deviation)
         np.add.at(slopes, self.shared_kinds, -shared_penalty * shared_gain * self.weights)
 
+        present_error = reward - self.change.at_present(item, expected + personal)
+        doubt = self.noise * u @ item_gain
+        self.change.learn(item, reward, expected + personal, prior[0], self.penalty[kinds.BIAS], doubt, self.noise)
         self.remember(user, item, reward - expected)
         of_item.learn(u, prior, error, 1 / (1 + beliefs[kinds.REST][1] + beliefs[kinds.CURVE][1]))
         _, _, rest, curves = describe_visit(self.fitted, self.sizes, context)
@@ -260,10 +267,10 @@ class Reference:
             total = self.v_moment[item] + np.sqrt(penalty * self.noise) * self.starts[item]
             self.v[item] = np.linalg.solve(self.v_gram[item] + penalty * np.eye(len(total)), total)
 
-        self.squares.append(error**2)
+        self.squares.append(present_error**2)
         self.rewards.append(reward)
         time = len(self.rewards)
-        self.penalty_sums += time / variance * slopes * [slopes, slopes * np.log(self.penalty) + error]
+        self.penalty_sums += time / variance * slopes * [slopes, slopes * np.log(self.penalty) + present_error]
         if is_turn(time):
             self.solve_shared()
         self.revise(of_user)

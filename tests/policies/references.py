@@ -12,7 +12,7 @@ from numba import njit
 from numpy.linalg import cholesky, inv, norm, solve
 
 from banditlib.compiled import draws
-from banditlib.core.events import DAY
+from banditlib.core.times import DAY
 
 mix = njit(draws.mix)
 

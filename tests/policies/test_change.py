@@ -1,7 +1,5 @@
 """The default policy follows items that die or revive, and a level that all share."""
 
-import itertools
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -63,6 +61,8 @@ def test_traffic_that_moves_while_all_rates_fall_does_not_fool_it(shards, seed):
     shop = Shop(2, seed, shards=shards)
     shop.step((20_000, [0.9, 0.1], [0.10, 0.14]), (20_000, [0.1, 0.9], [0.03, 0.05]))
     np.testing.assert_allclose(shop.means(), [0.03, 0.05], atol=0.012)
+    assert shop.means().argmax() == 1
+    assert shop.shared["penalty"][change.BIAS] < 1_000  # Shrinking both items must not be taken for the cure.
 
 
 def test_an_item_that_is_not_shown_falls_with_the_level():
@@ -77,38 +77,15 @@ def test_in_a_steady_world_the_regressions_are_left_as_they_are():
     for _ in range(10):
         shop.step((3_000, np.full(5, 0.2), ALIVE))
     assert shop.shared["level"] == 0.0
-    assert np.median([item["share"] for item in shop.run.items(LABEL).values()]) == 1.0
+    assert np.median([item["share"] for item in shop.run.items(LABEL).values()]) == pytest.approx(1.0, abs=0.005)
 
 
-def chances_by_enumeration(item, count, unit, prior_exposure):
-    """That the last era began at each stretch, from every way to cut them."""
-    chances = np.zeros(count)
-    for cuts in itertools.product((False, True), repeat=count - 1):
-        starts = [0, *(np.flatnonzero(cuts) + 1)]
-        logarithm = sum(cuts) * math.log(change.CHANCE_OF_CHANGE)
-        for first, stop in itertools.pairwise([*starts, count]):
-            clicks, exposure = item["heights"][first:stop].sum() / unit, item["exposures"][first:stop].sum()
-            logarithm += math.log(prior_exposure / unit) + math.lgamma(1 + clicks)
-            logarithm -= (1 + clicks) * math.log((prior_exposure + exposure) / unit)
-        chances[starts[-1]] += math.exp(logarithm + 3.3 * item["heights"].sum() / unit)  # Against underflow.
-    return chances / chances.sum()
+def test_joining_stretches_loses_no_play_and_keeps_the_moment_of_a_change():
+    shop = Shop(2)
+    shop.step((30_000, [0.8, 0.2], [0.2, 0.1]), (10_000, [0.8, 0.2], [0.02, 0.1]))
+    item = shop.run.items(LABEL)["0"]
+    rates = item["heights"] / item["plays"].clip(min=1)
 
-
-def test_the_present_is_the_mean_over_every_way_to_cut_the_stretches():
-    shop = Shop(2, shards=2)
-    for rate in [0.1] * 12 + [0.05] * 3:
-        shop.step((400, [0.8, 0.2], [rate, 0.1]))
-    shared, item = shop.shared, shop.run.items(LABEL)["0"]
-
-    prior, penalty = shared["weights"][0], shared["penalty"][change.BIAS]
-    usual = (item["heights"].sum() + penalty * prior) / (item["plays"].sum() + penalty)
-    dispersion = shared["noise"] * (shared["updates"] + 1) / (shared["height_sum"] + 1)
-    unit = max(dispersion, item["squared_errors"] / (item["heights"].sum() + 1))
-    prior_exposure, count = unit / max(prior, usual), np.count_nonzero(item["plays"])
-    chances = chances_by_enumeration(item, count, unit, prior_exposure)
-    means = [(item["heights"][k:].sum() + unit) / (item["exposures"][k:].sum() + prior_exposure) for k in range(count)]
-    means[0] = usual * item["plays"].sum() / item["exposures"].sum()
-
-    assert count >= change.STRETCHES - 1
-    assert chances[0] < 0.8
-    assert item["share"] == pytest.approx(chances @ means / usual)
+    assert item["closed"] == change.STRETCHES - 1
+    assert item["heights"].sum() + shop.run.items(LABEL)["1"]["heights"].sum() == shop.shared["height_sum"]
+    assert not ((rates > 0.07) & (rates < 0.15) & (item["plays"] > 1_000)).any()

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from banditlib.core.events import DAY, Items
+from banditlib.core.events import Items
+from banditlib.core.times import DAY
 from banditlib.learning.loop import NO_CHOICE
 from banditlib.learning.records import as_matrix
 from banditlib.policies.registry import built_in_policies

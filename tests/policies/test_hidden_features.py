@@ -7,7 +7,7 @@ import pytest
 
 from banditlib.compiled.draws import mix
 from banditlib.compiled.tiles import as_square
-from banditlib.core.events import HOUR
+from banditlib.core.times import HOUR
 from banditlib.learning.records import Records
 from banditlib.policies.base import Shape
 from banditlib.policies.hlinucb_pooled import PooledHLinUCB

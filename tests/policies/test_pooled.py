@@ -38,13 +38,14 @@ def simulate(context, payoffs, users=None, settings=None, noise=0.0, **config):
     return payoffs[np.arange(count), choices][count // 2 :].mean()
 
 
-@pytest.mark.parametrize("settings", [{}, UNUSUAL], ids=["defaults", "unusual"])
+@pytest.mark.parametrize("settings", [{}, pytest.param(UNUSUAL, marks=pytest.mark.slow)], ids=["defaults", "unusual"])
 def test_choices_and_scores_match_the_slow_reference(settings):
     items, events = world(11, count=1_300, users=3, simulated=True)
     events.user[100:1_200] %= 2  # The third stays away until the items have moved on.
     visits = events.context + np.random.default_rng(11).normal(0, 0.3, events.context.shape)
     visits[5] *= 100
     events = replace(events, context=visits.astype(np.float32))
+    events.reward[800:] -= 0.8  # So that there is change to follow.
     run = start(NAME, items, settings)
 
     choices = run.feed(events).choice[LABEL]
@@ -65,6 +66,8 @@ def test_choices_and_scores_match_the_slow_reference(settings):
         np.testing.assert_allclose(scores_of(run, user, range(12), context)[0], expected, rtol=1e-6)
     np.testing.assert_allclose(shared_record(run)["penalty"], reference.penalty, rtol=1e-6)
     assert max(item.updates for item in reference.items.values()) > 140
+    assert reference.change.level != 0
+    assert any(item.doubt for item in reference.change.items)
 
 
 def test_merged_records_are_solved_from_their_sums_with_the_prior_counted_once():

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from banditlib.core.events import DAY
+from banditlib.core.times import DAY
 from banditlib.learning.learner import Learner
 from banditlib.policies.registry import built_in_policies
 from tests.policies.harness import LABEL, pool_of, scores_of, start, world

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from banditlib.core.events import DAY
+from banditlib.core.times import DAY
 from tests.policies.harness import scores_of, start
 from tests.worlds import FEATURES, make_events, make_items
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import banditlib
 from banditlib.compiled.jit import routine
 from banditlib.learning.choice import chance_of, rank_for_slot
-from banditlib.serving.decisions import fill_slots
+from banditlib.serving.decisions import Ranked, fill_slots
+from banditlib.serving.kernels import CHANCES, SCORES, new_figures
 from tests.logs import assert_same_tables
 from tests.questions.reference import assert_part_is_right, finding, report_of
 from tests.questions.shop import ITEMS, POLICIES, Shop
@@ -166,7 +167,9 @@ def test_learning_and_serving_give_each_slot_its_exact_probability(scores, epsil
     expected = slow_chances(scores, epsilon)
     for slot, place in np.ndindex(expected.shape):
         assert chance_in_loop(scores, float(epsilon), key, slot, place) == pytest.approx(expected[slot, place])
-    places, probabilities = fill_slots(scores, 1 + key % len(scores), epsilon, key)
+    figures = new_figures(len(scores), spreads=False)
+    figures[SCORES, : len(scores)], figures[CHANCES, : len(scores)] = scores, slow_chances(scores, 0)[0]
+    places, probabilities = fill_slots(Ranked([], epsilon, figures), 1 + key % len(scores), key)
     assert len(set(places)) == len(places)
     assert probabilities == pytest.approx(expected[range(len(places)), places])
     assert min(probabilities) > 0

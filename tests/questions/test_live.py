@@ -29,7 +29,7 @@ def test_fixed_policies_slices_positions_and_outcomes(tmp_path):
     assert report["positions"]["2"] == pytest.approx(banditlib.report(replayed)["positions"]["2"])
 
 
-def test_the_records_of_slates_are_learnt_with_their_own_rewards(tmp_path):
+def test_the_records_of_slates_are_learnt_with_their_own_rewards(tmp_path, traffic_goes_on):
     for folder in ("shown", "earned"):
         (tmp_path / folder).mkdir()
     config = {"two_streams": True, "table": {"position": "position"}}
@@ -54,7 +54,7 @@ def test_a_position_that_is_not_named_earns_a_finding_and_limits_reject(tmp_path
     ("rule", "rewards", "revenue"),
     [("first", [2, 1, 0], 10), ("last", [3, 1, 0], 5), ("sum", [9, 2, 0], 45), ("max", [7, 1, 0], 30)],
 )
-def test_several_rewards_combine_across_micro_batches(tmp_path, rule, rewards, revenue):
+def test_several_rewards_combine_across_micro_batches(tmp_path, traffic_goes_on, rule, rewards, revenue):
     """One reward comes before its impression, one comes twice, and one too late. The limit clips the sum of 12."""
     config = {"two_streams": True, "table": {"combine_rewards": rule, "outcomes": "revenue", "reward_max": 9}}
     seven = reward("a", 4, 7) | {"revenue": 30}
@@ -62,7 +62,12 @@ def test_several_rewards_combine_across_micro_batches(tmp_path, rule, rewards, r
     drop_file(tmp_path / "earned", "1.jsonl", [seven, reward("b", 3)])
     learn(tmp_path, **config)
     drop_file(tmp_path / "shown", "2.jsonl", [impression("b", 1), impression("much later", 1_000)])
-    others = [reward("a", 9, 3) | {"revenue": 5}, reward("a", 2, 2) | {"revenue": 10}, reward("b", 5), reward("b", 50)]
+    others = [
+        reward("a", 9, 3) | {"revenue": 5},
+        reward("a", 2, 2) | {"revenue": 10},
+        reward("b", 5),
+        reward("b", 10**5),
+    ]
     drop_file(tmp_path / "earned", "2.jsonl", [seven, *others])
 
     run = learn(tmp_path, **config)

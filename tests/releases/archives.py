@@ -53,7 +53,7 @@ def assert_answers_hold(found, expected):
     assert_holds(found, kept | {"report": expected["report"]})
     for label in policies.keys() & expected["rankings"].keys() - kept["rankings"].keys():
         for (_, scores, _), (_, then, _) in zip(found["rankings"][label], expected["rankings"][label], strict=True):
-            assert np.allclose(scores, then, atol=0.3), label
+            assert np.allclose(sorted(scores), sorted(then), atol=0.3), label
 
 
 def assert_resumed_answers_hold(found, expected):

@@ -39,7 +39,8 @@ def test_a_run_opens_and_serves(release, case):
 
 
 @pytest.mark.parametrize("case", FILE_CASES, ids=lambda case: case.name)
-def test_a_replay_resumes(release, case, engine, tmp_path):
+def test_a_replay_resumes(release, case, engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("banditlib.learning.forgetting._MOST_PIECES", 1)  # That release faded only between windows.
     if engine == "spark" and case.name in ("every-policy", "yahoo-replay"):
         pytest.skip("both test processes would compile these policies; the engines share that code")
     run = case.resume(shutil.copytree(release / case.name, tmp_path / "case"), engine=engine)

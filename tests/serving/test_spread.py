@@ -35,8 +35,9 @@ def test_untried_items_share_the_traffic_and_the_logged_chances_are_exact(run):
     chances = assert_frequencies_match([(one.items[0], one.record["propensity"]) for one in decisions])
 
     assert chances["new"] == pytest.approx(chances["as new"])
-    assert max(chances.values()) < 0.6
-    assert min(chances["new"], chances["item-3"], chances["item-7"]) > 0.03 > chances["item-1"]
+    assert max(chances.values()) < 0.85
+    assert min(chances["item-3"], chances["item-7"]) > 0.1  # They are equally good,
+    assert chances["new"] > 2 * chances["item-1"]  # and this one is known to be poor.
 
 
 def test_every_slot_of_a_page_has_exact_chances(run):

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.events import MICROSECONDS
+from banditlib.core.times import MICROSECONDS
 from banditlib.formats.table.values import (
     ISO_TYPES,
     NO_TIME,

@@ -9,9 +9,10 @@ import pyarrow.compute as pc
 
 from banditlib.core.encoding import Embedding, Encoding, Feature
 from banditlib.core.errors import BanditError
-from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE, MICROSECONDS, Events, Items
+from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE, Events, Items
 from banditlib.core.extras import FILE, KEPT, LINE, LISTED, OUTCOME, POSITION, Extras, names_after
 from banditlib.core.notices import Code, Notice
+from banditlib.core.times import MICROSECONDS
 from banditlib.formats.clusters import assign_clusters, fit_centres
 from banditlib.formats.pools import distinct_pools, places_in_pools
 from banditlib.formats.records import Parsed

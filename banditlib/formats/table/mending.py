@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.events import DAY, MICROSECONDS
 from banditlib.core.notices import Code, Notice
+from banditlib.core.times import DAY, MICROSECONDS
 from banditlib.formats.table import dates
 from banditlib.formats.table.columns import FEATURE, HINT, Raw
 from banditlib.formats.table.files import Read

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.events import DAY, HOUR, MICROSECONDS
+from banditlib.core.times import DAY, HOUR, MICROSECONDS
 from banditlib.formats.clusters import FIT_EVENTS
 from banditlib.formats.records import Reject
 from banditlib.formats.table.columns import FEATURE, Raw, is_categorical

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from banditlib.core.events import DAY
+from banditlib.core.times import DAY
 
 FAR_FUTURE = "the timestamp is far in the future of the other rows"
 FAR_PAST = "the timestamp is far in the past of the other rows"

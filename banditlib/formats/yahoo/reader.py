@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
-from banditlib.core.events import MAX_POOL_SIZE, MICROSECONDS, Events, Items
+from banditlib.core.events import MAX_POOL_SIZE, Events, Items
 from banditlib.core.notices import Code, Notice
+from banditlib.core.times import MICROSECONDS
 from banditlib.formats.clusters import FIT_EVENTS, assign_clusters, fit_centres
 from banditlib.formats.lines import BLOCK_BYTES, Opener, line_blocks
 from banditlib.formats.pools import distinct_pools, places_in_pools

@@ -15,7 +15,8 @@ from banditlib.policies.pooled.penalties import BIAS
 
 STRETCHES = 10
 REVIEW_EVERY = 64  # Plays. A stretch has at least so many.
-CHANCE_OF_CHANGE = 0.02  # Between two stretches, before their rewards are seen.
+CHANCE_OF_CHANGE = 0.03  # That an era begins with a long stretch, before its rewards are seen.
+SHORT_STRETCH = 30.0  # In one that should have so many clicks, the chance is half of that.
 _SURELY_STEADY = 0.8  # An item that is at least so likely to be as it always was is taken to be.
 LEAST_HEIGHT = 1e-6
 _LEAST_SHARE = 0.02  # Of the mean height. The ratio of two lower predictions would be wild.
@@ -174,9 +175,12 @@ def _weigh_eras(item: Record, count: int, unit: float, prior_exposure: float, ch
 
     Within an era, heights over `unit` are Poisson. Its rate has an exponential prior.
     """
-    new_era = math.log(CHANCE_OF_CHANGE * prior_exposure / unit)
+    new_era = flat(scratch_like(item.plays))  # The log prior of one that begins at each stretch.
+    for start in range(count):
+        clicks = item.exposures[start] / prior_exposure
+        new_era[start] = math.log(CHANCE_OF_CHANGE * clicks / (clicks + SHORT_STRETCH) * prior_exposure / unit)
     before = flat(scratch_like(item.plays))  # The log probability of all that precedes each stretch.
-    before[0] = -math.log(CHANCE_OF_CHANGE)
+    before[0] = 0.0
     for stop in range(1, count + 1):
         heights = exposure = 0.0
         highest = -math.inf
@@ -185,7 +189,7 @@ def _weigh_eras(item: Record, count: int, unit: float, prior_exposure: float, ch
             exposure += item.exposures[start]
             shape = 1.0 + heights / unit
             era = math.lgamma(shape) - shape * math.log((prior_exposure + exposure) / unit)
-            chances[start] = before[start] + new_era + era
+            chances[start] = before[start] + new_era[start] + era
             highest = max(highest, chances[start])
         total = 0.0
         for start in range(stop):

@@ -48,9 +48,12 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
     common.find_pulls(shared, item, gain, pulls)
     variance += common.weigh(shared, pulls, slopes)
 
-    height = max(reward - shared.floor, 0.0)
-    predicted = max(reward - error - shared.floor, 0.0)
+    steady_prediction = reward - error
+    height, predicted = max(reward - shared.floor, 0.0), max(steady_prediction - shared.floor, 0.0)
     change.add_play(shared, item, event.time, prior[0], predicted, height)
+    # The priors learn from this error, or they would be bent to explain what has changed with time.
+    present_prediction = change.at_present(shared, item, steady_prediction, change.present_share(shared, item))
+    present_error = error + (steady_prediction - present_prediction)
     level.follow(shared, item, predicted, item_doubt, height)
     if change.is_due(item):
         if not settings.merged:  # Shards can only add to stretches, so theirs are closed after each merge.
@@ -61,7 +64,7 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
     joint.learn(item, u, prior, gain, error, 1.0 / item_noise)
     details.learn(shared, item, d, error, variance)
     common.learn(shared, pulls, error, variance)
-    learn_penalties(shared, slopes, reward, error, variance)
+    learn_penalties(shared, slopes, reward, present_error, variance)
     if _is_turn(item):
         hidden.solve_item(shared, item)
     if _is_turn(shared):

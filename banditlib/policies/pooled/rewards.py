@@ -28,7 +28,8 @@ def fit_scale(shared: np.void, sampled: np.ndarray) -> None:
     if len(differing):
         shared["unit"] = _typical(np.abs(differing - shared["zero"]))
     shared["unit_evidence"] = len(differing)
-    shared["floor"] = max(min(rewards.min() - shared["zero"], 0.0) / shared["unit"], -ALWAYS_BELIEVED)
+    witnessed = np.sort(differing)[_witnesses(differing) - 1 :][:1]  # One freak must not be the floor.
+    shared["floor"] = max((witnessed.min(initial=shared["zero"]) - shared["zero"]) / shared["unit"], -ALWAYS_BELIEVED)
     shared["octaves"] = 0.0  # They were counted in another unit.
 
     kept = (rewards if shared["zero_evidence"] < ZERO_WITNESSES else differing)[:ZERO_WITNESSES]
@@ -36,11 +37,14 @@ def fit_scale(shared: np.void, sampled: np.ndarray) -> None:
     shared["kept_count"] = len(kept)
 
 
+def _witnesses(rewards: np.ndarray) -> int:
+    return max(WITNESSES, math.ceil(WITNESS_SHARE * len(rewards)))
+
+
 def _typical(distances: np.ndarray) -> float:
     """The median. Or, where most rewards differ by a trifle and some by much, the mean without its freaks."""
     median = np.quantile(distances, 0.5, method="lower")
-    needed = max(WITNESSES, math.ceil(WITNESS_SHARE * len(distances)))
-    witnessed = np.sort(distances)[-needed:][0]
+    witnessed = np.sort(distances)[-_witnesses(distances) :][0]
     return float(median * max(1.0, np.mean(np.minimum(distances, witnessed) / median)))
 
 

@@ -9,11 +9,11 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from banditlib.core.errors import BanditError
-from banditlib.core.events import MICROSECONDS
 from banditlib.core.extras import POSITION, conformed
 from banditlib.core.live_settings import SourceSettings
 from banditlib.core.markers import Horizons, Position, SourcePosition, StoredFile
 from banditlib.core.messages import PARSED, SERVED_KEYS
+from banditlib.core.times import MICROSECONDS
 from banditlib.formats.messages.columns import Carried
 from banditlib.store.history import LogHistory
 from banditlib.store.listing import Files
