@@ -53,6 +53,9 @@ class Horizons(NamedTuple):
         return Horizons(*map(max, self, others))
 
 
+Tail = tuple[tuple[int, int], ...]  # Pairs of a time, and a number of further messages that are at least so new.
+
+
 class RewardFlow(Stored):
     """What a live run has seen of its stream of rewards so far. Times are in microseconds."""
 
@@ -64,10 +67,14 @@ class RewardFlow(Stored):
     just_unmatched: int = 0  # and these are of the last micro-batch, so theirs may well be in the next.
     delays: tuple[float, ...] = ()  # A histogram of the latest, as in `live.waiting`.
     newest: int = BEFORE_ALL_TIME  # The newest reward's time.
-    unanswered: float = 0.0  # About how many impressions are newer.
+    unanswered: Tail = ()  # The impressions that are newer.
     stall: int = 0  # The time that those span, if they are so many that the clock waits for rewards.
     heard_until: int = BEFORE_ALL_TIME  # Rewards up to this time should have been read.
     attribution: int = 0
+
+    @property
+    def unanswered_count(self) -> int:
+        return sum(count for _, count in self.unanswered)
 
     @property
     def is_long_stalled(self) -> bool:
@@ -150,7 +157,7 @@ class Facts(Stored):
     late_rewards: int = 0  # How many earlier events get another reward.
     rejected: int
     logged_reward: float
-    first_time: datetime | None = None  # These four are None without events.
+    first_time: datetime | None = None  # These are None without events, and the propensities without late rewards too.
     last_time: datetime | None = None
     min_propensity: float | None = None
     max_propensity: float | None = None

@@ -29,6 +29,7 @@ class Memory:
         self.user_rows: dict[str, int] = {}
         self.item_rows: dict[str, int] = {}
         self._anonymous = as_matrix(self.users)[VISITOR_ROW].copy()
+        self._refresh_merged = origin.compile(refresh_merged)
         self._half_life_hours = variant.half_life_hours
         self._forgetting = Forgetting(origin, variant.half_life_hours) if variant.half_life_hours else None
         self._may_want_sample = isinstance(variant.policy, Calibrated)
@@ -78,18 +79,16 @@ class Memory:
             self._may_want_sample = policy.wants_sample(self.shared[0])
             if self._may_want_sample:
                 items = self.items[: len(self.item_rows)]
-                was_blank = not self.shared["updates"][0]
                 sample = Sample(context[np.newaxis], np.array([reward]), items["features"])
                 policy.calibrate(self.shared[0], self.shape, sample)
-                if was_blank:
-                    self.origin.describe(items, self.shared)
-                    self._refresh(np.zeros(0, np.int64))
+                self.origin.describe(items, self.shared)
+                self._refresh(np.zeros(0, np.int64))
         if self._forgetting and (clock := self._forgetting.clock_at(time)) > self.shared["clock"][0]:
             forgetting = Forgetting(self.origin, self._half_life_hours, self.known_items())
             self._refresh(forgetting.fade_items(self.shared, self.items[: len(self.item_rows)], clock))
 
     def _refresh(self, rows: np.ndarray) -> None:
-        self.origin.compile(refresh_merged)(self.origin.settings, self.shared, self.items, rows)
+        self._refresh_merged(self.origin.settings, self.shared, self.items, rows)
 
     def _add_items(self, item_ids: Sequence[str]) -> None:
         """They get average features, as an item does that the items table lacks."""

@@ -99,7 +99,7 @@ class LogWriter:
         _notice_changes(summary, sorted(changed))
         new_items = len(resets) + self._add_items(summary, changed)
         is_first = summary.segment == 0
-        profile = self.profiler.add(summary.segment, summary.tallied)
+        profile = self.profiler.add(summary.segment, summary.tallied, summary.late_rewards > 0)
         return SegmentMarker(
             **dict(summary.facts()),
             segment=summary.segment,

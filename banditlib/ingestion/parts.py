@@ -53,6 +53,8 @@ class Amended(SegmentResult):
 
     events: int
     rise: float  # In their rewards together.
+    min_propensity: float
+    max_propensity: float
     checksum: int
 
 
@@ -165,7 +167,8 @@ class _Chunks:
         yield Rows("events", self._segment, _blocks(self._segment, events))
         if events.are_late_rewards:
             rise = float(np.sum(events.reward - events.as_earlier().reward))
-            yield Amended(self._segment, len(events), rise, events_checksum(events))
+            propensities = float(events.propensity.min()), float(events.propensity.max())
+            yield Amended(self._segment, len(events), rise, *propensities, events_checksum(events))
             return
         yield Chunk(
             self._segment,

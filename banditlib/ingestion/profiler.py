@@ -23,11 +23,13 @@ class Profiler:
         self._cells = _stored_cells(tables, with_positions[-1]) if with_positions else None
         self._unsaved: list[dict[str, object]] = []
 
-    def add(self, segment: int, chunks: Sequence[Tallied]) -> Profile:
+    def add(self, segment: int, chunks: Sequence[Tallied], has_late_rewards: bool) -> Profile:
         """What this segment adds to the profile. Its `chunks` are in order."""
         cells = [chunk.cells for chunk in chunks if chunk.cells]
+        if self._cells and (cells or has_late_rewards):
+            cells.insert(0, self._cells)
         if cells:
-            self._cells = reduce(Cells.plus, [self._cells, *cells] if self._cells else cells)
+            self._cells = reduce(Cells.plus, cells)
             block = pack({"item_ids": pa.array(self._cells.item_ids, pa.string()), "sums": self._cells.sums.ravel()})
             self._unsaved.append({"segment": segment, "block": block})
         added = Profile(

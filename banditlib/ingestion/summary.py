@@ -37,6 +37,7 @@ class Summary:
         own = Outcome([result for result in outcome.results(SegmentResult) if result.segment == segment])
         self.chunks = own.results(Chunk)
         self._amended = own.results(Amended)
+        self.late_rewards = sum(late.events for late in self._amended)
         self.tallied = sorted(own.results(Tallied), key=lambda chunk: chunk.start)
         self._tallies = own.results(RejectTally)
         self._refusals = own.results(Refusal)
@@ -93,15 +94,16 @@ class Summary:
 
     def facts(self) -> Facts:
         chunks = self.chunks
+        judged: list[Chunk | Amended] = [*chunks, *self._amended]
         return Facts(
             events=self.events,
             rejected=self.rejected,
-            late_rewards=sum(late.events for late in self._amended),
+            late_rewards=self.late_rewards,
             logged_reward=math.fsum([chunk.logged_reward for chunk in chunks] + [late.rise for late in self._amended]),
             first_time=as_time(min(chunk.first_time for chunk in chunks)) if chunks else None,
             last_time=as_time(max(chunk.last_time for chunk in chunks)) if chunks else None,
-            min_propensity=min((chunk.min_propensity for chunk in chunks), default=None),
-            max_propensity=max((chunk.max_propensity for chunk in chunks), default=None),
+            min_propensity=min((chunk.min_propensity for chunk in judged), default=None),
+            max_propensity=max((chunk.max_propensity for chunk in judged), default=None),
             checksum=self.checksum,
             notices=added_up(self._notices),
         )

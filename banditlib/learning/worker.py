@@ -73,7 +73,7 @@ class Worker:
         if segment.late_rewards:
             self._amend(run, held.take_late())
         if segment.events:
-            self._calibrate(segment, held)
+            self._calibrate(segment, segment.events, held.columns_until)
         size = self.plan.config.window
         extra_merges = {learner: learner.extra_merges(segment, size) for learner in self._merging}
         for start in range(0, segment.events, size):
@@ -88,20 +88,23 @@ class Worker:
 
     def _amend(self, run: SegmentRun, late: Mapping[int, list[Bound]]) -> None:
         """A segment's late rewards are a window of their own."""
+        self._calibrate(run.segment, run.segment.late_rewards, lambda shard, _: [one.columns for one in late[shard]])
         changes = {}
         for shard in self.shards:
             run.amend(shard, late[shard])
             changes[shard] = [learner.take_changes(math.nan) for learner in self._merging]
         self._merge(self._merging, changes, run.segment, 0)
 
-    def _calibrate(self, segment: Segment, held: "_Held") -> None:
-        """Shard 0 fits for all, since another kind of CPU could find other axes in the same sample."""
+    def _calibrate(self, segment: Segment, count: int, columns_until: Callable[[int, int], list[Columns]]) -> None:
+        """Shard 0 fits for all, since another kind of CPU could find other axes in the same sample.
+
+        `columns_until` gives a shard's share of the `count` events, at least up to a position.
+        """
         learners = [learner for learner in self.learners if learner.wants_sample]
         if not learners:
             return
-        sampling = Sampling(segment.events, self.plan.user_features)
-        held.read_until(sampling.stop)
-        parts = self._exchange({shard: sampling.part(held.columns(shard)) for shard in self.shards}, 0)
+        sampling = Sampling(count, self.plan.user_features)
+        parts = self._exchange({shard: sampling.part(columns_until(shard, sampling.stop)) for shard in self.shards}, 0)
         fitted = {0: [learner.calibrated(list(parts.values())) for learner in learners]} if 0 in self.shards else {}
         for learner, shared_row in zip(learners, self._exchange(fitted, 0)[0], strict=True):
             learner.adopt_calibration(shared_row, segment.number)
@@ -193,7 +196,8 @@ class _Held:
         late, self.events = self.events, {shard: [] for shard in self.events}
         return late
 
-    def columns(self, shard: int) -> list[Columns]:
+    def columns_until(self, shard: int, stop: int) -> list[Columns]:
+        self.read_until(stop)
         return [events.columns for events in self.events[shard]]
 
     def spans(self, shard: int, positions: range) -> list[Span]:

@@ -170,11 +170,9 @@ def decide_two_streams(messages: Messages, clock: Clock, rule: str | None) -> De
     first = _first_of(kind, messages)
     is_first = first == np.arange(len(first))
 
-    impression = _highest(event, np.arange(len(time)), is_first & ~is_reward & ~late)
+    impression, fits = _pairs(entries, event, is_first & ~is_reward & ~late, is_new, clock)
     was_shown = impression >= 0
-    impression_or_any = impression.clip(min=0)
-    shown_at, shown_now = time[impression_or_any], is_new[impression_or_any]
-    fits = was_shown & (time - shown_at <= clock.attribution) & (shown_at - time <= clock.lead)
+    shown_at, shown_now = time[impression.clip(min=0)], is_new[impression.clip(min=0)]
     expired = np.where(is_new, time <= clock.now.orphaned, within(time, clock.being_orphaned))
 
     duplicate = is_new & ~is_first
@@ -187,9 +185,7 @@ def decide_two_streams(messages: Messages, clock: Clock, rule: str | None) -> De
     counts = is_reward & accepted & fits
     earned = np.where(is_reward, entries.earned, _combined(entries, event, counts, rule))
     was_learnt = ~is_reward & ~is_new & (time <= clock.was.learnt)
-    earlier = earned
-    if (counts & is_new & was_learnt[impression_or_any]).any():
-        earlier = _combined(entries, event, counts & ~is_new, rule)
+    earlier = _earned_before(messages, clock, rule) if was_learnt.any() else earned
     amended = was_learnt & (earned != earlier).any(axis=0)
     return Decided(
         rejected=rejected | {UNPLACED: unplaced, ORPHAN: alone & ~unplaced},
@@ -199,6 +195,26 @@ def decide_two_streams(messages: Messages, clock: Clock, rule: str | None) -> De
         conflicts=_conflicts(messages, first),
         rewards=Rewards(impression, counts, counts & (is_new | shown_now), missed, amended, earlier),
     )
+
+
+def _pairs(
+    entries: Entries, event: np.ndarray, shown: np.ndarray, is_new: np.ndarray, clock: Clock
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each message, the row of its event's impression, if any, and whether their times fit."""
+    impression = _highest(event, np.arange(len(event)), shown)
+    row = impression.clip(min=0)
+    delay = entries.time - entries.time[row]
+    was_accepted = ~is_new & (entries.segment[row] <= entries.segment)  # The attribution may have been longer then.
+    return impression, (impression >= 0) & (was_accepted | ((delay <= clock.attribution) & (-delay <= clock.lead)))
+
+
+def _earned_before(messages: Messages, clock: Clock, rule: str | None) -> np.ndarray:
+    """By the stored messages alone. A new impression can make a page of an id, and so take another's reward."""
+    entries, is_new = messages.entries, messages.is_new
+    shown = ~entries.is_reward & ~is_new
+    event, _ = _events(entries, shown)
+    _, fits = _pairs(entries, event, shown, is_new, clock)
+    return _combined(entries, event, entries.is_reward & ~is_new & fits, rule)
 
 
 def _events(entries: Entries, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -74,7 +74,7 @@ class Joiner:
             parts.append(Part.of(self._as_stored(batch)))
         new = Entries.of(MessageRows(parts).brief, self.outcomes)
         found = self._with_same_ids(new)
-        wanted = self._wanted_times(new, found)
+        wanted = self._wanted_times(found)
         stirring: list[Part] = []
         for path in self.stored.local_files(wanted) if self.stored else ():
             stirring += stored_parts(path, wanted, partial(self._is_wanted, wanted))
@@ -125,13 +125,15 @@ class Joiner:
         segments = batch["segment"] if "segment" in batch.schema.names else pa.nulls(len(batch), pa.int64())
         return pa.table([segments.fill_null(self.segment), *batch.select(MESSAGES.names[1:])], schema=MESSAGES)
 
-    def _wanted_times(self, new: Entries, found: Entries) -> Times:
-        """Of the stored messages that stir: they fall due, may become orphans, or get a late reward."""
+    def _wanted_times(self, found: Entries) -> Times:
+        """Of the stored messages that stir: they fall due, may become orphans, or may be amended.
+
+        `found` are those that share an id with a new one.
+        """
         if not self.two_streams:
             return Times([self.clock.falling_due] if self.in_order else [])
         was_learnt = ~found.is_reward & (found.time <= self.clock.was.learnt)
-        gets_reward = was_learnt & np.isin(found.key, new.key[new.is_reward])
-        return Times([self.clock.falling_due, self.clock.being_orphaned], np.unique(found.time[gets_reward]))
+        return Times([self.clock.falling_due, self.clock.being_orphaned], np.unique(found.time[was_learnt]))
 
     def _is_wanted(self, wanted: Times, stored: pa.Table) -> np.ndarray:
         return self._stirring(wanted, stored["time"].cast(pa.int64()).to_numpy(), stored["is_reward"].to_numpy())

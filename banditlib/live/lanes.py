@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts
+from banditlib.core.markers import Tail
 from banditlib.core.notices import Code, Notice
 from banditlib.formats.table.duplicates import are_suspicious
 from banditlib.formats.table.values import lengths_of, offsets_of
@@ -29,12 +30,14 @@ class Lane(NamedTuple):
     checksum: int | None  # Of a whole file's messages without an event id, if it has any.
     spans: list[tuple[int, int]]  # The start and stop of the offsets read, on each side of their widest gap.
     notices: list[Notice]
+    tail: Tail = ()  # Of the accepted impressions.
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        *values, spans, notices = json.loads(text)
+        *values, spans, notices, tail = json.loads(text)
         values.append([tuple(span) for span in spans])
         values.append([Notice(*notice) for notice in notices])
+        values.append(tuple(map(tuple, tail)))
         return cls(*values)
 
     def to_json(self) -> str:
@@ -64,7 +67,16 @@ def _united(one: Lane, other: Lane) -> Lane:
         newest=max(times, default=None),
         checksum=int(np.sum(checksums)) if checksums else None,  # It wraps round, as within one task.
         notices=one.notices + other.notices,
+        tail=one.tail + other.tail,
     )
+
+
+def tail_of(times: np.ndarray, counts: np.ndarray) -> Tail:
+    """For messages with these times, in any order. Its steps grow by a quarter, so a count is at most a fifth short."""
+    order = np.argsort(-times, kind="stable")
+    so_far = counts[order].cumsum()
+    ends = np.flatnonzero(np.diff(np.floor(np.log(so_far) / np.log(1.25)), append=np.inf))
+    return tuple(zip(times[order][ends].tolist(), np.diff(so_far[ends], prepend=0).tolist(), strict=True))
 
 
 def newest_of(lanes: Iterable[Lane], is_reward: bool, earlier: int) -> int:

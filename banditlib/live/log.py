@@ -140,7 +140,7 @@ class LiveLog:
             newest = newest_of(lanes, is_reward=False, earlier=before.newest_impression)
             if any(not lane.is_reward for lane in lanes):
                 self._last_impression_at = time.monotonic()
-            flow = self._flow and self._waiting.after_reading(self._flow, before.newest_impression, lanes)
+            flow = self._flow and self._waiting.after_reading(self._flow, lanes)
             added = self._store(parsed, review, newest, flow, sum(lane.accepted for lane in lanes))
 
         for source in sources:
@@ -148,15 +148,20 @@ class LiveLog:
         return added
 
     def end_pause(self, drains: bool) -> Added | None:
-        """Store the impressions that wait, if traffic has paused for as long. A job that `drains` goes by their age."""
+        """Store what a pause in traffic settles, once it has lasted for a wait. A job that `drains` goes by age."""
         before, flow = self.position, self._flow
-        if flow is None or before.horizons.learnt >= before.newest_impression or self._backlog_limit() is not None:
+        if flow is None or flow.is_long_stalled or self._backlog_limit() is not None:
             return None
-        pause = (time.monotonic() - self._last_impression_at) * MICROSECONDS
+        pause = round((time.monotonic() - self._last_impression_at) * MICROSECONDS)
         age = time.time() * MICROSECONDS - before.newest_impression
-        if (age if drains else pause) < self._waiting.wait(flow) or flow.is_long_stalled:
+        if (age if drains else pause) < self._waiting.wait(flow):
             return None
-        heard_until = max(flow.heard_until, before.newest_impression + (0 if drains else round(pause)))
+        # The decisions of an A/B test go on ripening, so the pause is recorded again whenever it has doubled.
+        recorded = flow.heard_until - before.newest_impression
+        ripens = not drains and recorded < min(pause / 2, flow.attribution) and self._run.exists("arm_sums")
+        if not (before.horizons.learnt < before.newest_impression or flow.just_unmatched or ripens):
+            return None
+        heard_until = max(flow.heard_until, before.newest_impression + (0 if drains else pause))
         flow = flow.model_copy(update={"stall": 0, "heard_until": heard_until})
         with self._engine.parse(partial(parse_payloads, self._parser()), MicroBatch(), [], self._run) as nothing:
             return self._store(nothing, self._new_review(), before.newest_impression, flow, None)

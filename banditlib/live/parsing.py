@@ -19,7 +19,7 @@ from banditlib.formats.messages.lines import Lines
 from banditlib.formats.messages.parser import MessageParser, Part, holds_json
 from banditlib.formats.records import Reject
 from banditlib.formats.table.values import as_mask
-from banditlib.live.lanes import Lane, identical_messages, value_keys
+from banditlib.live.lanes import Lane, identical_messages, tail_of, value_keys
 
 _BATCH_ROWS = 10_000
 _SMALL_FILE_BYTES = 2**17
@@ -193,8 +193,9 @@ class _Tally:
             keys = np.concatenate(self._value_keys[file])
             checksum = int(keys.sum()) if len(keys) and lines is None else None
             notices += identical_messages(keys)
+            tail = () if is_reward else tail_of(times, np.ones(len(times), np.int64))
             counts = len(arrived), len(times)
-            yield Lane(is_reward, file, *counts, oldest, middle, newest, checksum, spans, notices)
+            yield Lane(is_reward, file, *counts, oldest, middle, newest, checksum, spans, notices, tail)
             notices = []
 
 

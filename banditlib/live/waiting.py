@@ -9,7 +9,7 @@ from banditlib.core.markers import Horizons, Position, RewardFlow
 from banditlib.core.times import HOUR, MICROSECONDS
 from banditlib.engines.live import Clock
 from banditlib.live.arrivals import DELAY_EDGES, RewardTally
-from banditlib.live.lanes import Lane, newest_of
+from banditlib.live.lanes import Lane, newest_of, tail_of
 
 _FIRST_WAIT = 10 * MICROSECONDS  # Until a reward has come.
 _LEAST_WAIT = 2 * MICROSECONDS
@@ -49,20 +49,15 @@ class Waiting:
         now = horizons.at_least(before.horizons)
         return Clock(before.clock, after, before.horizons, now, self.attribution, self._lead)
 
-    def after_reading(self, flow: RewardFlow, newest_impression: int, lanes: Sequence[Lane]) -> RewardFlow:
-        """`newest_impression` is that of the earlier micro-batches."""
+    def after_reading(self, flow: RewardFlow, lanes: Sequence[Lane]) -> RewardFlow:
         newest = newest_of(lanes, is_reward=True, earlier=flow.newest)
-        unanswered = flow.unanswered * _share_after(newest, flow.newest, newest_impression)
-        impressions = flow.impressions
-        for lane in lanes:
-            if not lane.is_reward and lane.oldest is not None and lane.newest is not None:
-                impressions += lane.accepted
-                unanswered += lane.accepted * _share_after(newest, lane.oldest, lane.newest)
+        impressions = flow.impressions + sum(lane.accepted for lane in lanes if not lane.is_reward)
         rewards = flow.rewards + sum(lane.accepted for lane in lanes if lane.is_reward)
-        missed = unanswered * min(rewards / max(impressions - unanswered, 1.0), 1.0)
-        is_stalled = min(missed, rewards) >= _MISSED_REWARDS
-        stall = newest_of(lanes, is_reward=False, earlier=newest_impression) - newest if is_stalled else 0
-        news = {"impressions": impressions, "newest": newest, "unanswered": unanswered, "stall": stall}
+        steps = [*flow.unanswered, *(step for lane in lanes for step in lane.tail)]
+        times, counts = np.array([step for step in steps if step[0] > newest], np.int64).reshape(-1, 2).T
+        missed = counts.sum() * min(rewards / max(impressions - counts.sum(), 1), 1.0)
+        stall = int(times.max()) - newest if min(missed, rewards) >= _MISSED_REWARDS else 0
+        news = {"impressions": impressions, "newest": newest, "unanswered": tail_of(times, counts), "stall": stall}
         return flow.model_copy(update=news | {"attribution": self.attribution})
 
     def clock_limit(self, flow: RewardFlow, newest_impression: int) -> int:
@@ -81,10 +76,3 @@ def with_tally(flow: RewardFlow, tally: RewardTally) -> RewardFlow:
         "just_unmatched": tally.unmatched,
     }
     return flow.model_copy(update=counts | {"delays": tuple(np.trim_zeros(delays.round(2), "b").tolist())})
-
-
-def _share_after(time: int, first: int, last: int) -> float:
-    """Of messages that are spread evenly from `first` to `last`."""
-    if time <= first:
-        return float(time < last)
-    return max(last - time, 0) / max(last - first, 1)

@@ -15,7 +15,7 @@ from banditlib.compiled.draws import normals
 from banditlib.compiled.tiles import as_square
 from banditlib.core.notices import Code
 from banditlib.policies.base import Layout, Policy, Sample, Shape
-from banditlib.policies.pooled import bases, common, learning, rewards, scoring
+from banditlib.policies.pooled import bases, change, common, learning, rewards, scoring
 from banditlib.policies.pooled import penalties as kinds
 from banditlib.policies.pooled import users as user_side
 from banditlib.policies.pooled.sizes import Sizes, layout_of
@@ -177,6 +177,7 @@ class PooledHLinUCB(Policy):
 
     def describe_items(self, shared: np.void, items: np.ndarray) -> None:
         bases.summarise_items(shared, items)
+        change.restate_heights(shared, items)
 
     def user_weights(self, shared: np.void, users: np.ndarray) -> np.ndarray:
         """In the unit of the rewards, on an item's own features and then its hidden ones."""

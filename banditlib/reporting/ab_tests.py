@@ -47,7 +47,7 @@ def recorded_tests(run: RunTables) -> Recorded:
     rollbacks = dict(zip(rolling_back["segment"], rolling_back["rollback_to"].astype(int), strict=True))
     recorded = Recorded(Counter(), Counter(), undone_segments(rollbacks, snapshot_of(run).last_segment))
     for segment, notice in notices_of(run):
-        if notice.code == Code.AB_DECISIONS:
+        if notice.code == Code.AB_DECISIONS and notice.events:  # One without any tells of late rewards.
             text = notice.subject
             recorded.standing[text] = recorded.standing.pop(text, 0)
             is_undone = any(segment in stretch for stretch in recorded.undone_segments)

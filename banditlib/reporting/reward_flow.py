@@ -15,9 +15,9 @@ def reward_findings(flow: RewardFlow | None) -> Iterator[Finding]:
         return
     if flow.is_long_stalled:
         yield findings.STALLED_REWARDS.saying(
-            f"No reward has come since {as_time(flow.newest):%Y-%m-%d %H:%M} UTC, though about "
-            f"{flow.unanswered:,.0f} impressions have. Up to {_hours(flow)} of those wait for their rewards, and are "
-            "not in the figures."
+            f"No reward has come since {as_time(flow.newest):%Y-%m-%d %H:%M} UTC, though at least "
+            f"{flow.unanswered_count:,} impressions have. Up to {_hours(flow)} of those wait for their rewards, and "
+            "are not in the figures."
         )
     lost_share = (flow.lost + flow.unmatched) / flow.rewards
     if lost_share > _SOME:

@@ -99,14 +99,14 @@ class Commit(NamedTuple):
     def _changes_every_item(self) -> bool:
         """A policy does as it is calibrated, and whenever its forgetting takes a step."""
         last_time = self.segments[-1].last_time
-        if not self.shared or last_time is None:
+        if not self.shared or not self.segments[-1].has_lessons:
             return not self.shared
         for variant in self.plan.config.variants():
             shared = np.frombuffer(self.shared[variant.label], self.records[variant.label].shared)[0]
             if isinstance(variant.policy, Calibrated) and variant.policy.wants_sample(shared):
                 return True
             half_life = variant.half_life_hours
-            if half_life and clock_at(as_microseconds(last_time), half_life) > shared["clock"]:
+            if half_life and last_time and clock_at(as_microseconds(last_time), half_life) > shared["clock"]:
                 return True
         return False
 

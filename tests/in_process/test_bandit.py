@@ -114,3 +114,14 @@ def test_bad_input_is_named_and_teaches_nothing(call, message):
     with pytest.raises(BanditError, match=message):
         call(bandit)
     assert repr(bandit) == "<Bandit ucb1 after 0 rewards>"
+
+
+def test_rare_costs_are_no_sign_of_change():
+    rates, spent = {"a": 0.005, "b": 0.01, "c": 0.02, "d": 0.04}, []
+    for seed in range(4):
+        bandit, draws = Bandit(seed=seed, minimise=True), np.random.default_rng(seed).random(10_000)
+        for draw in draws:
+            decision = bandit.rank(None, list(rates))
+            spent.append(rates[decision.items[0]])
+            bandit.learn(decision, draw < spent[-1])
+    assert np.mean(spent) < 1.5 * rates["a"]

@@ -11,6 +11,8 @@ import banditlib
 from banditlib.formats.table.rewards import BEYOND_LIMITS
 from banditlib.live.join import LATE_REWARD
 from banditlib.live.joiner import UNDONE_REWARD
+from banditlib.store.local import LocalTables
+from banditlib.store.snapshot import open_snapshot
 from tests.live.traffic import START, as_learnt, as_sent, drop_file, impression, reward, split_rewards, visits
 from tests.live.versions import served, state
 from tests.questions.reference import finding
@@ -132,7 +134,7 @@ def test_a_stalled_stream_holds_learning_is_reported_and_ends_with_the_true_rate
 
     stalled = streams.learn(impressions, on_time)
     assert 980 < len(stalled.events) <= 1_000
-    assert "though about 3,00" in finding(banditlib.report(stalled), "stalled_rewards")
+    assert "though at least 2," in finding(banditlib.report(stalled), "stalled_rewards")
 
     run = streams.learn(rewards=clicks[len(on_time) :])
     assert as_learnt(run) == as_sent(sent)
@@ -216,6 +218,60 @@ def test_a_rollback_undoes_late_rewards_and_refuses_those_of_undone_events(tmp_p
     assert state(banditlib.replay(run, config=streams.config).path) == state(run.path)
 
 
+def test_traffic_that_tails_off_is_no_stall(tmp_path):
+    impressions, clicks = split_rewards(visits(2_000))
+    streams = Streams(tmp_path)
+    streams.send([*impressions, *(impression(f"night {n}", 2_000 + 600 * n) for n in (1, 2, 3))], clicks[:-500])
+    assert "stalled_rewards" in codes(streams.learn())
+    run = streams.learn(rewards=clicks[-500:])
+    assert len(run.events) == 2_003
+    assert "stalled_rewards" not in codes(run)
+
+
+def test_rewards_with_wrong_ids_are_reported_though_nothing_follows_them(tmp_path):
+    streams = Streams(tmp_path)
+    streams.learn([impression("shown", 0)])
+    assert "many_lost_rewards" in codes(streams.learn(rewards=[reward("misspelt", 1)]))
+
+
+def test_a_reward_moves_to_its_own_item_when_the_rest_of_its_page_comes(tmp_path):
+    streams = Streams(tmp_path)
+    streams.learn([impression("page", 0, item="a")], [reward("page", 1) | {"item_id": "b"}])
+    run = streams.learn([impression("page", 0, item="b")])
+    assert run.events[["item_id", "reward"]].to_numpy().tolist() == [["a", 0], ["b", 1]]
+    assert run.progress["logged_reward"].sum() == 1
+
+
+def test_a_shorter_attribution_rejects_nothing_that_has_counted(tmp_path):
+    streams = Streams(tmp_path)
+    streams.learn([impression("slow", 0), impression("next", 3 * HOUR)], [reward("slow", 2 * HOUR)])
+    streams.config["live"]["attribution_hours"] = 1
+    run = streams.learn([impression("last", 9 * HOUR)])
+    assert (run.events["reward"].sum(), len(run.rejects)) == (1, 0)
+
+
+def test_they_keep_their_slots_and_propensities_in_a_segment_without_events(tmp_path):
+    sent = [event | {"slot": 1 + n % 2, "mine": event["item_id"]} for n, event in enumerate(visits(2_000))]
+    settings = {"policies": {"mine": {"type": "fixed", "choice": "mine"}}, "table": {"position": "slot"}}
+    timely, late, _ = timely_and_late(tmp_path, sent, **settings)
+    found, expected = banditlib.report(late), banditlib.report(timely)
+
+    for slot in ("1", "2"):
+        assert found["slices"]["slot"][slot]["logged_ctr"] == expected["slices"]["slot"][slot]["logged_ctr"]
+    assert found["policies"]["mine"]["estimates"]["rejection"]["ctr"] == pytest.approx(expected["logged_ctr"])
+    assert open_snapshot(late.path).last.carousel.positions == LocalTables(late.path).segments()[-1].profile.positions
+
+
+def test_the_default_policy_fits_its_scale_to_rewards_that_were_all_late(tmp_path):
+    sent = [event | {"user_id": None} for event in visits(1_000)]
+    impressions, clicks = split_rewards(sent)
+    streams = Streams(tmp_path, {"hlinucb-pooled": {}})
+    streams.learn(impressions)
+    run = streams.learn(rewards=[click | {"reward": 5_000} for click in clicks])
+    assert "clipped_reward" not in codes(run)
+    assert served(run, None)[0]["item-3"] == pytest.approx(2_500, rel=0.4)
+
+
 def ab_traffic(slow_rate, slow_seconds, count=12_000):
     """Over six hours. The control converts at 10%, after a mean of 200 s."""
     rng = np.random.default_rng(1)
@@ -258,3 +314,25 @@ def test_an_arm_without_rewards_is_named_and_not_judged_early(tmp_path):
     (report,) = looks(Streams(tmp_path), ab_traffic(0.14, 10**7), [360])
     assert report["ab_tests"][0]["arms"]["slow"]["claim"] is None
     assert "slow has had hardly any rewards" in finding(report, "silent_arm")
+
+
+def test_decisions_ripen_while_traffic_pauses_and_a_late_reward_revives_no_old_test(tmp_path, monkeypatch):
+    monkeypatch.setattr("banditlib.live.job.IDLE_SECONDS", 0.1)
+    streams, stop = Streams(tmp_path, live={"wait_seconds": 0.1}, poll_seconds=0.05), threading.Event()
+    for second, name in enumerate(("old", "new")):
+        test = {"ab_test": f"{name}: control=0.5; other=0.5", "arm": "control", "ab_unit": name}
+        streams.learn([impression(name, second, **test)], [reward("new", 1.5)] * second)
+    run = streams.learn(rewards=[reward("old", 0.5)])
+    assert [test["name"] for test in banditlib.report(run)["ab_tests"]] == ["old", "new"]
+
+    def waiting():
+        return banditlib.report(tmp_path / "run")["ab_tests"][-1]["arms"]["control"]["waiting"]
+
+    assert waiting() == 1
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(banditlib.learn, streams.config, tmp_path / "run", stop=stop)
+        deadline = time.monotonic() + 60
+        while waiting() and not job.done() and time.monotonic() < deadline:
+            time.sleep(0.2)
+        stop.set()
+    assert waiting() == 0

@@ -101,7 +101,7 @@ class Change:
         item.stretches[-1] += Stretch(promise, promise * math.exp(self.level - item.level), height)
         item.squared_errors += (height - predicted) ** 2
 
-        dispersion = noise * (self.updates + 1) / (self.heights + 1)
+        dispersion = max(noise * (self.updates + 1) / (self.heights + 1), 0.5)
         self.follow_level(number, height, predicted, doubt, dispersion)
         if item.updates == 1 or item.updates % 64 == 0:
             for stretch in item.stretches:

@@ -45,7 +45,9 @@ def test_choices_and_scores_match_the_slow_reference(settings):
     visits = events.context + np.random.default_rng(11).normal(0, 0.3, events.context.shape)
     visits[5] *= 100
     events = replace(events, context=visits.astype(np.float32))
-    events.reward[800:] -= 0.8  # So that there is change to follow.
+    is_late = np.arange(len(events.payoffs)) >= events.pool_offsets[600]
+    events.payoffs[is_late & (events.pool_items % 4 == 0)] += 1.0  # Some items change, and later the level.
+    events.reward[1_000:] -= 0.8
     run = start(NAME, items, settings)
 
     choices = run.feed(events).choice[LABEL]

@@ -8,6 +8,8 @@ A play counts by how promising its visit was, so that a change of visitors is no
 import math
 from typing import Any
 
+import numpy as np
+
 from banditlib.compiled.jit import Record, kernel, rare_kernel
 from banditlib.compiled.lanes import scratch_like
 from banditlib.compiled.vectors import flat
@@ -19,8 +21,16 @@ CHANCE_OF_CHANGE = 0.03  # That an era begins with a long stretch, before its re
 SHORT_STRETCH = 30.0  # In one that should have so many clicks, the chance is half of that.
 _SURELY_STEADY = 0.8  # An item that is at least so likely to be as it always was is taken to be.
 LEAST_HEIGHT = 1e-6
+_LEAST_DISPERSION = 0.5  # Where nearly all rewards are the same, a few that differ would look like a change.
 _LEAST_SHARE = 0.02  # Of the mean height. The ratio of two lower predictions would be wild.
 _LARGEST_MOVE = 10.0  # Of the level's logarithm since an item's last review. More could overflow.
+
+
+def restate_heights(shared: np.void, items: np.ndarray) -> None:
+    """For the present floor. Calibration may find a lower one, such as a rare cost, after the first plays."""
+    fall = items["floor"] - shared["floor"]
+    items["heights"] = (items["heights"] + fall[:, np.newaxis] * items["plays"]).clip(min=0.0)
+    items["floor"] = shared["floor"]
 
 
 @kernel
@@ -89,7 +99,7 @@ def add_late(item: Record, time: int, rise: float) -> None:
 @kernel
 def dispersion(shared: Record) -> float:
     """A reward's variance over its mean height. It is about 1 for clicks."""
-    return shared.noise * (shared.updates + 1.0) / (max(shared.height_sum, 0.0) + 1.0)
+    return max(shared.noise * (shared.updates + 1.0) / (max(shared.height_sum, 0.0) + 1.0), _LEAST_DISPERSION)
 
 
 @kernel

@@ -29,7 +29,9 @@ def fit_scale(shared: np.void, sampled: np.ndarray) -> None:
         shared["unit"] = _typical(np.abs(differing - shared["zero"]))
     shared["unit_evidence"] = len(differing)
     witnessed = np.sort(differing)[_witnesses(differing) - 1 :][:1]  # One freak must not be the floor.
-    shared["floor"] = max((witnessed.min(initial=shared["zero"]) - shared["zero"]) / shared["unit"], -ALWAYS_BELIEVED)
+    floor = max((witnessed.min(initial=shared["zero"]) - shared["zero"]) / shared["unit"], -ALWAYS_BELIEVED)
+    shared["height_sum"] = max(shared["height_sum"] + (shared["floor"] - floor) * shared["updates"], 0.0)
+    shared["floor"] = floor
     shared["octaves"] = 0.0  # They were counted in another unit.
 
     kept = (rewards if shared["zero_evidence"] < ZERO_WITNESSES else differing)[:ZERO_WITNESSES]

@@ -75,7 +75,7 @@ def layout_of(sizes: Sizes) -> Layout:
             "hidden": (sizes.hidden,),
             "summary": (sizes.summary,),
             **dict.fromkeys(("feature_scale", "held_variance", "inverted_at"), ()),
-            **dict.fromkeys(("share", "usual", "change_doubt", "level", "played_at", "closed"), ()),
+            **dict.fromkeys(("share", "usual", "change_doubt", "level", "played_at", "closed", "floor"), ()),
             "ends": (STRETCHES,),
             "weights": (sizes.item_side,),
             "inverse": (tiled_size(sizes.item_side),),

@@ -242,6 +242,7 @@ def _set_sums(shared: np.void, items: np.ndarray, beliefs: _ItemBeliefs) -> None
     # All plays so far become one stretch.
     items["plays"][:, 0] = items["exposures"][:, 0] = items["evidence"]
     items["heights"][:, 0] = items["evidence"] * (priors[:, 0] + weights[:, 0] - shared["floor"]).clip(min=0.0)
+    items["floor"] = shared["floor"]
     items["squared_errors"] = items["evidence"] * shared["noise"]
     shared["height_sum"] = items["heights"].sum()
 
