@@ -9,7 +9,7 @@ from numba import njit
 from numba.extending import is_jitted, register_jitable
 
 from banditlib.compiled import internals
-from banditlib.compiled.fingerprint import fingerprint
+from banditlib.compiled.fingerprint import Fingerprint, fingerprint
 
 # A NumPy record, or an array inside one. Its sizes are part of its type, so loops over it have fixed bounds.
 Record = Any
@@ -37,7 +37,7 @@ def rare_kernel(function: Callable[..., Any]) -> Any:
 
 def routine(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls, and cache it on disk until anything that it reaches changes."""
-    return _cached(function, partial(_cache_key, function))
+    return _cached(function, lambda: _cache_key(fingerprint(function)))
 
 
 def specialise(template: Any, layout: str, **kernels: Any) -> Any:
@@ -49,9 +49,10 @@ def specialise(template: Any, layout: str, **kernels: Any) -> Any:
     digest = fingerprint(template, layout, kernels).digest
 
     def key() -> str:
-        if fingerprint(template, layout, kernels).digest != digest:
+        now = fingerprint(template, layout, kernels)
+        if now.digest != digest:
             _specialised.pop(digest, None)  # A global changed before the first call, which compiles its new value.
-        return _cache_key(template, layout, kernels)
+        return _cache_key(now)
 
     found = _specialised.get(digest)
     if found is None:  # Of two threads, the first one's is kept. A lock could be left held by a fork.
@@ -74,8 +75,7 @@ def _cached(function: Callable[..., Any], key: Callable[[], str]) -> Any:
     return dispatcher
 
 
-def _cache_key(*sources: Any) -> str:
-    found = fingerprint(*sources)
+def _cache_key(found: Fingerprint) -> str:
     if found.helpers:
         internals.load_extensions()
     return found.digest

@@ -23,7 +23,8 @@ from banditlib.store.schemas import EVENTS, REJECTS
 
 CHUNK_EVENTS = 2**19
 _CHUNK_VALUES = 2**23  # Wide features or many distinct pools end a chunk sooner.
-_LEAST_SPLIT_EVENTS = 2**14  # Each block has a fixed cost, so fewer are not worth dividing into buckets.
+_LEAST_SPLIT_VALUES = 2**20  # Each block has a fixed cost, so a smaller chunk is not worth dividing into buckets.
+_VALUES_OF_AN_EVENT = 8  # Besides its context and its pool.
 _COUNTED_VALUES = 4 * MAX_TRACKED_VALUES  # Of each kept column of a chunk.
 _REJECTS_PER_BATCH = 10_000
 _HOPELESS_REJECTS = 100_000
@@ -195,7 +196,8 @@ def _blocks(segment: int, chunk: Events) -> pa.RecordBatch:
     is_late = chunk.are_late_rewards
     start = int(chunk.position[0]) + LATE_START * is_late
     rows = []
-    parts = chunk.split(BUCKETS) if len(chunk) >= _LEAST_SPLIT_EVENTS else [(EVERY_BUCKET, chunk.compacted())]
+    values = _VALUES_OF_AN_EVENT * len(chunk) + chunk.context.size + len(chunk.pool_items)
+    parts = chunk.split(BUCKETS) if values >= _LEAST_SPLIT_VALUES else [(EVERY_BUCKET, chunk.compacted())]
     for bucket, events in parts:
         block, context = encode_block(events)
         place = {"segment": segment, "start": start, "bucket": bucket}

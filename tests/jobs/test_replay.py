@@ -155,3 +155,14 @@ def test_a_run_of_several_policies_resumes_after_anonymous_visits(tmp_path):
     config = {"policies": {"ucb1": {}, "random": {}}, "engine": "embedded"}
     banditlib.replay(rows[:20], tmp_path, config=config)
     assert len(banditlib.replay([rows[:20], rows[20:]], tmp_path, config=config).events) == 40
+
+
+def test_blocks_by_bucket_give_what_whole_chunks_do(days, unbroken, engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("banditlib.ingestion.parts._LEAST_SPLIT_VALUES", 0)
+    banditlib.ingest(days[0].parent, tmp_path / "log", config=CONFIG, engine="embedded")
+
+    banditlib.replay(tmp_path / "log", tmp_path / "run", config=CONFIG | {"tasks": 2}, engine=engine)
+
+    assert set(stored(unbroken, "events")["bucket"].to_pylist()) == {-1}
+    assert set(stored(tmp_path / "log", "events")["bucket"].to_pylist()) == set(range(CONFIG["clusters"]))
+    assert_same_tables(tmp_path / "run", unbroken)
