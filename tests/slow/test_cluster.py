@@ -109,5 +109,5 @@ def test_a_live_job_outlives_a_worker(s3, bucket, packed, cluster, broker, spark
     with submitted(s3, packed, url, "learn.py", *options) as job:
         kill_a_worker_after(3, s3, f"{bucket}/run/progress", workers, job)
         assert job.wait(900) == 0
-    assert len(banditlib.learn(tmp_path / "local.toml", tmp_path / "run", drain=True).events) == 380
+    assert len(banditlib.learn(tmp_path / "local.toml", tmp_path / "run", drain=True).events) == 400
     assert_same_tables(f"{bucket}/run", tmp_path / "run")

@@ -13,7 +13,7 @@ from tests.slow.processes import COMMAND, commits, is_executor, killed_after, ru
 
 pytestmark = pytest.mark.slow
 
-LEARNT = 1_460  # The last 20 seconds are still waiting.
+LEARNT = 1_480
 # In the order in which one micro-batch commits them.
 TABLES = ("messages", "events", "items", "rejects", "segments", "user_state", "metrics", "item_state", "progress")
 

@@ -13,7 +13,7 @@ from banditlib.core.notices import Code
 from banditlib.live import job as learn_job
 from tests.jobs.test_changing_items import wait_until
 from tests.live.broker import Broker
-from tests.live.traffic import as_learnt, as_sent, drop_file, impression, learn, part, split_rewards, visits
+from tests.live.traffic import START, as_learnt, as_sent, drop_file, impression, learn, part, split_rewards, visits
 from tests.live.versions import notices
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def test_rewards_in_a_delta_table_are_read_before_a_folder_moves_the_clock(spark
         write_deltalake(tmp_path / "table", pa.Table.from_pylist(part(clicks, number)), mode="append")
     rewards = {"delta": str(tmp_path / "table")}
     run = learn(tmp_path, wait_seconds=5, impressions={"folder": str(tmp_path / "in")}, rewards=rewards)
-    assert (as_learnt(run), len(run.rejects)) == (as_sent(sent), 0)
+    assert (as_learnt(run), len(run.rejects)) == ([*as_sent(sent), (START + 10**6, "u", "a", 0)], 0)
 
 
 def test_a_running_job_takes_a_reversed_backlog_and_reports_a_rewritten_file(spark, tmp_path, caplog, monkeypatch):

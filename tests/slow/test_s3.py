@@ -180,7 +180,9 @@ def test_spark_writes_where_python_would_not_follow_its_settings(sparks_bucket, 
     assert_same_tables(f"{sparks_bucket}/run", tmp_path)
 
 
-def test_a_live_run_of_the_first_release_resumes_on_s3(s3, sparks_bucket, tmp_path_factory, monkeypatch):
+def test_a_live_run_of_the_first_release_resumes_on_s3(
+    s3, sparks_bucket, tmp_path_factory, monkeypatch, traffic_goes_on
+):
     release, case, out = unpacked("format-1", tmp_path_factory), LiveRun(), f"{sparks_bucket}/out"
     s3.upload(release / case.name / "out", out)
     learn = banditlib.learn

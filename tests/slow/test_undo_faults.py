@@ -36,7 +36,7 @@ IMPRESSIONS = [
 
 def configure(root):
     """Each batch has new items, retires old ones, takes a snapshot, and gives every table its upkeep."""
-    drop_file(root / "rewards", "all.jsonl", CLICKS)
+    drop_file(root / "rewards", "early.jsonl", CLICKS[::2])
     (root / "live.toml").write_text(
         f"""upkeep_commits = 1
         keep_seconds = 0
@@ -53,6 +53,8 @@ def configure(root):
 
 
 def send(root, number):
+    """Half of the clicks come a batch late."""
+    drop_file(root / "rewards", f"{number}.jsonl", part(CLICKS[1::2], number - 1))
     drop_file(root / "in", f"{number}.jsonl", [*part(IMPRESSIONS, number), IMPRESSIONS[max(50 * number - 5, 0)]])
 
 
@@ -64,6 +66,7 @@ def unbroken(spark, tmp_path_factory):
         send(root, number)
         learnt = banditlib.learn(config, root / "run", drain=True)
     assert "retired_items" in [one["code"] for one in banditlib.report(learnt)["findings"]]
+    assert learnt.progress["late_rewards"].sum() > 20
     assert len(kept_snapshots(LocalTables(learnt.path))) > 1
     return root / "run"
 
@@ -110,7 +113,7 @@ def test_a_rollback_is_refused_while_the_job_runs(tmp_path):
     assert (refused.returncode, "another job is writing" in refused.stderr) == (1, True)
 
 
-def test_a_run_on_another_file_system_learns_retires_and_rolls_back_as_a_local_one(remote, tmp_path):
+def test_a_run_on_another_file_system_learns_retires_and_rolls_back_as_a_local_one(remote, tmp_path, traffic_goes_on):
     impressions, clicks = split_rewards(visits(150, items=300))
     sources = {name: {"folder": str(tmp_path / name)} for name in ("impressions", "rewards")}
     live = sources | {"wait_seconds": 10, "retire_hours": 0.01, "snapshot_hours": 0.02}
@@ -145,4 +148,4 @@ def test_sigterm_to_the_job_and_any_jvm_together_is_no_failure(engine, tmp_path)
         send(tmp_path, 1)
         os.killpg(process.pid, signal.SIGTERM)
         assert process.wait(120) == 0
-    assert len(banditlib.learn(config, tmp_path, drain=True).events) == 90
+    assert len(banditlib.learn(config, tmp_path, drain=True).events) == 100
