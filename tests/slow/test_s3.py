@@ -116,6 +116,7 @@ def test_learn_serve_and_roll_back_with_kills_and_a_second_writer(s3, bucket, sp
         process.terminate()
         assert process.wait(300) == 0
     assert (refused.returncode, "another job is writing" in refused.stderr) == (1, True)
+    banditlib.learn(config, out, drain=True)  # The job was stopped before its last wait ended.
     assert state(out) == state(local)
 
     banditlib.rollback(local, 3)
