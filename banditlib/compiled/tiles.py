@@ -6,10 +6,11 @@ That takes about half the room of a square, and each row of a tile fills a vecto
 from typing import Any
 
 import numpy as np
+from numba import uint64
 
 from banditlib.compiled.jit import kernel, rare_kernel
-from banditlib.compiled.lanes import LANES, lanes
-from banditlib.compiled.vectors import copy_into, load, put, scale, total, zeros
+from banditlib.compiled.lanes import LANES, lane, lanes
+from banditlib.compiled.vectors import copy_into, load, put, scale, tail, total, zeros
 
 _TILE = LANES * LANES
 
@@ -43,12 +44,6 @@ def _place(side: int, row: int, column: int) -> int:
     down, across = row // LANES, column // LANES
     tile = down * (side // LANES) - down * (down + 1) // 2 + across
     return _TILE * tile + LANES * (row % LANES) + column % LANES
-
-
-@kernel
-def take_diagonal(matrix: Any, diagonal: Any) -> None:
-    for i in range(len(diagonal)):
-        diagonal[i] = matrix[_place(len(diagonal), i, i)]
 
 
 @rare_kernel
@@ -108,6 +103,28 @@ def add_outer(matrix: Any, vector: Any, weight: float) -> None:
 
 
 @rare_kernel
+def add_outers(matrix: Any, block: Any, weights: Any) -> None:
+    """`add_outer` for four vectors, which lie one after another in `block`, with lanes of weights."""
+    side = len(block) // LANES
+    at = 0
+    for top in range(0, side, LANES):
+        for left in range(top, side, LANES):
+            first, second = lane(weights, 0) * load(block, left), lane(weights, 1) * load(block, side + left)
+            third = lane(weights, 2) * load(block, 2 * side + left)
+            fourth = lane(weights, 3) * load(block, 3 * side + left)
+            for row in (top, top + 1, top + 2, top + 3):
+                upper = _at(block, row) * first + _at(block, side + row) * second
+                lower = _at(block, 2 * side + row) * third + _at(block, 3 * side + row) * fourth
+                put(matrix, at, load(matrix, at) + (upper + lower))
+                at += LANES
+
+
+@kernel
+def _at(vector: Any, index: int) -> float:
+    return vector[uint64(index)]  # Numba tests every signed index for being negative.
+
+
+@rare_kernel
 def invert(matrix: Any, diagonal: Any, inverse: Any, column: Any) -> None:
     """Invert a positive semidefinite matrix plus a positive diagonal, by the sweep operator. `column` is scratch."""
     side = len(diagonal)
@@ -128,8 +145,79 @@ def invert(matrix: Any, diagonal: Any, inverse: Any, column: Any) -> None:
     scale(inverse, -1.0)
 
 
-@kernel
-def solve(matrix: Any, diagonal: Any, vector: Any, inverse: Any, out: Any) -> None:
-    """out = (matrix + diagonal)⁻¹ · vector"""
-    invert(matrix, diagonal, inverse, out)
-    multiply(inverse, vector, out)
+@rare_kernel
+def factorise(matrix: Any, diagonal: Any, row: Any) -> None:
+    """Write a positive semidefinite `matrix` plus a positive `diagonal` as UᵀDU, where U has ones on its diagonal.
+
+    The `matrix` becomes U without those ones, and the `diagonal` becomes D⁻¹. `row` is scratch.
+    """
+    side = len(diagonal)
+    for k in range(side):
+        top = k // LANES * LANES
+        first = _place(side, k, top)
+        pivot = max(matrix[first + k - top], 0.0) + diagonal[k]  # Only rounding could take the first term below zero.
+        diagonal[k] = 1.0 / pivot
+        kept = lanes(0.0, k < top + 1, k < top + 2, k < top + 3)  # What lies right of the diagonal.
+        for left in range(top, side, LANES):
+            at = first + LANES * (left - top)
+            part = kept * load(matrix, at)
+            put(row, left, part)
+            put(matrix, at, diagonal[k] * part)
+            kept = lanes(1.0, 1.0, 1.0, 1.0)
+        add_outer(tail(matrix, _place(side, top, top)), tail(row, top), -diagonal[k])
+
+
+@rare_kernel
+def solve(factor: Any, scales: Any, vector: Any, out: Any) -> None:
+    """out = U⁻¹D⁻¹U⁻ᵀ · vector, from `factorise`. With the last `scales` at zero, it solves without those unknowns."""
+    side = len(scales)
+    copy_into(out, vector)
+    at = 0
+    for top in range(0, side, LANES):  # Forwards, through U⁻ᵀ and D⁻¹.
+        a = -out[top]
+        b = -out[top + 1] - a * factor[at + 1]
+        c = -out[top + 2] - a * factor[at + 2] - b * factor[at + 6]
+        d = -out[top + 3] - a * factor[at + 3] - b * factor[at + 7] - c * factor[at + 11]
+        for left in range(top, side, LANES):
+            upper = a * load(factor, at) + b * load(factor, at + 4)
+            lower = c * load(factor, at + 8) + d * load(factor, at + 12)
+            put(out, left, load(out, left) + (upper + lower))
+            at += _TILE
+        put(out, top, load(scales, top) * load(out, top))
+    for top in range(side - LANES, -1, -LANES):  # Backwards, through U⁻¹.
+        first = second = third = fourth = zeros()
+        for left in range(side - LANES, top, -LANES):
+            at -= _TILE
+            part = load(out, left)
+            first += load(factor, at) * part
+            second += load(factor, at + 4) * part
+            third += load(factor, at + 8) * part
+            fourth += load(factor, at + 12) * part
+        at -= _TILE
+        d = out[top + 3] - total(fourth)
+        c = out[top + 2] - total(third) - d * factor[at + 11]
+        b = out[top + 1] - total(second) - d * factor[at + 7] - c * factor[at + 6]
+        a = out[top] - total(first) - d * factor[at + 3] - c * factor[at + 2] - b * factor[at + 1]
+        put(out, top, lanes(a, b, c, d))
+
+
+@rare_kernel
+def inverse_diagonal(factor: Any, scales: Any, block: Any, out: Any) -> None:
+    """The diagonal of U⁻¹D⁻¹U⁻ᵀ. `block` is scratch for four columns of U⁻ᵀ, with a set of lanes for each row."""
+    side = len(scales)
+    for top in range(0, side, LANES):
+        for row in range(top, side):
+            put(block, LANES * row, lanes(row == top, row == top + 1, row == top + 2, row == top + 3))
+        sums = zeros()
+        for k in range(top, side):
+            known = load(block, LANES * k)
+            sums += scales[k] * known * known
+            known = -1.0 * known
+            start = k // LANES * LANES
+            at = _place(side, k, start)
+            for left in range(start, side, LANES):
+                for offset in range(LANES):
+                    place = LANES * (left + offset)
+                    put(block, place, load(block, place) + factor[at + offset] * known)
+                at += _TILE
+        put(out, top, sums)

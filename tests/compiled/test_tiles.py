@@ -5,6 +5,7 @@ import pytest
 from numba import njit
 
 from banditlib.compiled import tiles, vectors
+from banditlib.compiled.lanes import lanes
 
 
 @njit
@@ -51,3 +52,28 @@ def test_products_cover_every_remainder_of_the_lanes(rows, columns):
     np.testing.assert_allclose(product, matrix @ across)
     np.testing.assert_allclose(total, 1 + down @ matrix)
     assert first == pytest.approx(matrix[0] @ across)
+
+
+@njit
+def ridge(rows, vector, diagonal, gram, scratch, solved, doubts):
+    for first in range(0, len(rows), 4):
+        tiles.add_outers(gram, rows[first : first + 4].ravel(), lanes(0.5, 1.0, 0.0, 2.0))
+    tiles.factorise(gram, diagonal, solved[0])
+    tiles.solve(gram, diagonal, vector, solved[0])
+    tiles.inverse_diagonal(gram, diagonal, scratch, doubts)
+    diagonal[3:] = 0.0
+    tiles.solve(gram, diagonal, vector, solved[1])
+
+
+@pytest.mark.parametrize("side", [4, 8, 20, 108])
+def test_one_factor_solves_a_ridge_regression_its_doubts_and_its_first_unknowns_alone(side):
+    rng = np.random.default_rng(side)
+    rows, vector, diagonal = rng.normal(size=(8, side)), rng.normal(size=side), rng.uniform(0.1, 5, side)
+    square = rows.T * np.tile([0.5, 1, 0, 2], 2) @ rows + np.diag(diagonal)
+    solved, doubts = np.full((2, side), np.nan), np.empty(side)
+
+    ridge(rows, vector, diagonal, np.zeros(tiles.tiled_size(side)), np.full(4 * side, np.nan), solved, doubts)
+
+    np.testing.assert_allclose(solved[0], np.linalg.solve(square, vector), atol=1e-10)
+    np.testing.assert_allclose(doubts, np.linalg.inv(square).diagonal())
+    np.testing.assert_allclose(solved[1], [*np.linalg.solve(square[:3, :3], vector[:3]), *np.zeros(side - 3)])

@@ -10,7 +10,9 @@ from tests.live.traffic import as_learnt, as_sent, impression, learn, split_rewa
 from tests.live.versions import notices
 
 
-def test_backlogs_with_transactions_tombstones_frames_and_a_stray_time_keep_every_click(spark, broker, tmp_path):
+def test_backlogs_with_transactions_tombstones_frames_and_a_stray_time_keep_every_click(
+    traffic_goes_on, spark, broker, tmp_path
+):
     sent = list(visits(100))
     impressions, clicks = split_rewards(sent)
     shown, clicked = broker.create_topic(1), broker.create_topic(2)

@@ -100,7 +100,7 @@ def test_two_kafka_topics_survive_a_failed_write_and_replay_to_the_same_state(
 
     monkeypatch.setattr(LocalTables, "append", fail_once)
     live = {name: {"kafka": broker.address, "topic": broker.create_topic()} for name in ("impressions", "rewards")}
-    config = POLICY | {"live": live | {"wait_seconds": 30}}
+    config = POLICY | {"live": live | {"wait_seconds": 30, "attribution_hours": 0.01}}
     broker.send(live["impressions"]["topic"], [*impressions, b"\xff", impressions[0]])
     broker.send(
         live["rewards"]["topic"],

@@ -6,6 +6,7 @@ import pytest
 
 import banditlib
 from banditlib.engines.opening import open_stored_run
+from banditlib.live.join import LATE_REWARD
 from banditlib.reporting import summary
 from banditlib.store.direct import DirectTables
 from tests.live.traffic import drop_file
@@ -132,4 +133,4 @@ def test_an_upgraded_live_run_takes_late_rewards_only_for_what_it_learns_from_th
 
     run = banditlib.open_run(folder / "out")
     assert run.events["reward"].sum() == before + 1
-    assert run.rejects.query("reason == @LATE_REWARD")["detail"].tolist() == [learnt.event_id]
+    assert run.rejects["detail"][run.rejects["reason"] == LATE_REWARD].tolist() == [learnt.event_id]

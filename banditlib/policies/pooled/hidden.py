@@ -18,7 +18,6 @@ from banditlib.policies.recall import Known
 
 ADD, TAKE_OUT = 1.0, -1.0
 GROWTH, LONGEST_WAIT = 1.25, 24.0  # A user teaches again once their updates have grown by this factor, or by so many.
-_BOUNDLESS_PENALTY = 1e30
 
 
 @kernel
@@ -70,17 +69,18 @@ def teach_again(shared: Record, user: Record, known: Known) -> None:
 
 @kernel
 def _solve_without(shared: Record, user: Record, known: Known, fold: int) -> None:
-    gram, inverse = flat(scratch_like(user.gram)), flat(scratch_like(user.gram))
+    gram = flat(scratch_like(user.gram))
     moment, penalty = flat(scratch_like(user.moment)), flat(scratch_like(user.moment))
     users.add_up(shared, user, known, fold, gram, moment, penalty)
     taught = _taught(user, fold)
-    tiles.solve(gram, penalty, moment, inverse, taught)
+    tiles.factorise(gram, penalty, taught)
+    tiles.solve(gram, penalty, moment, taught)
 
     # The plain taste is solved as if θ were zero. So features explain all that they can, and v does not copy them.
     plain, first_hidden = flat(scratch_like(user.moment)), len(user.shared_weights) + 1
     for i in range(first_hidden, len(penalty)):
-        penalty[i] = _BOUNDLESS_PENALTY
-    tiles.solve(gram, penalty, moment, inverse, plain)
+        penalty[i] = 0.0  # It holds the factor's scales by now.
+    tiles.solve(gram, penalty, moment, plain)
     for i in range(first_hidden):
         taught[i] = plain[i]
 
@@ -99,6 +99,8 @@ def solve_item(shared: Record, item: Record) -> None:
     for i in range(len(penalty)):
         penalty[i] = shared.penalty[TASTE]
         total[i] = item.taste_moment[i] + penalty[i] * prior_spread * item.start[i]
-    solved = flat(scratch_like(item.taste_moment))
-    tiles.solve(flat(item.taste_gram), penalty, total, flat(scratch_like(item.taste_gram)), solved)
+    gram, solved = flat(scratch_like(item.taste_gram)), flat(scratch_like(item.taste_moment))
+    copy_into(gram, flat(item.taste_gram))
+    tiles.factorise(gram, penalty, solved)
+    tiles.solve(gram, penalty, total, solved)
     copy_into(tail(flat(item.hidden), 1), stretch(solved, 0, len(item.hidden) - 1))

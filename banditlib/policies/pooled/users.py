@@ -4,8 +4,8 @@ from typing import Any
 
 from banditlib.compiled import tiles
 from banditlib.compiled.jit import Record, kernel, rare_kernel
-from banditlib.compiled.lanes import scratch_like, stretch
-from banditlib.compiled.vectors import copy_into, flat, inner, tail
+from banditlib.compiled.lanes import LANES, scratch_like, stretch
+from banditlib.compiled.vectors import copy_into, flat, inner, load, put, tail
 from banditlib.policies.pooled import history
 from banditlib.policies.pooled.penalties import MEMORY
 from banditlib.policies.recall import GONE, Known, find_row
@@ -75,11 +75,12 @@ def _follow_features(user: Record, known: Known) -> None:
 @rare_kernel
 def solve_user(shared: Record, user: Record, known: Known) -> None:
     """δ = (G + Λ)⁻¹b"""
-    gram, inverse = flat(scratch_like(user.gram)), flat(scratch_like(user.gram))
+    gram, block = flat(scratch_like(user.gram)), flat(scratch_like(user.taught))
     moment, penalty = flat(scratch_like(user.moment)), flat(scratch_like(user.moment))
     add_up(shared, user, known, _NO_FOLD, gram, moment, penalty)
-    tiles.solve(gram, penalty, moment, inverse, flat(user.deviation))
-    tiles.take_diagonal(inverse, flat(user.doubt))
+    tiles.factorise(gram, penalty, flat(user.doubt))
+    tiles.solve(gram, penalty, moment, flat(user.deviation))
+    tiles.inverse_diagonal(gram, penalty, block, flat(user.doubt))
     copy_into(flat(user.shared_weights), stretch(flat(shared.weights), 0, len(user.shared_weights)))
     user.fresh_until = shared.updates + STALE_AFTER
 
@@ -89,21 +90,34 @@ def add_up(shared: Record, user: Record, known: Known, left_out: int, gram: Any,
     """G = Σ w·n·zzᵀ and b = Σ w·y·z, over the settled entries, and those of the history that are outside one fold."""
     copy_into(gram, flat(user.gram))
     copy_into(moment, flat(user.moment))
-    for entry in range(int(user.length)):
-        if left_out == _NO_FOLD or history.fold_of(user, entry) != left_out:
-            _add_entry(shared, user, entry, known.items[known.found[entry]], gram, moment)
+    side, entry = len(user.moment), 0
+    block = flat(scratch_like(user.taught))  # It has room for four z.
+    weights = flat(scratch_like(user.moment))
+    while entry < user.length:  # Four entries at a time.
+        for slot in range(LANES):
+            while entry < user.length and left_out != _NO_FOLD and history.fold_of(user, entry) == left_out:
+                entry += 1
+            z = stretch(block, slot * side, side)
+            if entry < user.length:
+                weights[slot] = _add_moment(shared, user, entry, known.items[known.found[entry]], z, moment)
+            else:
+                weights[slot] = 0.0
+                copy_into(z, moment)  # Any finite numbers.
+            entry += 1
+        tiles.add_outers(gram, block, load(weights, 0))
     for i in range(len(penalty)):
         penalty[i] = shared.penalty[int(shared.user_kinds[i])]
 
 
-@rare_kernel
-def _add_entry(shared: Record, user: Record, entry: int, item: Record, gram: Any, moment: Any) -> None:
-    z = flat(scratch_like(user.moment))
+@kernel
+def _add_moment(shared: Record, user: Record, entry: int, item: Record, z: Any, moment: Any) -> float:
+    """Set z, add the entry's term to b, and return the weight of its zzᵀ."""
     join_features(item, z)
     weight = history.share_of(user, entry, shared.penalty[MEMORY])
-    tiles.add_outer(gram, z, weight * user.counts[entry])
-    for i in range(len(z)):
-        moment[i] += weight * user.residuals[entry] * z[i]
+    target = weight * user.residuals[entry]
+    for at in range(0, len(z), LANES):
+        put(moment, at, load(moment, at) + target * load(z, at))
+    return weight * user.counts[entry]
 
 
 @kernel
@@ -112,7 +126,9 @@ def settle_one(shared: Record, user: Record, known: Known) -> None:
     entry = history.least_telling(user)
     row = find_row(known, user, user.recalled[entry])
     if row != GONE:
-        _add_entry(shared, user, entry, known.items[row], flat(user.gram), flat(user.moment))
+        z = flat(scratch_like(user.moment))
+        weight = _add_moment(shared, user, entry, known.items[row], z, flat(user.moment))
+        tiles.add_outer(flat(user.gram), z, weight)
     history.remove(user, entry)
 
 
