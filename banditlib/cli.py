@@ -112,7 +112,8 @@ def _report(options: argparse.Namespace) -> None:
     from banditlib.reporting.text import render
     from banditlib.store.paths import normalise
 
-    summary = banditlib.report(options.run, html=options.html, choose_share=options.choose_share)
+    names = ("html", "choose_share", "trust_estimates", "reward_min", "reward_max")
+    summary = banditlib.report(options.run, **{name: getattr(options, name) for name in names if name in options})
     run = options.run if isinstance(options.run, Run) else Run(normalise(options.run))
     print(json.dumps(summary, allow_nan=False) if options.json else render(summary, run))
 
@@ -120,7 +121,7 @@ def _report(options: argparse.Namespace) -> None:
 def _show_finished(run: "str | Run") -> None:
     """The job has succeeded even if its tables are on a file system that only Spark can read, or still empty."""
     try:
-        _report(argparse.Namespace(run=run, json=False, html=None, choose_share=None))
+        _report(argparse.Namespace(run=run, json=False))
     except BanditError as error:
         print(f"banditlib: finished, with no report: {error}", file=sys.stderr)
 
@@ -225,6 +226,9 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--json", action="store_true", help="print one JSON object")
     report.add_argument("--html", metavar="FILE", help="also write a page with plots")
     report.add_argument("--choose-share", type=float, metavar="SHARE", help="of the log that picks a sweep's settings")
+    report.add_argument("--trust-estimates", action="store_true", help="let estimated propensities name a winner")
+    report.add_argument("--reward-min", type=float, metavar="X", help="take lower rewards in A/B tests as this")
+    report.add_argument("--reward-max", type=float, metavar="X", help="take higher rewards in A/B tests as this")
     return parser
 
 

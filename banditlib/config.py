@@ -123,6 +123,7 @@ class Config(Settings):
     """The sources and settings of [live learning](live.md#settings)."""
 
     _settled: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)
+    _afterwards: TableSettings = PrivateAttr(default_factory=TableSettings)
     _sweeps: dict[str, dict[str, Any]] = PrivateAttr(default_factory=dict)  # By label, in a configuration of a run.
 
     @classmethod
@@ -134,7 +135,17 @@ class Config(Settings):
         of_engine = {key: value for key, value in settings.items() if key in cls.model_fields}
         config = cls.parse(of_engine | {"policies": sections})
         config._sweeps = sweeps
-        return config.inheriting(sections)
+        return config.applying(settings.get("table", {})).inheriting(sections)
+
+    @property
+    def afterwards(self) -> TableSettings:
+        """The LATER_SETTINGS that the run applies to a log which was stored without them."""
+        return self._afterwards
+
+    def applying(self, afterwards: Mapping[str, Any]) -> Self:
+        config = self.model_copy()
+        config._afterwards = TableSettings.parse(afterwards, "table")
+        return config
 
     @model_validator(mode="before")
     @classmethod

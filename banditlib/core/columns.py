@@ -66,6 +66,8 @@ MARKER: Columns = _SEGMENT | {
     "rollback_to": (_COUNT, "If the segment is a [rollback](undo.md), the segment that it goes back to"),
     "late_rewards": (_COUNT, "Earlier events whose reward it [amends](live.md#late-rewards)"),
     "reward_flow": (_TEXT, "JSON, from `learn` with two streams: the counts and delays of all rewards so far"),
+    "min_reward": (_NUMBER, "The lowest reward"),
+    "checked": (_COUNT, "Events whose propensities were [checked](estimates.md#propensities)"),
 }
 
 TABLES: dict[str, Columns] = {
@@ -103,6 +105,8 @@ TABLES: dict[str, Columns] = {
         "seconds": (_NUMBER, "How long it took"),
         "events_per_second": (_NUMBER, "The commit's events divided by its `seconds`"),
         "lag_seconds": (_NUMBER, "From the segment's `last_time` to the commit"),
+        "tally": (_BYTES, "Sums by [group of users](estimates.md#intervals), by item and by hour, as compressed Arrow"),
+        "total": (_BYTES, "In every 256th segment, the same for all segments so far"),
     },
     "events": {
         **_SEGMENT,
@@ -170,6 +174,8 @@ TABLES: dict[str, Columns] = {
         "late": (_COUNT, "How many of those came after the wait"),
         "lost": (_COUNT, "How many others came too late to count"),
         "delay": (_NUMBER, "The most seconds from one of the decisions to a reward that counts"),
+        "each": (_NUMBER, "What each of the row's decisions has earned"),
+        "earlier": (_NUMBER, "In a row of late rewards, what each had earned before"),
     },
     "metrics": {
         **_POLICY,

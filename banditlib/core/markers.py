@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, WrapSerializer
 
 from banditlib.core.encoding import Encoding
@@ -16,11 +17,13 @@ from banditlib.core.training import Recipe
 
 BEFORE_ALL_TIME = -(2**55)  # Microseconds: about the year 828, which Spark can still take as a time.
 
+DELAY_EDGES = np.round(1_000_000 * 2 ** np.arange(0, 25.5, 0.5)).astype(np.int64)  # Steps of half an octave.
 _LONG_STALL = 600_000_000  # Ten minutes.
 
 FIXED = "fixed"  # The type of a policy that the user already has.
 
 FORMAT_VERSION = 5
+LIVE_START = "start"  # The name of a live run's first segment, which is empty.
 
 # The reasons of the rejects with which nothing is lost.
 DUPLICATE_ROW = "the row repeats an event"
@@ -65,7 +68,7 @@ class RewardFlow(Stored):
     lost: int = 0  # They came too late to count.
     unmatched: int = 0  # They have found no impression,
     just_unmatched: int = 0  # and these are of the last micro-batch, so theirs may well be in the next.
-    delays: tuple[float, ...] = ()  # A histogram of the latest, as in `live.waiting`.
+    delays: tuple[float, ...] = ()  # Of the latest: how many are up to each of the DELAY_EDGES.
     newest: int = BEFORE_ALL_TIME  # The newest reward's time.
     unanswered: Tail = ()  # The impressions that are newer.
     stall: int = 0  # The time that those span, if they are so many that the clock waits for rewards.
@@ -161,6 +164,8 @@ class Facts(Stored):
     last_time: datetime | None = None
     min_propensity: float | None = None
     max_propensity: float | None = None
+    min_reward: float | None = None
+    checked: int = 0  # Events whose propensities were checked.
     checksum: int
     notices: list[Notice]
 
@@ -222,6 +227,8 @@ class ProgressMarker(Marker):
     carousel: _InJson[Carousel] | None = None
     state_base: StateBase = StateBase()
     pairs: list[PairSums] = Field(default_factory=list)
+    tally: bytes | None = None  # These two are as in `store.tallies`.
+    total: bytes | None = None
     shared_state: list[SharedState] | None = None
     committed_at: datetime | None = None
     seconds: float | None = None

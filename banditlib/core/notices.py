@@ -25,6 +25,7 @@ class Code(StrEnum):
     DATE_ORDER = auto()
     DOMINANT_REWARDS = auto()
     DUPLICATES = auto()
+    ESTIMATED_PROPENSITIES = auto()
     FIRST_FEATURES_KEPT = auto()
     FLAWED_CHOICES = auto()
     FLOAT_IDS = auto()
@@ -61,6 +62,7 @@ class Code(StrEnum):
     UNREADABLE_ITEMS = auto()
     UNTIMED_REWARD = auto()
     UNUSED_POSITION = auto()
+    WRONG_PROPENSITIES = auto()
 
 
 # So few rewards dominate a segment or a log if they make up this share of its total.

@@ -62,6 +62,8 @@ class Comparison:
         first, second = self.estimates[one], self.estimates[other]
         if one == other:
             return first.variance
+        if first.errors is not None and second.errors is not None:
+            return np.float64(first.errors @ second.errors)
         if self._whole:
             scales = [self.estimates[label].variance / self._whole.estimates[label].variance for label in (one, other)]
             return self._whole.covariance(one, other) * np.sqrt(np.prod(scales))

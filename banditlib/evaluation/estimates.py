@@ -1,7 +1,8 @@
 """Estimates of a policy's mean reward, and their 95% intervals by the delta method.
 
 Each estimate is V = Σy/Σg over events, so its error is about Σe with e = (y − Vg)/Σg, and the covariance of two
-estimates on one log is Σe₁e₂. docs/reference/estimates.md lists y and g. In a carousel, e is that of a whole page.
+estimates on one log is Σe₁e₂. docs/reference/estimates.md lists y and g. Where users recur, e is that of a whole
+group of users. Otherwise in a carousel it is that of a page.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from banditlib.evaluation.totals import MOMENTS, Sums, events_through, rewards_are_clicks, totals
+from banditlib.evaluation.totals import BY_USER, MOMENTS, Sums, events_through, rewards_are_clicks, totals
+from banditlib.evaluation.users import Timeline, errors_of, with_users
 
 Z = NormalDist().inv_cdf(0.975)
 _ROUNDING = 1e-12
@@ -23,6 +25,7 @@ class Estimate(NamedTuple):
     value: np.float64
     variance: np.float64  # NaN where the events show no spread, as when none was clicked.
     with_log: np.float64  # The covariance with the log's own mean reward.
+    errors: np.ndarray | None = None  # By group of users, if those are the unit.
 
 
 def within_pages_key(one: str, other: str) -> str:
@@ -52,14 +55,27 @@ def _estimate(
     return Estimate(value, variance, with_log / (sums[g] * sums["events"]))
 
 
+@quietly
+def _by_user(sums: Sums, y: str, g: str) -> Estimate:
+    value, errors = sums[y] / sums[g], errors_of(sums[BY_USER], y, g)
+    variance = errors @ errors
+    has_spread = (_ROUNDING * value) ** 2 < variance < np.inf
+    with_log = errors @ errors_of(sums[BY_USER], "logged_reward", "events")
+    return Estimate(value, variance if has_spread else np.float64("nan"), with_log, errors)
+
+
 def _self_normalised(sums: Sums, weight: str) -> Estimate:
     """y = wr and g = w."""
+    if BY_USER in sums:
+        return _by_user(sums, f"{weight}_reward", weight)
     _, wr, wrr, ww, wwr, wwrr = (sums[weight + moment] for moment in MOMENTS)
     return _estimate(sums, f"{weight}_reward", weight, yy=wwrr, yg=wwr, gg=ww, yr=wrr, gr=wr)
 
 
 def _mean(sums: Sums, y: str, yy: str, yr: str) -> Estimate:
     """g = 1."""
+    if BY_USER in sums:
+        return _by_user(sums, y, "events")
     return _estimate(
         sums, y, "events", yy=sums[yy], yg=sums[y], gg=sums["events"], yr=sums[yr], gr=sums["logged_reward"]
     )
@@ -126,7 +142,11 @@ def describe(sums: Sums, estimator: str = "replay", is_slice: bool = False) -> d
     value = estimate.value
     margin = Z * np.sqrt(estimate.variance)
     ctr_low, ctr_high = value - margin, value + margin
-    if rewards_are_clicks(sums):
+    if estimator == "dr" and (rewards_are_clicks(sums) or not sums.get("negative_rewards", 1)):
+        ctr_low = np.maximum(ctr_low, 0.0)  # Its corrections can overshoot.
+        if value <= 0:
+            estimate, value, ctr_high = estimate._replace(value=np.float64(0)), np.float64(0), margin
+    if rewards_are_clicks(sums) and value > 0:
         ceiling = max(value, 1.0)  # A rate cannot pass 1, although a weighted estimate of it can.
         ctr_low, ctr_high = np.minimum(scaled_interval(value, margin / value), ceiling)
     ratio_variance = np.maximum(ratio_covariance(estimate, estimate, estimate.variance, log), 0.0)
@@ -143,24 +163,38 @@ def weights(sums: Sums) -> dict[str, float]:
     paged = _within_pages(sums, "weight", "weight") - 2 * mean * _within_pages(sums, "weight", "events")
     paged += mean**2 * _within_pages(sums, "events", "events")
     variance = np.maximum((sums["weight2"] + paged) / events - mean**2, 0.0)
+    error = (
+        np.linalg.norm(errors_of(sums[BY_USER], "weight", "events")) if BY_USER in sums else np.sqrt(variance / events)
+    )
     return {
         "mean": mean,
-        "mean_error": np.sqrt(variance / events),
+        "mean_error": error,
         "max": sums["max_weight"],
         "effective_sample_size": sums["weight"] ** 2 / sums["weight2"] if sums["weight2"] else 0.0,
     }
 
 
-def curves(metrics: pd.DataFrame, points: int, cumulative: bool) -> pd.DataFrame:
-    """For each policy and up to `points` stretches of whole periods, the replay estimate with its interval."""
+def cut_points(metrics: pd.DataFrame, timeline: Timeline | None) -> pd.Series:
+    """For each row, the number of events up to the first place after it at which the log can be cut."""
     through = events_through(metrics)
+    if timeline is None:
+        return through
+    return pd.Series(timeline.ends[np.searchsorted(timeline.ends, through)], through.index)
+
+
+def curves(metrics: pd.DataFrame, points: int, cumulative: bool, timeline: Timeline | None = None) -> pd.DataFrame:
+    """For each policy and up to `points` stretches of whole periods, the replay estimate with its interval."""
+    through = cut_points(metrics, timeline)
     stretch = np.ceil(through * points / through.max())
     rows = []
-    running: dict[str, dict[str, np.float64]] = {}
+    running: dict[str, Sums] = {}
+    start = 0
     for _, part in metrics.groupby(stretch):
         place = {"events": through[part.index].max(), "time": part["time"].max()}
         for label, sums in totals(part).items():
             before = running.get(label, {}) if cumulative else {}
             running[label] = {name: value + before.get(name, 0.0) for name, value in sums.items()}
-            rows.append({"policy": label} | place | describe(running[label]))
+        for label, sums in with_users(running, timeline and timeline.between(start, place["events"])).items():
+            rows.append({"policy": label} | place | describe(sums))
+        start = 0 if cumulative else place["events"]
     return pd.DataFrame(rows)

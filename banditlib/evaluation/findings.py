@@ -28,7 +28,12 @@ class Kind(NamedTuple):
         return Finding(str(self.code), self.severity, message)
 
 
-NO_VERDICT = Kind("no_verdict", "severe", "The report has `few_clicks`, `little_exploration` or `biased_weights`")
+NO_VERDICT = Kind(
+    "no_verdict",
+    "severe",
+    "The report has `few_clicks`, `little_exploration` or `biased_weights`, or the [propensities](#propensities) are "
+    "wrong, assumed or estimated. In a live run it is `info`, and stands for those three and for `no_exploration`",
+)
 NO_EXPLORATION = Kind(
     "no_exploration",
     "severe",
@@ -95,6 +100,40 @@ TOO_CLOSE = Kind(
     "The interval of the best policy's lead over another includes zero, or the lead may come from events that"
     " cannot be judged",
     "A longer log",
+)
+ONE_DECISIVE_USER = Kind(
+    "one_decisive_user",
+    "warning",
+    "One user causes most of the doubt about the best policy's lead. The message names them, and gives the lead "
+    "without them",
+    "Remove their rows if they are a bot",
+)
+FEW_USERS = Kind(
+    "few_users",
+    "warning",
+    "The log has under 30 users, and each interval takes the user as its unit",
+    '`table.user_id = ""`, if the ids are not people\'s',
+)
+EVENTS_AS_UNIT = Kind(
+    "events_as_unit",
+    "warning",
+    "Users recur, and some of the run was learnt before runs kept sums by user. No winner is named",
+    "Replay the run to a new `--out`",
+)
+WILD_REWARDS = Kind(
+    "wild_rewards",
+    "warning",
+    "Up to ten rewards are five times any other, and make up half of Σr². The result is also given without them",
+    "[Limit](rewards.md#limits) the rewards",
+)
+NO_PROPENSITIES = Kind(
+    "no_propensities",
+    "severe",
+    "Over 1% of the events have no propensity, and nothing says that they were logged uniformly",
+    "Log them, or set `table.uniform` or `table.estimate_propensities`",
+)
+UNCHECKED_PROPENSITIES = Kind(
+    "unchecked_propensities", "info", "The log was stored before propensities were checked", "Ingest it again"
 )
 HIGH_REJECTION_FLOOR = Kind(
     "high_rejection_floor",
@@ -317,8 +356,21 @@ _OF_NOTICES = [
     Kind(
         Code.UNIFORM_ASSUMED,
         "warning",
-        "The log has no propensity column, so uniform logging over the candidates was assumed",
-        "Log them, unless it was uniform",
+        "Up to 1% of the events have no propensity, and were taken to be logged uniformly",
+        "Log them",
+    ),
+    Kind(
+        Code.WRONG_PROPENSITIES,
+        "severe",
+        "Some items were shown far more often than the propensities allow",
+        "Log the chance that the item had on that very visit",
+    ),
+    Kind(
+        Code.ESTIMATED_PROPENSITIES,
+        "severe",
+        "The propensities are estimated, so every figure rests on the assumption that the logging policy went only by "
+        "the log's features, user ids and times",
+        "`--trust-estimates` lets them name a winner",
     ),
     Kind(
         Code.ONE_USER,

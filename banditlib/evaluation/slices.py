@@ -1,7 +1,7 @@
 """The policies in each slice and on each further outcome, and the slices in which the best one loses."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -10,9 +10,11 @@ import pandas as pd
 
 from banditlib.core.columns import PAIR_SUMS
 from banditlib.core.profile import OTHER_SLICE, PAGE_TERMS
+from banditlib.core.tally import Part
 from banditlib.evaluation.comparison import Comparison, PagePairs, Pairs
 from banditlib.evaluation.estimates import Z, quietly, within_pages_key
 from banditlib.evaluation.totals import Sums, totals
+from banditlib.evaluation.users import UserSums, with_users
 from banditlib.evaluation.verdict import effective_matches
 
 _PAGE_KEYS = [within_pages_key(*pair) for pair in itertools.product(PAGE_TERMS, repeat=2)]
@@ -30,12 +32,21 @@ class Breakdown(NamedTuple):
     outcomes: Mapping[str, Comparison]
 
 
-def break_down(rows: pd.DataFrame, by_rows: Comparison, max_values: int, position: str | None) -> Breakdown:
-    """`rows` have their kept weights. `by_rows` is the whole log's comparison, which takes no notice of pages."""
+def break_down(
+    rows: pd.DataFrame, by_rows: Comparison, max_values: int, position: str | None, by_user: Mapping[Part, np.ndarray]
+) -> Breakdown:
+    """`rows` have their kept weights. `by_rows` is the whole log's comparison, which takes no notice of pages.
+
+    `by_user` is empty unless users are the unit.
+    """
+
+    def users_of(parts: Iterable[Part]) -> UserSums | None:
+        return UserSums(np.sum([by_user[part] for part in parts], axis=0), list(by_rows.sums)) if by_user else None
+
     whole = by_rows
     of_pages = rows[rows["slice_column"].isna() & rows["outcome"].isna()]
-    if len(of_pages):
-        with_pages = _compare(of_pages, by_rows)
+    if len(of_pages) and not by_user:
+        with_pages = _compare(of_pages, by_rows, None)
         sums = {label: {**with_pages.sums[label], **own} for label, own in by_rows.sums.items()}
         whole = with_pages.with_sums(sums)
 
@@ -43,9 +54,15 @@ def break_down(rows: pd.DataFrame, by_rows: Comparison, max_values: int, positio
     for column, own in rows.groupby("slice_column", sort=False):
         names = _in_order_of_position(own) if column == position else _commonest(own, max_values)
         groups = own.groupby(own["slice_value"].where(own["slice_value"].isin(names), OTHER_SLICE))
-        compared = {value: _compare(part, by_rows) for value, part in groups}
+        compared = {
+            value: _compare(part, by_rows, users_of(Part(column, one) for one in part["slice_value"].unique()))
+            for value, part in groups
+        }
         slices[column] = {value: compared[value] for value in [*names, OTHER_SLICE] if value in compared}
-    outcomes = {name: _compare(own, by_rows, is_outcome=True) for name, own in rows.groupby("outcome", sort=False)}
+    outcomes = {
+        name: _compare(own, by_rows, users_of([Part(outcome=name)]), is_outcome=True)
+        for name, own in rows.groupby("outcome", sort=False)
+    }
     return Breakdown(whole, slices, outcomes)
 
 
@@ -58,12 +75,18 @@ def _in_order_of_position(rows: pd.DataFrame) -> list[str]:
     return sorted(set(rows["slice_value"]), key=lambda name: int(name.rstrip("+")))
 
 
-def _compare(rows: pd.DataFrame, whole: Comparison, is_outcome: bool = False) -> Comparison:
+def _compare(rows: pd.DataFrame, whole: Comparison, users: UserSums | None, is_outcome: bool = False) -> Comparison:
     """With too many policies for their pairs to be stored, they are taken to be as correlated as in the whole log."""
     sums = totals(rows)
     ordered = {label: _with_pages(sums[label], rows, label) for label in whole.sums}
     pairs, page_pairs = _pairs(rows["policy"], rows["pairs"])
-    return Comparison(ordered, pairs, None if pairs else whole, page_pairs, minimise=whole.minimise and not is_outcome)
+    return Comparison(
+        with_users(ordered, users),
+        pairs,
+        None if pairs else whole,
+        page_pairs,
+        minimise=whole.minimise and not is_outcome,
+    )
 
 
 def _with_pages(sums: Sums, rows: pd.DataFrame, label: str) -> Sums:
@@ -176,3 +199,14 @@ def _error_of_gap(comparison: Comparison, label: str, other: str | None) -> floa
     least = 1e-12 * mean_square / fewest  # Below this, two policies that always agree differ only by rounding.
     variance = np.fmax(variance, if_alike)
     return float(np.sqrt(variance)) if variance > least else np.nan
+
+
+@quietly
+def widening_by_users(one: Comparison, other: Comparison) -> float:
+    """How much wider the interval of the ratio of two slices' logged means is, with the user as the unit."""
+    if one.log.errors is None or other.log.errors is None:
+        return 1.0
+    by_users = np.square(one.log.errors / one.log.value - other.log.errors / other.log.value).sum()
+    logs = (next(iter(part.sums.values())) for part in (one, other))
+    by_events = sum(log["logged_reward2"] / log["logged_reward"] ** 2 - 1 / log["events"] for log in logs)
+    return float(np.sqrt(np.fmax(by_users / by_events, 1.0)))

@@ -8,8 +8,9 @@ import pandas as pd
 
 from banditlib.core.settings import label
 from banditlib.evaluation.comparison import Comparison, Pairs
-from banditlib.evaluation.estimates import describe
-from banditlib.evaluation.totals import events_through, totals
+from banditlib.evaluation.estimates import cut_points, describe
+from banditlib.evaluation.totals import totals
+from banditlib.evaluation.users import Timeline, with_users
 
 DEFAULT_CHOOSE_SHARE = 0.3
 
@@ -44,18 +45,25 @@ def point_result(point: Point, comparison: Comparison) -> dict[str, Any]:
 
 
 def choose_and_judge(
-    metrics: pd.DataFrame, pairs: Pairs, points: Mapping[str, Point], share: float, minimise: bool = False
+    metrics: pd.DataFrame,
+    pairs: Pairs,
+    points: Mapping[str, Point],
+    share: float,
+    minimise: bool = False,
+    timeline: Timeline | None = None,
 ) -> dict[str, Any] | None:
     """None if the log has a single period, and so cannot be split."""
-    through = events_through(metrics)
+    through = cut_points(metrics, timeline)
     ends = np.unique(through)
     if len(ends) < 2:
         return None
     distances = np.abs(ends[:-1] - share * ends[-1])  # The last end would leave nothing to judge on.
     cut = ends[distances.argmin()]
     whole = Comparison(totals(metrics), pairs)
-    early = Comparison(totals(metrics[through <= cut]), pairs, whole)
-    rest = Comparison(totals(metrics[through > cut]), pairs, whole)
+    early, rest = (
+        Comparison(with_users(totals(metrics[rows]), timeline and timeline.between(*span)), pairs, whole)
+        for rows, span in ((through <= cut, (0, cut)), (through > cut, (cut, ends[-1])))
+    )
     groups: dict[str, dict[str, Any]] = {}
     for name, point in points.items():
         results = {"settings": point.settings, "early": point_result(point, early), "rest": point_result(point, rest)}

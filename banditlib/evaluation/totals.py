@@ -1,12 +1,14 @@
 """From rows of `metrics` or `breakdowns` to each policy's sums over a part of the log."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 # NumPy numbers, so that dividing by an empty sum gives NaN, which stands for "no estimate" throughout.
-Sums = Mapping[str, np.float64]
+Sums = Mapping[str, Any]
+BY_USER = "by_user"  # Sums that have this key, as in `evaluation.users`, take the user as the unit.
 
 MOMENTS = ("", "_reward", "_reward2", "2", "2_reward", "2_reward2")
 _NOT_SUMS = [

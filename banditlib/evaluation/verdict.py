@@ -36,12 +36,19 @@ class Verdict(NamedTuple):
 
 
 def judge(
-    comparison: Comparison, groups: Mapping[str, str], min_propensity: float, unjudged: Mapping[str, float]
+    comparison: Comparison,
+    groups: Mapping[str, str],
+    min_propensity: float,
+    unjudged: Mapping[str, float],
+    has_propensities: bool = True,
 ) -> Verdict:
     """`groups` has the name of the policy behind each label.
 
     `unjudged` has the share of the events that each fixed policy's estimate leaves out.
     """
+    refusal = findings.NO_VERDICT.saying("This log cannot judge other policies, so the report names no winner.")
+    if not has_propensities:
+        return Verdict(False, None, [refusal])
     if min_propensity > MAX_LEAST_PROPENSITY:
         return Verdict(False, None, [_no_exploration(min_propensity)])
 
@@ -54,7 +61,6 @@ def judge(
     rivals = [label for label in ranked if label in far_ahead] if ranked and ranked[0] in far_ahead else ranked
     too_close = [*_too_close(comparison, rivals, groups)] or [*_led_by_omission(comparison, ranked, groups, unjudged)]
     if obstacles:
-        refusal = findings.NO_VERDICT.saying("This log cannot judge other policies, so the report names no winner.")
         return Verdict(False, None, [refusal, *obstacles, *too_close])
     has_rivals = len(set(groups.values())) > 1
     winner = groups[ranked[0]] if has_rivals and not too_close else None

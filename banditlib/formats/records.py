@@ -48,4 +48,8 @@ class RewardSizes(NamedTuple):
     largest: list[LargeReward]
 
 
-Parsed = Events | Items | Reject | Duplicates | Notice | RewardSizes
+class Checked(NamedTuple):
+    events: int  # Whose propensities were checked.
+
+
+Parsed = Events | Items | Reject | Duplicates | Notice | RewardSizes | Checked

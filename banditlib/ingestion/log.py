@@ -164,6 +164,9 @@ class LogWriter:
         stored = copy.deepcopy(first.settings or {})
         if stored.get("table", {}).get("decimal", "") is None:  # A later file may be the first that needs it.
             del stored["table"]["decimal"]
+        if first.stream:  # No message is read twice, so new limits can hold from here on.
+            for key in ("reward_min", "reward_max", "beyond_limits"):
+                del stored["table"][key]
         difference = first_difference(stored, self._settings)
         if difference:
             raise BanditError(f"{self.tables.root} was ingested with {difference}; use the same or another --out")

@@ -16,7 +16,7 @@ from banditlib.core.profile import MAX_TRACKED_VALUES
 from banditlib.core.tasks import Output, Rows, TaskResult
 from banditlib.evaluation.attention import Cells
 from banditlib.formats.checksum import events_checksum
-from banditlib.formats.records import Duplicates, Parsed, Reject, RewardSizes
+from banditlib.formats.records import Checked, Duplicates, Parsed, Reject, RewardSizes
 from banditlib.formats.table.kept import commonest_slices
 from banditlib.store.blocks import EVERY_BUCKET, LATE_START, encode_block
 from banditlib.store.schemas import EVENTS, REJECTS
@@ -45,6 +45,7 @@ class Chunk(SegmentResult):
     last_time: int
     min_propensity: float
     max_propensity: float
+    min_reward: float
     checksum: int
 
 
@@ -56,6 +57,7 @@ class Amended(SegmentResult):
     rise: float  # In their rewards together.
     min_propensity: float
     max_propensity: float
+    min_reward: float
     checksum: int
 
 
@@ -82,6 +84,11 @@ class Noticed(SegmentResult):
 @dataclass(frozen=True)
 class SizedRewards(SegmentResult):
     sizes: RewardSizes
+
+
+@dataclass(frozen=True)
+class CheckedEvents(SegmentResult):
+    events: int
 
 
 @dataclass(frozen=True)
@@ -131,6 +138,8 @@ def _packed(segment: int, parsed: Iterable[Parsed], gives_up: bool) -> Iterator[
             yield Noticed(segment, record)
         elif isinstance(record, RewardSizes):
             yield SizedRewards(segment, record)
+        elif isinstance(record, Checked):
+            yield CheckedEvents(segment, record.events)
         elif isinstance(record, Duplicates):
             yield Rows("rejects", segment, _duplicate_rejects(segment, record))
             yield DuplicateTally(segment, record.file, record.reason, len(record.lines))
@@ -169,7 +178,9 @@ class _Chunks:
         if events.are_late_rewards:
             rise = float(np.sum(events.reward - events.as_earlier().reward))
             propensities = float(events.propensity.min()), float(events.propensity.max())
-            yield Amended(self._segment, len(events), rise, *propensities, events_checksum(events))
+            yield Amended(
+                self._segment, len(events), rise, *propensities, float(events.reward.min()), events_checksum(events)
+            )
             return
         yield Chunk(
             self._segment,
@@ -179,6 +190,7 @@ class _Chunks:
             last_time=int(events.time.max()),
             min_propensity=float(events.propensity.min()),
             max_propensity=float(events.propensity.max()),
+            min_reward=float(events.reward.min()),
             checksum=events_checksum(events),
         )
         if events.extras:

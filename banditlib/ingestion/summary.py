@@ -17,6 +17,7 @@ from banditlib.formats.table.rewards import dominant_rewards
 from banditlib.formats.table.strays import FAR_FUTURE, FAR_PAST
 from banditlib.ingestion.parts import (
     Amended,
+    CheckedEvents,
     Chunk,
     DuplicateTally,
     FoundItems,
@@ -40,6 +41,7 @@ class Summary:
         self.late_rewards = sum(late.events for late in self._amended)
         self.tallied = sorted(own.results(Tallied), key=lambda chunk: chunk.start)
         self._tallies = own.results(RejectTally)
+        self._checked = sum(one.events for one in own.results(CheckedEvents))
         self._refusals = own.results(Refusal)
         self.events = sum(chunk.events for chunk in self.chunks)
         self._bad = sum(tally.count for tally in self._tallies)
@@ -104,6 +106,8 @@ class Summary:
             last_time=as_time(max(chunk.last_time for chunk in chunks)) if chunks else None,
             min_propensity=min((chunk.min_propensity for chunk in judged), default=None),
             max_propensity=max((chunk.max_propensity for chunk in judged), default=None),
+            min_reward=min((chunk.min_reward for chunk in judged), default=None),
+            checked=self._checked,
             checksum=self.checksum,
             notices=added_up(self._notices),
         )

@@ -149,7 +149,7 @@ class TableFormat(Format):
 
         listed = self._items.encoded(encoding)
         described = self._log.with_dropped(listed) if listed else None
-        sorter = tasks.RangeSorter(plans, encoding, described, self._default_pools(totals, listed))
+        sorter = tasks.RangeSorter(plans, encoding, self._settings, described, self._default_pools(totals, listed))
         return Parsing(readings, Regroup(groups, sorter), listed)
 
     def why_older(self, name: str, facts: Facts, previous: SegmentMarker) -> str | None:

@@ -122,6 +122,7 @@ class RangeSorter:
 
     segments: Sequence[Ranges]
     encoding: Encoding
+    settings: TableSettings
     listed: Items | None
     every_item: dict[int, pa.Array]  # By segment, the pool of the rows that have no candidates.
 
@@ -138,5 +139,7 @@ class RangeSorter:
         (segment,) = [ranges.segment for ranges in self.segments if group in ranges.groups]
         rows = in_order(parts)
         yield from key_rows(segment, rows)
-        parsed = to_events(rows, self.encoding, self.listed, self.every_item.get(segment), first_position)
+        parsed = to_events(
+            rows, self.encoding, self.settings, self.listed, self.every_item.get(segment), first_position
+        )
         yield from to_outputs(segment, parsed)

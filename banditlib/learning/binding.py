@@ -2,10 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from banditlib.compiled.draws import mix, text_keys
+from banditlib.compiled.jit import routine
 from banditlib.core.events import Events
 from banditlib.core.extras import POSITION
 from banditlib.core.notices import EXAMPLES, Flaw
@@ -23,6 +25,7 @@ class Bound(NamedTuple):
     columns: Columns
     given: Mapping[str, Given]  # By the label of each fixed policy.
     grouped: Sequence[Grouped]  # For each cut.
+    user_groups: np.ndarray
     earlier: "Bound | None" = None  # If these are late rewards, the same events as they were before.
 
 
@@ -40,6 +43,24 @@ def slots_of(events: Events, positions: Sequence[Attention]) -> np.ndarray:
         return np.zeros(len(events), np.int32)
     slots = events.extras[POSITION].to_numpy() - min(positions[0].position, 1)
     return np.asarray(slots.clip(min=0), np.int32)
+
+
+def groups_of_users(events: Events, columns: Columns, segment: int, has_user_ids: bool, count: int) -> np.ndarray:
+    """Each event's, by a hash of its user. A visit without one goes by its page, or else by itself."""
+    visits = columns.position[columns.page] if len(columns.page) else columns.position
+    of_visits = _spread(visits + (segment << 32), count)
+    if not has_user_ids:
+        return of_visits
+    of_users = _spread(text_keys(events.user_ids), count)[events.user]
+    return np.where(columns.user == np.int64(columns.anonymous_row), of_visits, of_users)
+
+
+@routine
+def _spread(keys: Any, count: int) -> Any:
+    groups = np.empty(len(keys), np.uint32)
+    for row in range(len(keys)):
+        groups[row] = mix(keys[row], 0) & (count - 1)
+    return groups
 
 
 def mark_repeats(given: Given, columns: Columns) -> None:
@@ -93,9 +114,10 @@ def _column(values: np.ndarray, dtype: type) -> np.ndarray:
 
 
 class Flaws:
-    """Those of the fixed policies on one shard's events of a segment, by label and flaw."""
+    """Those on one shard's events of a segment. The fixed policies' are by label and flaw."""
 
     def __init__(self) -> None:
+        self.limited = 0  # Rewards that were beyond a limit of the run's.
         self.counts: Counter[tuple[str, Flaw]] = Counter()
         self.examples: dict[tuple[str, Flaw], list[tuple[int, str]]] = defaultdict(list)  # Behind their positions.
 

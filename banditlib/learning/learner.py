@@ -20,6 +20,7 @@ from banditlib.learning.origin import Origin
 from banditlib.learning.plan import Segment
 from banditlib.learning.records import as_matrix
 from banditlib.learning.sampling import join_parts
+from banditlib.learning.sums import empty_sums
 from banditlib.policies.base import Calibrated, FoldsFeatures, Policy, Shape
 from banditlib.policies.recall import known_items, recalls
 
@@ -166,18 +167,50 @@ class Learner:
         state = self._state()
         if given is not None:
             self._compiled(run_given)(state, rules, events, (first, stop), given, sums, outcomes)
-            return
+        else:
+            self._run_loop(state, rules, events, (first, stop), sums, outcomes)
+
+    def trial_scores(
+        self,
+        rules: loop.Rules,
+        events: loop.Columns,
+        user_rows: np.ndarray,
+        item_rows: np.ndarray,
+        features: np.ndarray,
+    ) -> np.ndarray:
+        """By event and candidate, from copies of these users, and of these items with these features."""
+        shared = self.shared.records.copy()
+        users, items = as_matrix(self.users)[user_rows], as_matrix(self.items.records)[item_rows]
+        copies = {"users": users.view(self.records.user).ravel(), "items": items.view(self.records.item).ravel()}
+        state = self._state()._replace(shared=shared, user_numbers=users, **copies)
+        state.items["features"] = features
+        self._origin.describe(state.items, shared)
+        count = len(events.time)
+        details, scores = np.empty((count, len(loop.DETAILS))), np.empty((count, events.largest_pool))
+        outcomes = loop.Outcomes(np.empty(count, np.int32), np.empty(count), details, scores)
+        self._run_loop(state, rules, events, (0, count), empty_sums(1, 1)[0], outcomes)
+        return scores
+
+    def _run_loop(
+        self,
+        state: loop.State,
+        rules: loop.Rules,
+        events: loop.Columns,
+        rows: tuple[int, int],
+        sums: np.ndarray,
+        outcomes: loop.Outcomes,
+    ) -> None:
         is_carousel = len(events.slot) > 0
         space = loop.Workspace(
             scores=np.empty(events.largest_pool + 2 * LANES),
             probe=np.empty(LANES, np.uint32),
             favourites=self._favourites,
             latest_favourite=np.zeros(1, np.int32),
-            teaches=np.empty((stop - first) * is_carousel, np.bool_),
+            teaches=np.empty((rows[1] - rows[0]) * is_carousel, np.bool_),
         )
         run = self._compiled(pages.run_pages if is_carousel else loop.run_events)
         try:
-            run(state, rules, events, (first, stop), space, sums, outcomes)
+            run(state, rules, events, rows, space, sums, outcomes)
         except FloatingPointError:
             raise self.overflow_error() from None
 

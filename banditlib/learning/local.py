@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from banditlib.config import Config
 from banditlib.core.events import Events, Items
+from banditlib.core.tally import Tally
 from banditlib.learning.learner import Learner
 from banditlib.learning.metrics import segment_metrics
 from banditlib.learning.plan import Plan, Segment
@@ -36,11 +37,13 @@ class LocalRun:
 
     worker: Worker
 
-    def __init__(self, config: Config, items: Items, score_all: bool = False) -> None:
+    def __init__(self, config: Config, items: Items, score_all: bool = False, has_user_ids: bool = False) -> None:
         config.refuse_removed_settings()
         self._config = config
         self._items = items
         self._score_all = score_all
+        self._has_user_ids = has_user_ids
+        self.tallies: list[Tally] = []  # Of each segment.
         self.labels = [variant.label for variant in config.variants()]
         self.pairs = np.zeros((len(self.labels), len(self.labels), 3))
         self._metrics: list[pa.Table] = []
@@ -53,7 +56,7 @@ class LocalRun:
             user_features = events.context.shape[1]
             item_count = len(np.unique(events.pool_items))
             config = self._config.sized(self._config.shape(item_features, user_features), item_count)
-            plan = Plan(config, item_features, user_features, segment, self._score_all)
+            plan = Plan(config, item_features, user_features, segment, self._score_all, has_user_ids=self._has_user_ids)
             self.worker = Worker(plan, self._items, range(self._config.shards))
         choices = np.empty((len(self.labels), len(events)), np.int32)
         weights = np.empty(choices.shape)
@@ -63,8 +66,9 @@ class LocalRun:
             weights[:, positions] = weight
 
         pieces = (Piece(0, shard, part) for shard, part in events.split(self._config.shards))
-        sums = self.worker.run_segment(segment, pieces, observe)
-        rows, pairs = segment_metrics(segment.number, self.labels, sums)
+        run = self.worker.run_segment(segment, pieces, observe)
+        self.tallies.append(Tally.of_shards([own.finished(self._items.ids) for own in run.talliers.values()]))
+        rows, pairs = segment_metrics(segment.number, self.labels, run.sums)
         self._metrics.append(rows)
         self.pairs += pairs
         return Choices(

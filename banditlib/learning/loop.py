@@ -85,7 +85,8 @@ class Outcomes(NamedTuple):
 
     choice: Any  # The place in the pool, or NO_CHOICE where all that is known is that it was not the logged item.
     weight: Any  # 1/propensity on a match, else 0.
-    details: Any  # A row of DETAILS, as in `Verdict`. It has no rows unless there are slices or late rewards.
+    details: Any  # A row of DETAILS, as in `Match`.
+    scores: Any  # Of each candidate. It has no columns unless they are asked for.
 
 
 class Journal(NamedTuple):
@@ -180,6 +181,7 @@ def run_events(
             decision = Pick(choice, ranking, space.scores)
             verdict = evaluate(predict_reward, sums_for(visit, sums, rules), model, visit, rules, decision)
         record_verdict(outcomes, row - first, choice, verdict)
+        record_scores(outcomes, row - first, space.scores)
 
         if rules.learns and (verdict.learn or rules.doubly_robust):
             item_row = learn(update, fit_reward, model, _play(visit, choice), rules, verdict.learn)
@@ -216,11 +218,16 @@ def begin_visit(state: State, events: Columns, visit: Arrival) -> None:
 def record_verdict(outcomes: Outcomes, row: int, choice: int, verdict: Match) -> None:
     outcomes.choice[row] = choice
     outcomes.weight[row] = verdict.weight
-    if len(outcomes.details):
-        outcomes.details[row, IMPORTANCE] = verdict.importance
-        outcomes.details[row, ROBUST] = verdict.robust
-        outcomes.details[row, KEPT] = verdict.kept
-        outcomes.details[row, LEARNT] = verdict.learn
+    outcomes.details[row, IMPORTANCE] = verdict.importance
+    outcomes.details[row, ROBUST] = verdict.robust
+    outcomes.details[row, KEPT] = verdict.kept
+    outcomes.details[row, LEARNT] = verdict.learn
+
+
+@kernel
+def record_scores(outcomes: Outcomes, row: int, scores: Any) -> None:
+    for place in range(outcomes.scores.shape[1]):
+        outcomes.scores[row, place] = scores[place]
 
 
 @kernel
@@ -228,9 +235,7 @@ def read_visit(events: Columns, row: int, rules: Rules) -> Arrival:
     at = uint64(row)  # Numba tests every signed index for being negative.
     position = events.position[at]
     policy_key = mix(rules.policy_key, rules.segment)
-    traffic_key = mix(rules.traffic_key, rules.segment)
-    explore = rules.learning_share == 1.0 or uniform(traffic_key, position) < rules.learning_share
-    event = Event(events.context[at], events.time[at], mix(policy_key, position), explore)
+    event = Event(events.context[at], events.time[at], mix(policy_key, position), explores(rules, position))
 
     pool_number = uint32(events.pool[at])
     start = events.pool_offsets[pool_number]
@@ -241,6 +246,13 @@ def read_visit(events: Columns, row: int, rules: Rules) -> Arrival:
     reward, propensity = events.reward[at], events.propensity[at]
     scale = events.scale[at] if len(events.scale) else 1.0
     return Arrival(event, position, events.user[at], pool, payoffs, shown, reward, propensity, scale)
+
+
+@kernel
+def explores(rules: Rules, position: int) -> bool:
+    return (
+        rules.learning_share == 1.0 or uniform(mix(rules.traffic_key, rules.segment), position) < rules.learning_share
+    )
 
 
 @kernel

@@ -24,6 +24,7 @@ from banditlib.learning.loop import (
     learn,
     note_changes,
     read_visit,
+    record_scores,
     record_verdict,
     revise_items,
     sums_for,
@@ -82,6 +83,7 @@ def run_pages(
             decision = Pick(choice, ranking, scores)
             verdict = evaluate(predict_reward, sums_for(visit, sums, rules), model, visit, rules, decision)
         record_verdict(outcomes, row - first, choice, verdict)
+        record_scores(outcomes, row - first, space.scores)
         space.teaches[row - first] = verdict.learn
 
         if row + 1 == stop or events.page[row + 1] != events.page[row]:

@@ -1,5 +1,6 @@
 """What the loop must know before it starts: of the run, of each segment, and of the questions asked of the log."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 
 from banditlib.compiled.draws import text_key
 from banditlib.config import Config, Variant
+from banditlib.core.encoding import Span
 from banditlib.core.events import Events
 from banditlib.core.extras import EARLIER, KEPT, LISTED, OUTCOME, POSITION
 from banditlib.core.profile import LAST_POSITION, Attention, Cut
@@ -24,6 +26,8 @@ from banditlib.policies.base import Shape
 from banditlib.policies.fixed import FixedPolicy
 
 _NEVER = -(2**63)
+_STRETCHES = 40  # Of the log so far.
+_EVENTS_FOR_EFFECTS = 10_000  # Smaller segments measure them only now and then.
 
 
 class Grouped(NamedTuple):
@@ -95,6 +99,7 @@ class Segment(NamedTuple):
     max_propensity: float
     last_time: int = 0
     late_rewards: int = 0
+    events_before: int = 0  # In the run.
     positions: tuple[Attention, ...] = ()  # In a carousel, as the log up to here shows them.
 
     @property
@@ -111,6 +116,8 @@ class Plan:
     first_segment: Segment  # Of the whole run, so that a resumed run decides as an unbroken one.
     score_all: bool = False
     questions: Questions = field(default_factory=Questions)
+    has_user_ids: bool = False  # Otherwise users are clusters, and each visit is another person's.
+    features: tuple[Span, ...] = ()  # Those whose effects are measured.
 
     @property
     def frozen(self) -> bool:
@@ -131,6 +138,20 @@ class Plan:
 
     def late_periods(self, segment: Segment) -> int:
         return -(-segment.late_rewards // self.config.metric_period)
+
+    def stretches(self, segment: Segment) -> int:
+        """Its periods are divided into so many, each of which has sums by group of users."""
+        share = segment.events / max(segment.events_before + segment.events, 1)
+        return max(min(math.ceil(_STRETCHES * share), self.periods(segment)), 1)
+
+    def stretch_of(self, segment: Segment, positions: np.ndarray) -> np.ndarray:
+        count = self.stretches(segment)
+        periods = positions // self.config.metric_period
+        return np.minimum(periods * count // max(self.periods(segment), 1), count - 1)
+
+    def measures_effects(self, segment: Segment) -> bool:
+        is_due = segment.events >= _EVENTS_FOR_EFFECTS or segment.number < 8 or segment.number % 16 == 0
+        return is_due and bool(self.features and segment.events)
 
     def rules(self, policy_key: int, segment: Segment) -> Rules:
         config = self.config

@@ -12,12 +12,15 @@ from banditlib.learning.loop import DETAILS, LEARNT, Outcomes, Rules
 from banditlib.learning.plan import Plan, Segment
 from banditlib.learning.records import TALLY_PLACES, as_matrix
 from banditlib.learning.sums import add_difference, add_pairs, empty_sums
+from banditlib.learning.tallying import Tallier
+from banditlib.learning.yardsticks import Standings
 
 # Receives positions, and each policy's choices and match weights as rows.
 Observer = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 
 # Events per call of the loop: few enough to stay in cache while every policy passes over them.
 _STRIDE = 32_768
+_NO_SCORES = np.empty((0, 0))
 
 
 class ShardSums(NamedTuple):
@@ -55,6 +58,7 @@ class SegmentRun:
         segment: Segment,
         learners: Sequence[Learner],
         shards: Sequence[int],
+        standings: Standings,
         observer: Observer | None,
     ) -> None:
         self.segment = segment
@@ -63,15 +67,16 @@ class SegmentRun:
         self._rules = [plan.rules(learner.key, segment) for learner in learners]
         self._observer = observer
         self.sums = {shard: self._no_sums() for shard in shards}
+        labels = [learner.label for learner in learners]
+        self.talliers = {shard: Tallier(plan, segment, labels, standings) for shard in shards}
         self._choices = np.empty((len(learners), _STRIDE), np.int32)
         self._weights = np.empty((len(learners), _STRIDE))
-        has_details = plan.questions.cuts or segment.late_rewards
-        self._details = np.empty((len(learners), _STRIDE if has_details else 0, len(DETAILS)))
+        self._details = np.empty((len(learners), _STRIDE, len(DETAILS)))
 
     def learn(self, shard: int, spans: Iterable[Span]) -> None:
         for span in spans:
             for stride in _strides(span):
-                self._learn_stride(self.sums[shard], stride, self._rules)
+                self._learn_stride(self.sums[shard], self.talliers[shard], stride, self._rules)
 
     def amend(self, shard: int, late: Sequence[Bound]) -> None:
         """Every policy judges the events with their late rewards and without, and the sums get the difference.
@@ -82,8 +87,8 @@ class SegmentRun:
         tallies = np.ix_(user_rows, TALLY_PLACES)
         earlier = [one.earlier for one in late if one.earlier]
         before = [as_matrix(learner.users)[tallies] for learner in self._learners]
-        sums_without, tallies_without, _ = self._judged(earlier, tallies)
-        sums_with, tallies_with, are_learnt = self._judged(late, tallies)
+        sums_without, tallies_without, _ = self._judged(shard, earlier, tallies, -1.0)
+        sums_with, tallies_with, are_learnt = self._judged(shard, late, tallies, 1.0)
 
         self.sums[shard].add_rise(sums_without, sums_with)
         for index, learner in enumerate(self._learners):
@@ -92,7 +97,9 @@ class SegmentRun:
                 if len(rows := np.flatnonzero(is_learnt[index])):
                     learner.amend(self._rules[index], events.columns, rows, without.columns.reward)
 
-    def _judged(self, late: Sequence[Bound], tallies: Any) -> tuple[ShardSums, list[np.ndarray], list[np.ndarray]]:
+    def _judged(
+        self, shard: int, late: Sequence[Bound], tallies: Any, sign: float
+    ) -> tuple[ShardSums, list[np.ndarray], list[np.ndarray]]:
         """The sums of these events alone; each policy's tallies of their users; and which each policy would learn."""
         sums = self._no_sums()
         in_late_periods = sums._replace(
@@ -105,7 +112,7 @@ class SegmentRun:
         for events in late:
             parts = []
             for stride in _strides(Span(events, 0, len(events.columns.time))):
-                self._learn_stride(in_late_periods, stride, rules)
+                self._learn_stride(in_late_periods, self.talliers[shard], stride, rules, sign)
                 parts.append(self._details[:, : stride.stop - stride.first, LEARNT] != 0)
             are_learnt.append(np.hstack(parts))
         sums.periods[:, self._plan.periods(self.segment) :] = in_late_periods.periods
@@ -121,26 +128,28 @@ class SegmentRun:
             flaws=Flaws(),
         )
 
-    def _learn_stride(self, sums: ShardSums, span: Span, rules: Sequence[Rules]) -> None:
+    def _learn_stride(
+        self, sums: ShardSums, tallier: Tallier, span: Span, rules: Sequence[Rules], sign: float = 1.0
+    ) -> None:
         (events, given, *_), first, stop = span
         for index, learner in enumerate(self._learners):
-            outcomes = Outcomes(self._choices[index], self._weights[index], self._details[index])
+            outcomes = Outcomes(self._choices[index], self._weights[index], self._details[index], _NO_SCORES)
             learner.run(rules[index], events, first, stop, sums.periods[index], outcomes, given.get(learner.label))
-        simulated = len(events.payoffs) > 0
-        if len(self._learners) > 1 and not simulated:
-            add_pairs(sums.pairs, self._weights, events.reward[first:stop])
-        self._break_down(sums.groups, span)
+        if not len(events.payoffs):  # A simulation knows the truth, and needs no intervals.
+            if len(self._learners) > 1:
+                add_pairs(sums.pairs, self._weights, events.reward[first:stop])
+            judged = Judged(events.time[first:stop], rules[0].teach_until, rules[0].kappa, self._weights, self._details)
+            tallier.add(span.events, slice(first, stop), judged, rules[0], sign)
+            self._break_down(sums.groups, span, judged)
         if self._observer:
             count = stop - first
             self._observer(events.position[first:stop], self._choices[:, :count], self._weights[:, :count])
 
-    def _break_down(self, total: GroupSums, span: Span) -> None:
+    def _break_down(self, total: GroupSums, span: Span, judged: Judged) -> None:
         events, rows = span.events.columns, slice(span.first, span.stop)
-        rules = self._rules[0]
-        judged = Judged(events.time[rows], rules.teach_until, rules.kappa, self._weights, self._details)
         pages = events.page[rows]
         for grouped in span.events.grouped:
             groups, rewards = grouped.groups[rows], grouped.rewards[rows]
-            add_by_group(total, judged, groups, rewards, rules.doubly_robust and not grouped.is_outcome)
+            add_by_group(total, judged, groups, rewards, self._plan.doubly_robust and not grouped.is_outcome)
             if len(pages):
                 add_within_pages(total, judged, groups, rewards, pages, np.lexsort((groups, pages)))

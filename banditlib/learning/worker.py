@@ -4,6 +4,7 @@ import itertools
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,14 +12,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.events import ANONYMOUS, Events, Items
-from banditlib.learning.binding import Bound, Flaws, Locator, StateRows, as_columns, mark_repeats, slots_of
+from banditlib.core.extras import EARLIER
+from banditlib.core.tally import EFFECT_EVENTS, NO_ITEMS, Keyed, items_of_shards, user_groups
+from banditlib.formats.table.rewards import clipped
+from banditlib.learning.binding import (
+    Bound,
+    Flaws,
+    Locator,
+    StateRows,
+    as_columns,
+    groups_of_users,
+    mark_repeats,
+    slots_of,
+)
+from banditlib.learning.effects import measure_effects
 from banditlib.learning.forgetting import middle_time
 from banditlib.learning.learner import Learner, Saved
 from banditlib.learning.loop import NO_ROW, Columns
 from banditlib.learning.merging import Exchange, Mergeable, Paused, ShardChanges, alone
 from banditlib.learning.plan import Plan, Segment
 from banditlib.learning.sampling import Sampling
-from banditlib.learning.segment_run import Observer, SegmentRun, ShardSums, Span
+from banditlib.learning.segment_run import Observer, SegmentRun, Span
+from banditlib.learning.tallying import Tallier, keyed_items
+from banditlib.learning.yardsticks import Standings
 
 
 class Piece(NamedTuple):
@@ -38,7 +54,11 @@ class Worker:
         shards: Sequence[int],
         exchange: Exchange = alone,
         saved: Mapping[str, Saved] | None = None,
+        item_sums: Keyed = NO_ITEMS,
     ) -> None:
+        """`item_sums` are those of the run's `Tally` so far."""
+        self._item_sums = item_sums
+        self._unshared: dict[int, Tallier] = {}  # Of the last segment.
         self.plan = plan
         self.items = items
         self.shards = shards
@@ -64,11 +84,9 @@ class Worker:
             self.user_seen_in = np.concatenate([self.user_seen_in, np.full(spare, -1)])
         return rows
 
-    def run_segment(
-        self, segment: Segment, pieces: Iterable[Piece], observer: Observer | None = None
-    ) -> dict[int, ShardSums]:
+    def run_segment(self, segment: Segment, pieces: Iterable[Piece], observer: Observer | None = None) -> SegmentRun:
         """Learn a segment from pieces that come in order of `start`."""
-        run = SegmentRun(self.plan, segment, self.learners, self.shards, observer)
+        run = SegmentRun(self.plan, segment, self.learners, self.shards, self._standings(), observer)
         held = _Held(self.shards, pieces, lambda piece: self._bind(piece, segment, run.sums[piece.shard].flaws))
         if segment.late_rewards:
             self._amend(run, held.take_late())
@@ -84,7 +102,22 @@ class Worker:
         for learner in self.learners:
             if not learner.merges:
                 learner.item_changed_in[learner.items.take_touched()] = segment.number
-        return run.sums
+        if self.plan.measures_effects(segment):
+            count = -(-EFFECT_EVENTS // self.plan.config.shards)
+            for shard, events in held.latest.items():
+                rules = self.plan.rules(0, segment)
+                run.talliers[shard].effects = measure_effects(self.learners, rules, events, count, self.plan.features)
+        self._unshared = run.talliers
+        return run
+
+    def _standings(self) -> Standings:
+        """With what all shards added in the last segment, as the next commit would find it."""
+        if self._unshared:
+            ids = self.items.ids
+            everyone = self._exchange({shard: [own.item_sums(ids)] for shard, own in self._unshared.items()}, 0)
+            added = items_of_shards([keyed_items(everyone[shard][0], ids) for shard in sorted(everyone)])
+            self._item_sums = self._item_sums.then(added)
+        return Standings.of(self._item_sums, self.items.ids)
 
     def _amend(self, run: SegmentRun, late: Mapping[int, list[Bound]]) -> None:
         """A segment's late rewards are a window of their own."""
@@ -146,7 +179,7 @@ class Worker:
             learner.merge(shards, segment.number)
 
     def _bind(self, piece: Piece, segment: Segment, flaws: Flaws) -> Bound:
-        events = piece.events
+        events = self._within_limits(piece.events, flaws)
         user_rows = self.rows_of(events.user_ids)
         anonymous_row = self.user_rows.get(ANONYMOUS, NO_ROW)
         self.user_seen_in[user_rows[user_rows != np.int64(anonymous_row)]] = segment.number
@@ -155,15 +188,30 @@ class Worker:
         columns = as_columns(events, rows, segment.positions, self.plan.config.minimise)
 
         given = {label: decide(events, slots_of(events, segment.positions)) for label, decide in self._deciders.items()}
-        bound = Bound(columns, given, self.plan.questions.grouped(events))
+        count = user_groups(len(self.learners))
+        groups = groups_of_users(events, columns, segment.number, self.plan.has_user_ids, count)
+        bound = Bound(columns, given, self.plan.questions.grouped(events), groups)
         if events.are_late_rewards:
             before = events.as_earlier()
-            earlier = Bound(columns._replace(reward=before.reward.copy()), given, self.plan.questions.grouped(before))
+            earlier = Bound(
+                columns._replace(reward=before.reward.copy()), given, self.plan.questions.grouped(before), groups
+            )
             return bound._replace(earlier=earlier)
         for label, own in given.items():
             mark_repeats(own, columns)
             flaws.add(label, own.flaw, events.position, piece.locate)
         return bound
+
+    def _within_limits(self, events: Events, flaws: Flaws) -> Events:
+        """Those that the run has, and that its log was stored without."""
+        later = self.plan.config.afterwards
+        if later.reward_min is None and later.reward_max is None:
+            return events
+        rewards, extras = clipped(events.reward, later), dict(events.extras)
+        flaws.limited += int((rewards != events.reward).sum())
+        if events.are_late_rewards:
+            extras[EARLIER] = pa.array(clipped(extras[EARLIER].to_numpy(), later))
+        return replace(events, reward=rewards, extras=extras)
 
 
 def _fade_users(learner: Learner, spans: Sequence[Span]) -> float:
@@ -181,13 +229,16 @@ class _Held:
 
     def __init__(self, shards: Sequence[int], pieces: Iterable[Piece], bind: Callable[[Piece], Bound]) -> None:
         self.events: dict[int, list[Bound]] = {shard: [] for shard in shards}
+        self.latest: dict[int, Columns] = {}
         self._bind = bind
         self._upcoming: Iterator[Piece] = iter(pieces)
         self._next = next(self._upcoming, None)
 
     def read_until(self, stop: int) -> None:
         while self._next is not None and self._next.start < stop:
-            self.events[self._next.shard].append(self._bind(self._next))
+            bound = self._bind(self._next)
+            self.events[self._next.shard].append(bound)
+            self.latest[self._next.shard] = bound.columns
             self._next = next(self._upcoming, None)
 
     def take_late(self) -> dict[int, list[Bound]]:

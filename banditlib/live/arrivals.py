@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from banditlib.core.markers import DELAY_EDGES
 from banditlib.core.tasks import TaskResult
 from banditlib.core.times import MICROSECONDS
 from banditlib.live.join import ORPHAN, UNPLACED
 from banditlib.live.joiner import Joined
 
-# Delays are counted in steps of half an octave.
-DELAY_EDGES = np.round(MICROSECONDS * 2 ** np.arange(0, 25.5, 0.5)).astype(np.int64)
 _LONGEST_LAG = 600 * MICROSECONDS  # A reward that is read later still is taken to come from a stall.
 
 

@@ -15,7 +15,7 @@ from banditlib.config import Config
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
 from banditlib.core.live_settings import LiveSettings, SourceSettings
-from banditlib.core.markers import Position, RewardFlow, SegmentMarker, StoredFile
+from banditlib.core.markers import LIVE_START, Position, RewardFlow, SegmentMarker, StoredFile
 from banditlib.core.notices import Code, Notice
 from banditlib.core.times import MICROSECONDS
 from banditlib.engines.live import Clock, Join, LiveEngine, LiveFile, MicroBatch, ParsedBatch
@@ -122,7 +122,7 @@ class LiveLog:
         if self._log.count:
             return
         self._items.read(self._encoding)
-        self._commit("start", Outcome([]), self._new_review(), self.position, self._flow)
+        self._commit(LIVE_START, Outcome([]), self._new_review(), self.position, self._flow)
 
     def add(self, batch: MicroBatch, turn: Callable[[], AbstractContextManager[None]]) -> Added | None:
         """Store a micro-batch, if it brings anything. It is parsed at once, and the rest waits for its `turn`."""
@@ -334,6 +334,8 @@ def _undone(history: LogHistory, segments: range) -> Undone:
 def live_table(config: Config, live: LiveSettings) -> TableSettings:
     if not config.table.timestamp:
         raise BanditError('learn needs the time of each impression, so table.timestamp cannot be ""')
+    if config.table.estimate_propensities:
+        raise BanditError("table.estimate_propensities needs a whole log, and learn sees one micro-batch at a time")
     if config.table.combine_rewards and live.rewards is None:
         raise BanditError(
             "table.combine_rewards needs a [live.rewards] stream: with one stream, an event is learnt as soon as its "

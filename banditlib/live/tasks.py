@@ -117,13 +117,20 @@ class SegmentMaker:
         if messages[AB_UNIT].null_count < len(messages):
             sums = {"decisions": np.full(len(places), int(due.earlier is None))}
             sums["reward"] = due.earned[0, chunk] - extras.get(EARLIER, 0.0)
+            sums["each"] = due.earned[0, chunk]
+            sums |= {"earlier": extras[EARLIER]} if EARLIER in extras else {}
             yield from arm_sums(messages, sums | (arrivals.of_learnt(places) if arrivals else {}), segment)
         # Catalogues are spelt out a part at a time, since the chunk's size did not reckon with them.
         named = self.catalogues.keys() & set(messages[CATALOGUE_DIGEST].unique().to_pylist())
         largest = max((len(self.catalogues[digest]) for digest in named), default=0)
         for part in _chunks(rows["time"].to_numpy(), largest) if largest else [slice(0, len(rows))]:
             listed, notices = with_catalogues(rows[part], messages[part], self.catalogues)
-            made = [*notices, *to_events(_with_candidates(listed), self.encoding, None, None, chunk.start + part.start)]
+            made = [
+                *notices,
+                *to_events(
+                    _with_candidates(listed), self.encoding, self.settings, None, None, chunk.start + part.start
+                ),
+            ]
             yield from self._packed(made, {key: pa.array(values[part]) for key, values in extras.items()})
 
     def _packed(self, made: Sequence[Parsed], extras: Extras) -> Iterator[Output]:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from banditlib.core.live_settings import LiveSettings
-from banditlib.core.markers import Horizons, Position, RewardFlow
+from banditlib.core.markers import DELAY_EDGES, Horizons, Position, RewardFlow
 from banditlib.core.times import HOUR, MICROSECONDS
 from banditlib.engines.live import Clock
-from banditlib.live.arrivals import DELAY_EDGES, RewardTally
+from banditlib.live.arrivals import RewardTally
 from banditlib.live.lanes import Lane, newest_of, tail_of
 
 _FIRST_WAIT = 10 * MICROSECONDS  # Until a reward has come.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from banditlib.reporting import cells
 from banditlib.reporting.cells import Section, Summary, reward_name
+from banditlib.reporting.yardsticks import named_rewards
 
 _OFFLINE = {"offline": "this log", "offline_before": "start_from"}
 
@@ -16,8 +17,9 @@ def ab_answer(summary: Summary) -> str:
         return f"{opening} its users are not split as planned, so it shows nothing."
     if test["loss_is_uneven"]:
         return f"{opening} one arm has lost more of its rewards than another, so it shows nothing."
-    others = {name: arm for name, arm in test["arms"].items() if name != test["control"]}
-    standings = "; ".join(_standing(summary, name, arm, test["control"]) for name, arm in others.items())
+    standings = _standings(summary, test["arms"], test["control"])
+    if tame := test["without_wild"]:
+        standings += f". Without {named_rewards(tame['rewards'])}, {_standings(summary, tame['arms'], test['control'])}"
     undone = f" This leaves out {test['undone']:,} decisions that a rollback undid." if test["undone"] else ""
     waiting = sum(arm["waiting"] for arm in test["arms"].values())
     too_new = f" The rewards of {waiting:,} newer decisions may still come, so those are left out." if waiting else ""
@@ -30,6 +32,9 @@ def ab_sections(summary: Summary) -> Iterator[Section]:
         rows = [[name, *_online(arm)] for name, arm in test["arms"].items()]
         header = ["arm", "share", "users", "decisions", quantity, "lift", "95% interval, at any look"]
         yield Section(f"A/B test {test['name']}, against {test['control']}", header, rows)
+        if tame := test["without_wild"]:
+            rows = [[name, *_online(arm)] for name, arm in tame["arms"].items()]
+            yield Section(f"A/B test {test['name']}, without {named_rewards(tame['rewards'])}", header, rows)
 
         rows = [
             [name, source, cells.number(arm["ctr"]), *_estimate(arm[key])]
@@ -39,6 +44,10 @@ def ab_sections(summary: Summary) -> Iterator[Section]:
         ]
         header = ["arm", "estimated on", f"online {quantity}", f"offline {quantity}", "95% interval"]
         yield Section(f"A/B test {test['name']}, beside the offline estimates", header, rows, names=2)
+
+
+def _standings(summary: Summary, arms: Summary, control: str) -> str:
+    return "; ".join(_standing(summary, name, arm, control) for name, arm in arms.items() if name != control)
 
 
 def _standing(summary: Summary, name: str, arm: Summary, control: str) -> str:

@@ -4,32 +4,25 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.messages import CONTROL, ABTest
 from banditlib.core.notices import Code
+from banditlib.core.tally import LARGEST_REWARDS
 from banditlib.core.training import digests
 from banditlib.evaluation import findings, online
 from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.online import ArmUsers
-from banditlib.reporting.arm_sums import ArmRewards, ArmSums, ripe_until, silent_arms
+from banditlib.evaluation.wild import count_wild
+from banditlib.reporting.arm_sums import ArmRewards, ArmSums, Limits, ripe_until, silent_arms
 from banditlib.reporting.cells import Summary
 from banditlib.reporting.tables import RunTables, notices_of, snapshot_of
+from banditlib.reporting.yardsticks import wild_finding
 from banditlib.store.history import undone_segments
 from banditlib.store.snapshot import Snapshot
 
-_OFFLINE_CODES = {
-    kind.code
-    for kind in (
-        findings.NO_VERDICT,
-        findings.NO_EXPLORATION,
-        findings.LITTLE_EXPLORATION,
-        findings.FEW_CLICKS,
-        findings.BIASED_WEIGHTS,
-        findings.SMALL_SAMPLE,
-    )
-}
 _UNEVEN_LOSS, _LEAST_LOST = 0.05, 5
 _NO_LIFT = dict.fromkeys(("difference", "difference_low", "difference_high", "lift", "lift_low", "lift_high", "claim"))
 
@@ -56,7 +49,7 @@ def recorded_tests(run: RunTables) -> Recorded:
 
 
 def judge_tests(
-    run: RunTables, recorded: Recorded, here: Summary, before: Summary | None
+    run: RunTables, recorded: Recorded, here: Summary, before: Summary | None, limits: Limits
 ) -> tuple[list[dict[str, Any]], list[Finding]]:
     """`here` is the rest of the run's report, and `before` that of the run that it started from."""
     snapshot = snapshot_of(run)
@@ -69,8 +62,12 @@ def judge_tests(
         if sum(own.decisions for own in rewards.values()) != decisions:
             lost = f"The table arm_sums of {snapshot.log_root} is gone or was changed, so no A/B test can be judged."
             return [], [findings.LOST_AB_TESTS.saying(lost)]
-        ripe = sums.users(text, ripe_until(rewards, snapshot.last.reward_flow))
-        result = _judged(test, {arm: _users(ripe, arm) for arm in test.shares}, here["minimise"])
+        until = ripe_until(rewards, snapshot.last.reward_flow)
+        ripe = sums.users(text, until, limits)
+        result: dict[str, Any] = _judged(test, ripe, here["minimise"]) | {"without_wild": None}
+        if wild := _wild_sizes(ripe):
+            tame = sums.users(text, until, limits._replace(wild=wild[-1]))
+            result["without_wild"] = {"rewards": wild, "arms": _judged(test, tame, here["minimise"])["arms"]}
         for arm, figures in result["arms"].items():
             own = rewards[arm]
             figures["waiting"] = own.decisions - figures["decisions"]
@@ -80,7 +77,7 @@ def judge_tests(
         result["loss_is_uneven"] = _loses_unevenly(rewards)
         doubts = list(_doubts(result, silent_arms(rewards)))
         if result["split_is_off"] or result["loss_is_uneven"]:
-            for figures in result["arms"].values():
+            for figures in [*result["arms"].values(), *(result["without_wild"]["arms"].values() if wild else ())]:
                 figures["claim"] = None
         results.append(result | {"undone": recorded.undone[text]})
         found += doubts
@@ -95,19 +92,19 @@ def began_with(run: Snapshot, start: Snapshot) -> bool:
     return bool(copied) and copied.items() <= digests(shared).items()
 
 
-def beside_a_test(finding: Finding) -> Finding:
-    """A report with a test has two results, so a doubt about only one of them must say which."""
-    if finding.code not in _OFFLINE_CODES:
-        return finding
-    return finding._replace(message=f"{finding.message} This concerns the offline estimates, and not the A/B test.")
-
-
 def _users(of_test: pa.Table, arm: str) -> ArmUsers:
     own = of_test.filter(pc.field("arm") == arm)
     return ArmUsers(own["decisions"].to_numpy(), own["reward"].to_numpy())
 
 
-def _judged(test: ABTest, users: Mapping[str, ArmUsers], minimise: bool) -> dict[str, Any]:
+def _wild_sizes(of_test: pa.Table) -> list[float]:
+    largest = -np.sort(-of_test["largest"].to_numpy())[:LARGEST_REWARDS]
+    largest = largest[largest > 0]
+    return list(largest[: count_wild(largest, pc.sum(of_test["squares"], min_count=0).as_py())].tolist())
+
+
+def _judged(test: ABTest, of_test: pa.Table, minimise: bool) -> dict[str, Any]:
+    users = {arm: _users(of_test, arm) for arm in test.shares}
     control = next(iter(test.shares))
     split_p = online.split_p_value([len(own.rewards) for own in users.values()], list(test.shares.values()))
     split_is_off = split_p < online.SPLIT_ERROR_RATE
@@ -165,6 +162,9 @@ def _doubts(result: Mapping[str, Any], silent: Sequence[str]) -> Iterator[Findin
             f"In the A/B test {result['name']}, the share of rewards that came too late to count is "
             f"{findings.listing(shares)}. So its lift cannot be trusted; raise live.attribution_hours."
         )
+    if result["without_wild"]:
+        remedy = "report with --reward-max or --reward-min"
+        yield wild_finding(result["without_wild"]["rewards"], f"the A/B test {result['name']}", remedy)
     if silent:
         yield findings.SILENT_ARM.saying(
             f"In the A/B test {result['name']}, {findings.listing(silent)} has had hardly any rewards. It may be "

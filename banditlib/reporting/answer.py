@@ -3,14 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
+from banditlib.core.notices import Code
 from banditlib.core.training import model_folder, training_command
 from banditlib.evaluation import findings
 from banditlib.evaluation.findings import listing
 from banditlib.reporting.ab_sections import ab_answer
-from banditlib.reporting.cells import Summary, format_for, number, reward_name
+from banditlib.reporting.cells import Summary, a_mean, format_for, number
+from banditlib.reporting.live_sections import live_answer
+from banditlib.reporting.yardsticks import named_rewards
 
-_OBSTACLES = {
+OBSTACLES = {
     findings.NOTHING_EVALUATED.code: "no event has been evaluated yet",
+    findings.NO_PROPENSITIES.code: "it has no propensities",
+    Code.WRONG_PROPENSITIES: "its propensities are wrong",
+    Code.ESTIMATED_PROPENSITIES: "its propensities are only estimated",
     findings.NO_EXPLORATION.code: "it has no exploration",
     findings.BIASED_WEIGHTS.code: "a policy's importance weights do not average 1",
     findings.LITTLE_EXPLORATION.code: "it has too little exploration",
@@ -22,11 +28,12 @@ _SHARE_WORTH_SAYING = 0.001
 
 def answer(summary: Summary) -> str:
     """What was measured online comes before what is estimated."""
-    if not summary["ab_tests"]:
+    if not summary["live"]:
         return _offline_answer(summary)
-    if summary["best"] is None:
-        return ab_answer(summary)
-    return f"{ab_answer(summary)} Offline: {_offline_answer(summary)}"
+    sentences = [live_answer(summary), ab_answer(summary) if summary["ab_tests"] else ""]
+    if summary["best"] and summary["best"]["runner_up"]:  # Alone, a policy would be compared with its own traffic.
+        sentences.append(f"Offline: {_offline_answer(summary)}")
+    return " ".join(filter(None, sentences))
 
 
 def _offline_answer(summary: Summary) -> str:
@@ -34,8 +41,10 @@ def _offline_answer(summary: Summary) -> str:
     codes = [finding["code"] for finding in summary["findings"]]
     best = summary["best"]
     if best is None:
-        causes = [cause for code, cause in _OBSTACLES.items() if code in codes]
-        return f"This log cannot say which policy is best, because {listing(causes)}."
+        causes = [cause for code, cause in OBSTACLES.items() if code in codes]
+        if summary["propensities"]["source"] == "estimated" and causes[1:]:
+            causes = causes[1:]  # Trusting them would not help.
+        return f"This log cannot say which policy is best, because {listing(causes)}.{_without_wild(summary)}"
 
     standing = _against_the_log(summary, best)
     if summary["verdict"]["winner"]:
@@ -46,7 +55,10 @@ def _offline_answer(summary: Summary) -> str:
         opening = (
             f"No policy clearly beats all others, but {best['name']} is ahead, with {standing}{_lead(summary, best)}."
         )
-    sentences = [opening, _drawbacks(summary, best)]
+    sentences = [opening + _without_wild(summary), _single_item(summary, best), _drawbacks(summary, best)]
+    sentences[1:1] = [one["message"] for one in summary["findings"] if one["code"] == findings.ONE_DECISIVE_USER.code]
+    if summary["propensities"]["source"] == "estimated":
+        sentences.append("This rests on estimated propensities.")
     if any(finding["severity"] == "severe" for finding in summary["findings"]):
         sentences.append("Severe findings put this in doubt.")
     return " ".join(filter(None, sentences))
@@ -55,7 +67,7 @@ def _offline_answer(summary: Summary) -> str:
 def next_step(summary: Summary, log: str, run: str) -> list[str]:
     """A sentence, and then any command."""
     training = summary["training"]
-    if training is None:
+    if training is None or (summary["live"] and training["options"] is None):
         return []
     label = training["policy"]
     if training["options"] is None:
@@ -71,8 +83,7 @@ def loss_place(loss: Mapping[str, Any]) -> str:
 
 
 def _against_the_log(summary: Summary, best: Mapping[str, Any]) -> str:
-    name = reward_name(summary)
-    figure = f"{'a' if name == 'CTR' else 'a mean'} {name} of {number(best['ctr'])}"
+    figure = f"{a_mean(summary)} of {number(best['ctr'])}"
     if best["held_out"]:
         figure += " on the events that did not choose its settings"
     if best["low"] is None:
@@ -95,6 +106,31 @@ def _lead(summary: Summary, best: Mapping[str, Any]) -> str:
     low, high = sorted((sign * lead["low"], sign * lead["high"]))
     style = format_for(best["ctr"])
     return f"; it leads {lead['other']} by {sign * lead['ctr_difference']:{style}} ({low:{style}} to {high:{style}})"
+
+
+def _without_wild(summary: Summary) -> str:
+    tame = summary["without_wild"]
+    known = summary["propensities"]["source"] == "known" and not summary["propensities"]["are_wrong"]
+    other_faults = {finding["code"] for finding in summary["findings"]} & OBSTACLES.keys() - {findings.FEW_CLICKS.code}
+    if not tame or not tame["leader"] or not known or other_faults:
+        return ""
+    leader = tame["policies"][tame["leader"]] | {"held_out": False, "runner_up": tame["runner_up"]}
+    standing = _against_the_log({**summary, "logged_ctr": tame["logged_ctr"]}, leader)
+    return f" Without {named_rewards(tame['rewards'])}, {tame['leader']} has {standing}{_lead(summary, leader)}."
+
+
+def _single_item(summary: Summary, best: Mapping[str, Any]) -> str:
+    """Whether personalising pays."""
+    single = summary["single_item"]
+    lead = single and single["leads"][best["policy"]]
+    if not lead or lead["low"] is None:
+        return ""
+    sign = -1 if summary["minimise"] else 1
+    low, high = sorted((sign * lead["low"], sign * lead["high"]))
+    rival = f"the best single item for everyone (now {single['item']}), which has {number(single['ctr'])}"
+    if low > 0:
+        return f"It clearly beats {rival}."
+    return f"It loses to {rival}." if high < 0 else f"It cannot be told from {rival}."
 
 
 def _drawbacks(summary: Summary, best: Mapping[str, Any]) -> str:

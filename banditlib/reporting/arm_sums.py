@@ -3,6 +3,7 @@
 A decision is ripe once its reward has had time to come, in whichever arm. Or else a slow arm would seem to lose.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 from pyarrow import acero
 
+from banditlib.core.errors import BanditError
 from banditlib.core.markers import RewardFlow
 from banditlib.core.times import MICROSECONDS, as_time
 from banditlib.store.schemas import ARM_SUMS
@@ -22,6 +24,24 @@ from banditlib.store.snapshot import Snapshot, open_table, reading
 _SHARE_COVERED, _SAFETY_FACTOR = 0.95, 2
 _FEW_REWARDS, _ENOUGH_REWARDS = 5, 20
 _STEPS_PER_OCTAVE = 8
+_COUNTS = ("decisions", "rewards", "late", "lost")
+
+
+class Limits(NamedTuple):
+    least: float = -math.inf
+    most: float = math.inf
+    wild: float = math.inf  # A reward of this size or more counts as 0.
+
+    @classmethod
+    def of(cls, least: float | None, most: float | None) -> "Limits":
+        limits = cls(-math.inf if least is None else least, math.inf if most is None else most)
+        if not limits.least <= limits.most:
+            raise BanditError(f"reward_min = {limits.least:g} must not be above reward_max = {limits.most:g}")
+        return limits
+
+    def applied(self, reward: pc.Expression) -> pc.Expression:
+        clipped = pc.min_element_wise(pc.max_element_wise(reward, float(self.least)), float(self.most))
+        return pc.if_else(pc.abs(clipped) >= self.wild, 0.0, clipped)
 
 
 class ArmRewards(NamedTuple):
@@ -46,21 +66,33 @@ class ArmSums:
 
     def rewards(self, test: str, arms: Sequence[str]) -> dict[str, ArmRewards]:
         steps = pc.ceil(pc.multiply(pc.log2(pc.add(self._column("delay"), 1.0)), _STEPS_PER_OCTAVE))
-        sums = self._sums(test, pc.scalar(True), {"step": steps}, ("decisions", "rewards", "late", "lost"))
+        sums = self._sums(test, pc.scalar(True), {"step": steps}, {name: self._column(name) for name in _COUNTS})
         found = {}
         for arm in arms:
             own = sums.filter(pc.field("arm") == arm).sort_by("step")
-            totals = [pc.sum(own[name], min_count=0).as_py() for name in ("decisions", "rewards", "late", "lost")]
+            totals = [pc.sum(own[name], min_count=0).as_py() for name in _COUNTS]
             found[arm] = ArmRewards(totals[0], totals[1], totals[2], totals[3], _most_delays(own))
         return found
 
-    def users(self, test: str, ripe_until: int | None) -> pa.Table:
-        """Each arm's and unit's `decisions` and `reward`. With one stream all are ripe."""
+    def users(self, test: str, ripe_until: int | None, limits: Limits) -> pa.Table:
+        """Each arm's and unit's `decisions`, `reward`, `squares` and `largest` size. With one stream all are ripe."""
         is_ripe = pc.scalar(True)
         if ripe_until is not None:
             time = self._column("time")
             is_ripe = time.is_null() | (time <= pa.scalar(as_time(ripe_until), ARM_SUMS.field("time").type))
-        sums = self._sums(test, is_ripe, {"unit": pc.field("unit")}, ("decisions", "reward"))
+        decisions, reward, earlier = pc.field("decisions").cast("double"), pc.field("reward"), self._column("earlier")
+        # A row from before that column stands for equal rewards.
+        each = pc.coalesce(self._column("each"), reward / pc.max_element_wise(decisions, 1.0))
+        amended = pc.if_else(pc.coalesce(each != earlier, False), reward / (each - earlier), 0.0)
+        earlier = pc.coalesce(earlier, 0.0)
+        now, before = limits.applied(each), limits.applied(earlier)
+        columns = {
+            "decisions": pc.field("decisions"),
+            "reward": reward + (decisions + amended) * (now - each) - amended * (before - earlier),
+            "squares": (decisions + amended) * now * now - amended * before * before,
+            "largest": pc.abs(now),
+        }
+        sums = self._sums(test, is_ripe, {"unit": pc.field("unit")}, columns)
         return sums.filter(pc.field("decisions") > 0)
 
     def _column(self, name: str) -> pc.Expression:
@@ -72,12 +104,12 @@ class ArmSums:
         )
 
     def _sums(
-        self, test: str, where: pc.Expression, keys: Mapping[str, pc.Expression], names: Sequence[str]
+        self, test: str, where: pc.Expression, keys: Mapping[str, pc.Expression], values: Mapping[str, pc.Expression]
     ) -> pa.Table:
         """Added up as they are read, so that memory follows the users and not the decisions."""
         rows = self._counted & (pc.field("ab_test") == test) & where
-        columns = {"arm": pc.field("arm"), **keys} | {name: self._column(name) for name in names}
-        totals = [(name, "hash_sum", None, name) for name in names]
+        columns = {"arm": pc.field("arm"), **keys, **values}
+        totals = [(name, "hash_max" if name == "largest" else "hash_sum", None, name) for name in values]
         plan = [
             acero.Declaration("scan", acero.ScanNodeOptions(self._table, filter=rows)),
             acero.Declaration("filter", acero.FilterNodeOptions(rows)),

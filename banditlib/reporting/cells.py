@@ -21,6 +21,16 @@ def reward_name(summary: Summary) -> str:
     return "CTR" if summary["rewards"] == "clicks" else "reward"
 
 
+def a_mean(summary: Summary) -> str:
+    name = reward_name(summary)
+    return "a CTR" if name == "CTR" else f"a mean {name}"
+
+
+def moment(time: str) -> str:
+    """To the minute."""
+    return time[:16].replace("T", " ")
+
+
 def number(value: float | None) -> str:
     return MISSING if value is None else f"{value:{format_for(value)}}"
 

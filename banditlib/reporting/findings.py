@@ -13,13 +13,14 @@ from banditlib.evaluation.estimates import weights
 from banditlib.evaluation.findings import Finding, listing
 from banditlib.evaluation.totals import Sums
 from banditlib.evaluation.verdict import MAX_WEIGHT_DRIFT
+from banditlib.reporting import trust
 from banditlib.reporting.tables import RunTables, notices_of, reject_reasons
 from banditlib.store.snapshot import Snapshot
 
 SOME_REJECTS_SHARE = 0.01  # What `max_reject_share` allows by default.
 MANY_REJECTS_SHARE = 0.1
 _SUBJECTS_SHOWN = 10
-_TOLD_OTHERWISE = (Code.FLAWED_CHOICES, Code.AB_DECISIONS, Code.DOMINANT_REWARDS)
+_TOLD_OTHERWISE = (Code.FLAWED_CHOICES, Code.AB_DECISIONS, Code.DOMINANT_REWARDS, *trust.CODES)
 _DUPLICATE_REASONS = (DUPLICATE_ROW, DUPLICATE_MESSAGE, FURTHER_REWARD)
 
 _YARDSTICK = "random"  # It is run to check the log, and nobody expects it to read anything.
@@ -33,6 +34,9 @@ _OFTEN = 0.25  # A page of two equal items repeats on half of its rows.
 def intake_findings(run: RunTables) -> list[Finding]:
     notices = [notice for _, notice in notices_of(run)]
     large = [notice for notice in notices if notice.code == Code.DOMINANT_REWARDS]
+    limits = run.settings.get("table", {})
+    least, most = limits.get("reward_min", -math.inf), limits.get("reward_max", math.inf)
+    large = [notice for notice in large if least <= notice.facts["reward"] <= most]
     shown = [notice for notice in notices if notice.code not in _TOLD_OTHERWISE]
     shown += _dominant_in_whole(large, run.progress["logged_reward"].sum())
     duplicates = sum(notice.events for notice in notices if notice.code in (Code.DUPLICATES, Code.COMBINED_REWARDS))

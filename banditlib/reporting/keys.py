@@ -8,16 +8,29 @@ REPORT = {
     "events": "Lines of the input that were accepted",
     "rejected": "Lines that were not",
     "evaluated": "Events after `pretrain_days`",
+    "first_time": "The earliest event's time, in ISO 8601. Null if the log has no times",
+    "last_time": "The latest",
     "logged_ctr": "The mean reward of the evaluated events",
     "synthetic": "Whether any events came from `banditlib generate`",
     "rewards": '`"clicks"` if all are 0 or 1, else `"numbers"`',
     "minimise": "Whether the reward is a cost",
+    "live": "For a run of `learn`, what [its own traffic](live.md#the-report) earned. Otherwise null",
+    "propensities": 'Their `source`, which is `"known"`, `"assumed"` or `"estimated"`; how many events were `checked`;'
+    " and whether they `are_wrong`",
     "verdict": "`supported` and `winner`, as [above](#the-verdict)",
     "best": "The best policy, or null if the verdict is not supported. Without a winner, the mean over seeds decides"
     " which that is. It has the `name`, the label `policy` of one of its seeds, and the six figures. `held_out` is true"
     " if they come from the part of the log on which a sweep was not chosen. `runner_up` is its lead over the next"
     " policy, as in `differences`. `slices_checked` counts the slices that were large enough to check."
-    " `changed_outcomes` names the outcomes that clearly differ from the log's",
+    " `changed_outcomes` names the outcomes that clearly differ from the log's. `decisive_user`"
+    " is null, or has the `user` who causes most of the doubt about the lead,"
+    " their `events`, and the `ctr_difference` without them",
+    "single_item": "The [best single item](#the-best-single-item): the `item` that leads now, the `events` that it was"
+    " judged on, the six figures, and by label each policy's `leads` over it, as in `differences`",
+    "without_wild": "Null, or the result with the [wild](rewards.md#wild-rewards) `rewards` taken as 0: `logged_ctr`,"
+    " the six figures of the `policies`, the `leader`, and its lead over the `runner_up`",
+    "importance": "By label, a list of the [features](#what-a-policy-has-learnt) with their `side`, `feature`, `effect`"
+    " and `share`",
     "policies": "By label, the keys of the next table",
     "differences": "A list of `policy`, `other`, `ctr_difference`, `low` and `high`, with the better policy first. With"
     " up to 20 policies it has every pair. With more, it has the best against each other one",
@@ -57,6 +70,20 @@ POLICY = {
     " [could not be judged](fixed-policies.md#what-the-log-cannot-judge)",
 }
 
+LIVE = {
+    "decisions": "The decisions that were learnt",
+    "ctr": "Their mean reward",
+    "lift": "The `uniform_ctr`, the `ratio` of `ctr` to it, and that ratio's interval from `low` to `high`. Null while"
+    " the traffic cannot show it",
+    "lift_without_wild": "The same without the [wild rewards](rewards.md#wild-rewards), if there are any",
+    "by_date": "The `decisions` and `ctr` of each day, in UTC",
+    "by_hour": "The same for the last 48 hours that had traffic",
+    "by_item": "The same for the 100 most shown items, among the 10,000 that were shown last",
+    "delay": "With two streams: the counts of all `rewards` and of the `late`, `lost` and `unmatched` ones. Of about"
+    " the last thousand, half came within `median_seconds` and 95% within `most_seconds`",
+    "intake": "The number of `batches`, the `rejects` by reason, and the last `committed_at` and `lag_seconds`",
+}
+
 LOSS = {
     "column": "The column of the slice",
     "value": "Its value",
@@ -75,6 +102,7 @@ AB_TEST = {
     "split_is_off": "Whether that is under 0.001",
     "loss_is_uneven": "Whether the arms' `lost_share` differ by over 5 points",
     "arms": "By name, each with the keys of the next table",
+    "without_wild": "Null, or the sizes of the [wild](rewards.md#wild-rewards) `rewards`, and the `arms` without them",
     "undone": "How many decisions are left out because of a rollback",
 }
 
@@ -110,4 +138,9 @@ def arranged(report: Mapping[str, Any]) -> dict[str, Any]:
         _in_order(AB_TEST, test) | {"arms": {name: _in_order(ARM, arm) for name, arm in test["arms"].items()}}
         for test in report["ab_tests"]
     ]
-    return _in_order(REPORT, report) | {"policies": policies, "losses": losses, "ab_tests": tests}
+    return _in_order(REPORT, report) | {
+        "policies": policies,
+        "losses": losses,
+        "ab_tests": tests,
+        "live": report["live"] and _in_order(LIVE, report["live"]),
+    }

@@ -2,6 +2,7 @@
 
 import html
 import io
+import itertools
 import warnings
 from base64 import b64encode
 from collections.abc import Iterable, Iterator
@@ -14,7 +15,7 @@ from banditlib.core.errors import BanditError
 from banditlib.reporting import plots
 from banditlib.reporting.answer import next_step
 from banditlib.reporting.cells import Section, Summary
-from banditlib.reporting.sections import headline, messages, printable, ranked, sections, shortlist
+from banditlib.reporting.sections import headline, messages, printable, ranked, sections, shortlist, shows_replay
 from banditlib.reporting.tables import RunTables, snapshot_of
 from banditlib.store.paths import PathLike, normalise
 
@@ -43,20 +44,24 @@ _HEAD = """<!doctype html>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
-<title>banditlib report</title>"""
+"""
 
 # Text stays text, which the browser can search and has the fonts for. The salt makes the file reproducible.
 _SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "banditlib"}
 
 
 def write_run_page(path: PathLike, run: RunTables, summary: Summary) -> None:
-    _write(path, _run_parts(run, summary, _figures(run, summary), everything=True))
+    _write(path, _name(run.path), _run_parts(run, summary, _figures(run, summary), everything=True))
 
 
 def notebook_report(run: RunTables, summary: Summary) -> str:
-    """The tables that the terminal shows, and the plot of the policies' ranking."""
-    figures = [plots.ranking(summary)] if summary["evaluated"] else []
-    return _styled(_run_parts(run, summary, figures, everything=False))
+    """The tables that the terminal shows, and the first plot."""
+    figures = itertools.islice(_figures(run, summary), 1)
+    return _styled([f"<h2>{_text(_name(run.path))}</h2>", *_run_parts(run, summary, figures, everything=False)])
+
+
+def _name(folder: PathLike) -> str:
+    return normalise(folder).rstrip("/").rpartition("/")[2]
 
 
 def _run_parts(run: RunTables, summary: Summary, figures: Iterable[Figure], everything: bool) -> list[str]:
@@ -91,14 +96,16 @@ def write_experiment_page(path: PathLike, experiment: PathLike, tables: str) -> 
         "</figure>"
         for file in sorted(Path(normalise(experiment), "figures").glob("*.png"))
     ]
-    _write(path, [f"<pre>{html.escape(tables)}</pre>", *figures])
+    _write(path, _name(experiment), [f"<pre>{html.escape(tables)}</pre>", *figures])
 
 
 def _figures(run: RunTables, summary: Summary) -> Iterator[Figure]:
-    if summary["evaluated"]:
+    if summary["live"] and summary["live"]["by_hour"]:
+        yield plots.traffic(summary)
+    if summary["evaluated"] and shows_replay(summary):
         yield plots.ranking(summary)
         yield plots.ctr_over_time(run, shortlist(ranked(summary)))
-    for policy in plots.swept_policies(summary):
+    for policy in plots.swept_policies(summary) if shows_replay(summary) else ():
         yield plots.sweep(summary, policy)
     if with_hidden := plots.policies_with_hidden_features(run):
         yield plots.hidden_features(run, min(with_hidden, key=ranked(summary).index))
@@ -126,11 +133,11 @@ def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _write(path: PathLike, parts: Iterable[str]) -> None:
+def _write(path: PathLike, name: str, parts: Iterable[str]) -> None:
     target = Path(path).expanduser()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        body = _styled(["<h1>banditlib report</h1>", *parts])
-        target.write_text(f"{_HEAD}\n{body}\n</html>\n", encoding="utf-8")
+        body = _styled([f"<h1>{_text(name)}</h1>", *parts])
+        target.write_text(f"{_HEAD}<title>{_text(name)}: banditlib report</title>\n{body}\n</html>\n", encoding="utf-8")
     except OSError as error:
         raise BanditError(f"cannot write the report {path}: {error.strerror}") from None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
@@ -19,10 +20,12 @@ from banditlib.evaluation.comparison import Comparison
 from banditlib.evaluation.estimates import curves
 from banditlib.evaluation.totals import rewards_are_clicks, totals
 from banditlib.reporting.cells import Summary, reward_name
-from banditlib.reporting.sections import printable, ranked, shortlist
+from banditlib.reporting.sections import SINGLE_ITEM_NAME, printable, ranked, shortlist
 from banditlib.reporting.tables import RunTables
+from banditlib.reporting.trust import trust_in
+from banditlib.reporting.users import Users
 
-__all__ = ["ctr_over_time", "hidden_features", "ranking", "sweep"]
+__all__ = ["ctr_over_time", "hidden_features", "ranking", "sweep", "traffic"]
 
 _WIDTH = 8.5
 _MAX_RANKED = 30
@@ -51,7 +54,7 @@ class _Figure(Figure):
         self.suptitle(title)
 
     def _repr_png_(self) -> bytes:
-        """Lets a notebook show the figure without pyplot, which would keep it open and need a engine."""
+        """Lets a notebook show the figure without pyplot, which would keep it open and need a backend."""
         image = io.BytesIO()
         self.savefig(image, format="png")
         return image.getvalue()
@@ -65,9 +68,11 @@ def ctr_over_time(run: RunTables, policies: Sequence[str] | None = None, cumulat
     whole = Comparison(totals(run.metrics), {}, minimise=minimise)
     labels = _labels_to_plot(policies, whole)
     metrics = run.metrics[run.metrics["policy"].isin(labels)]
-    frame = curves(metrics, 60 if cumulative else 20, cumulative)
+    frame = curves(metrics, 60 if cumulative else 20, cumulative, Users(run).timeline())
+    has_dates = frame["time"].min().year > 1970  # A log without times counts its rows from then.
+    frame["place"] = frame["time"].cummax() if has_dates else frame["events"]
     name = "CTR" if rewards_are_clicks(whole.sums[labels[0]]) else "Reward"
-    quantity = _quantity("Cost" if minimise else name, whole.log.value)
+    quantity = _quantity("Cost" if minimise else name, whole.log.value, trust_in(run).gives_lifts)
 
     span = "so far" if cumulative else "of each stretch"
     figure = _Figure(f"{quantity.name} {span}, with 95% bands", run.synthetic)
@@ -77,10 +82,44 @@ def ctr_over_time(run: RunTables, policies: Sequence[str] | None = None, cumulat
     if cumulative:  # The first bands of a running total are so wide that they would flatten the rest.
         frame = frame[frame["events"] >= 0.1 * frame["events"].max()]
     _fit_height(axes, frame[list(quantity.keys)].to_numpy(), quantity.log_level)
-    axes.set(xlabel="events evaluated", ylabel=quantity.name, xlim=(0, None))
-    axes.xaxis.set_major_formatter(EngFormatter())
+    axes.set_ylabel(quantity.name)
+    if has_dates:
+        _show_time(axes)
+    else:
+        axes.set(xlabel="events evaluated", xlim=(0, None))
+        axes.xaxis.set_major_formatter(EngFormatter())
     figure.legend(lines, [*map(_literal, labels), "the log"], loc="outside lower center", ncols=2, frameon=False)
     return figure
+
+
+def traffic(summary: Summary) -> Figure:
+    """The decisions of a live run's `report` and their mean reward: by date, or by hour for up to two dates."""
+    live = summary["live"]
+    if not live or not live["by_hour"]:
+        raise BanditError("the run has no live traffic")
+    step, width = ("date", pd.Timedelta(days=1)) if len(live["by_date"]) > 2 else ("hour", pd.Timedelta(hours=1))
+    rows = pd.DataFrame.from_dict(live[f"by_{step}"], orient="index")
+    starts = pd.to_datetime(rows.index)
+    figure = _Figure(f"Traffic by {step}", summary["synthetic"])
+    above, below = figure.subplots(2, sharex=True)
+    above.plot(starts + width / 2, rows["ctr"], marker="o", markersize=3)
+    above.set_ylabel(reward_name(summary))
+    if live["lift"]:
+        above.axhline(live["lift"]["uniform_ctr"], **_LOG_LINE, label="uniform choice, over the whole run")
+        above.legend(frameon=False)
+    below.bar(starts, rows["decisions"], width=0.95 * width, align="edge", color="0.6")
+    below.set_ylabel("decisions")
+    below.yaxis.set_major_formatter(EngFormatter())
+    for axes in (above, below):
+        _plain(axes)
+    _show_time(below)
+    return figure
+
+
+def _show_time(axes: Axes) -> None:
+    locator = AutoDateLocator(minticks=2, maxticks=7)
+    axes.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))
+    axes.set_xlabel("time (UTC)")
 
 
 def _labels_to_plot(policies: Sequence[str] | None, whole: Comparison) -> Sequence[str]:
@@ -94,12 +133,12 @@ def _labels_to_plot(policies: Sequence[str] | None, whole: Comparison) -> Sequen
 
 def _draw_curve(axes: Axes, points: pd.DataFrame, quantity: _Quantity) -> Line2D:
     value_key, low_key, high_key = quantity.keys
-    events = points["events"]
-    (line,) = axes.plot(events, points[value_key], marker="o" if len(points) <= 20 else "", markersize=3)
+    places = points["place"]
+    (line,) = axes.plot(places, points[value_key], marker="o" if len(points) <= 20 else "", markersize=3)
     if len(points) > 1:
-        axes.fill_between(events, points[low_key], points[high_key], color=line.get_color(), alpha=0.15, linewidth=0)
+        axes.fill_between(places, points[low_key], points[high_key], color=line.get_color(), alpha=0.15, linewidth=0)
     else:
-        axes.vlines(events, points[low_key], points[high_key], color=line.get_color(), alpha=0.4)
+        axes.vlines(places, points[low_key], points[high_key], color=line.get_color(), alpha=0.4)
     return line
 
 
@@ -115,9 +154,12 @@ def ranking(summary: Summary) -> Figure:
     """The policies of a `report` with their 95% intervals, best first if the log can judge them."""
     if not summary["evaluated"]:
         raise BanditError("the run has evaluated no event yet")
-    results = summary["policies"]
+    results = dict(summary["policies"])
     labels = shortlist(ranked(summary), _MAX_RANKED, each=_MAX_RANKED)
-    quantity = _quantity(reward_name(summary), summary["logged_ctr"])
+    if summary["single_item"]:
+        results[SINGLE_ITEM_NAME] = summary["single_item"]
+        labels.append(SINGLE_ITEM_NAME)
+    quantity = _quantity(reward_name(summary), summary["logged_ctr"], _has_lifts(summary))
     rows = [[results[label][key] for key in quantity.keys] for label in labels]
     value, low, high = np.array(rows, float).T
 
@@ -125,7 +167,7 @@ def ranking(summary: Summary) -> Figure:
     if not summary["verdict"]["supported"]:
         title = "Not ranked: this log cannot judge other policies"
     if len(labels) < len(results):
-        title += f", {len(labels)} of {len(results)} policies"
+        title += f", {_MAX_RANKED} of {len(summary['policies'])} policies"
     figure = _Figure(title, summary["synthetic"], 1.4 + 0.3 * len(labels))
     axes = _axes(figure)
     places = np.arange(len(labels))
@@ -153,7 +195,7 @@ def sweep(summary: Summary, policy: str | None = None) -> Figure:
     column, column_names = pd.factorize(settings[across])
     row, row_names = pd.factorize(combinations)
 
-    quantity = _quantity(reward_name(summary), summary["logged_ctr"])
+    quantity = _quantity(reward_name(summary), summary["logged_ctr"], _has_lifts(summary))
     value_key = quantity.keys[0]
     choice = "the chosen settings are framed" if group["chosen"] else "this log cannot choose settings"
     title = f"{quantity.name} of {_literal(policy)}; {choice}"
@@ -239,15 +281,22 @@ def policies_with_hidden_features(run: RunTables) -> list[str]:
     return [row.policy for row in one_item_each.itertuples() if len(row.hidden)]
 
 
-def _quantity(name: str, logged: float) -> _Quantity:
-    """Ratios, unless the log's mean reward allows none."""
-    if logged > 0:
+def _has_lifts(summary: Summary) -> bool:
+    return summary["propensities"]["source"] != "assumed" and not summary["propensities"]["are_wrong"]
+
+
+def _quantity(name: str, logged: float, has_lifts: bool) -> _Quantity:
+    """Ratios, unless the log allows none."""
+    if logged > 0 and has_lifts:
         return _Quantity(("ctr_ratio", "low", "high"), f"{name[0].upper()}{name[1:]} ratio", 1.0)
     return _Quantity(("ctr", "ctr_low", "ctr_high"), "CTR" if name == "CTR" else f"Mean {name.lower()}", logged)
 
 
 def _axes(figure: Figure) -> Axes:
-    axes = figure.subplots()
+    return _plain(figure.subplots())
+
+
+def _plain(axes: Axes) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return axes

@@ -10,7 +10,8 @@ import pandas as pd
 from banditlib.core.errors import BanditError
 from banditlib.engines.opening import open_stored_run
 from banditlib.evaluation import sweeps
-from banditlib.reporting.summary import json_safe, summarise
+from banditlib.reporting.arm_sums import Limits
+from banditlib.reporting.summary import Options, json_safe, summarise
 from banditlib.reporting.tables import RunTables
 from banditlib.research import summary as experiments
 from banditlib.store.paths import PathLike, is_local
@@ -39,6 +40,12 @@ class Run(RunTables):
         return _outcome_frame(self._report)
 
     @cached_property
+    def importance(self) -> pd.DataFrame:
+        """How much each feature matters to each policy."""
+        rows = [{"policy": label} | row for label, own in self._report["importance"].items() for row in own]
+        return pd.DataFrame(rows, columns=["policy", "side", "feature", "effect", "share"])
+
+    @cached_property
     def _report(self) -> dict[str, Any]:
         return summarise(self)
 
@@ -62,11 +69,20 @@ def finished_run(root: str) -> Run:
     return Run(root)
 
 
-def report(run: PathLike | Run, *, html: PathLike | None = None, choose_share: float | None = None) -> dict[str, Any]:
+def report(
+    run: PathLike | Run,
+    *,
+    html: PathLike | None = None,
+    choose_share: float | None = None,
+    trust_estimates: bool = False,
+    reward_min: float | None = None,
+    reward_max: float | None = None,
+) -> dict[str, Any]:
     """Each policy's estimates with their intervals, and warnings on what the log cannot tell.
 
     `html` names a file for a page with plots. A sweep's settings are chosen on the first `choose_share` of the events,
-    by default 0.3, and judged on the rest.
+    by default 0.3, and judged on the rest. `trust_estimates` lets estimated propensities name a winner.
+    `reward_min` and `reward_max` limit the rewards of A/B tests.
 
     >>> summary = banditlib.report("run", html="run.html")
     >>> linucb = summary["policies"]["linucb"]
@@ -79,7 +95,7 @@ def report(run: PathLike | Run, *, html: PathLike | None = None, choose_share: f
     if not isinstance(run, Run) and experiments.is_experiment(run):
         return _report_experiment(run, html)
     opened = run if isinstance(run, Run) else open_run(run)
-    summary = summarise(opened, choose_share)
+    summary = summarise(opened, Options(choose_share, trust_estimates, Limits.of(reward_min, reward_max)))
     if html is not None:
         from banditlib.reporting.page import write_run_page  # Only a page waits for matplotlib to load.
 

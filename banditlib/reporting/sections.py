@@ -8,9 +8,12 @@ from banditlib.evaluation.findings import TOO_CLOSE
 from banditlib.reporting import cells
 from banditlib.reporting.ab_sections import ab_sections
 from banditlib.reporting.cells import Section, Summary, reward_name
+from banditlib.reporting.live_sections import live_sections
 from banditlib.reporting.part_sections import part_sections
 
 _ESTIMATORS = {"ips": "IPS", "snips": "SNIPS", "dr": "DR", "rejection": "rejection"}
+SINGLE_ITEM_NAME = "(best single item)"
+_FEATURES_IN_THE_TERMINAL = 8
 _POLICIES_IN_PARTS = 4  # Of the terminal's tables of slices and outcomes.
 
 
@@ -46,6 +49,8 @@ def headline(summary: Summary) -> str:
     if summary["evaluated"] != summary["events"]:
         events += f" ({summary['evaluated']:,} evaluated)"
     logged = "CTR" if reward_name(summary) == "CTR" else f"mean {reward_name(summary)}"
+    if summary["first_time"]:
+        events += f" from {cells.moment(summary['first_time'])} to {cells.moment(summary['last_time'])} UTC"
     return f"{events}, {summary['rejected']:,} rejected, logged {logged} {cells.number(summary['logged_ctr'])}"
 
 
@@ -55,14 +60,34 @@ def messages(summary: Summary, *severities: str) -> list[str]:
 
 def sections(summary: Summary, everything: bool) -> list[Section]:
     """Without `everything`, what adds nothing on a uniformly logged file is left out, and so are the users."""
-    found = [*ab_sections(summary), _policies(summary), *_sweep(summary), _seeds(summary), *_differences(summary)]
+    found = [*ab_sections(summary), *(live_sections(summary, everything) if summary["live"] else ())]
+    if shows_replay(summary):
+        found += _replay_sections(summary, everything)
+    found.append(_importance(summary, everything))
+    return [section for section in found if section.rows]
+
+
+def shows_replay(summary: Summary) -> bool:
+    return not summary["live"] or bool(summary["verdict"]["supported"])
+
+
+def _replay_sections(summary: Summary, everything: bool) -> list[Section]:
+    found = [_policies(summary), *_sweep(summary), _seeds(summary), *_differences(summary)]
     found.append(_buckets(summary))
     found += part_sections(summary, _labels_in_parts(summary, everything))
     if summary["evaluated"] and (everything or _is_skewed(summary)):
         found += [_estimates(summary), _weights(summary)]
     if everything:
         found.append(_users(summary))
-    return [section for section in found if section.rows]
+    return found
+
+
+def _importance(summary: Summary, everything: bool) -> Section:
+    """Of the best policy whose scores features move."""
+    label = next((label for label in ranked(summary) if label in summary["importance"]), None)
+    features = summary["importance"].get(label, [])[: None if everything else _FEATURES_IN_THE_TERMINAL]
+    rows = [[one["feature"], one["side"], cells.number(one["effect"]), f"{one['share']:.0%}"] for one in features]
+    return Section(f"What matters to {label}", ["feature", "of the", "moves scores by", "share"], rows, names=2)
 
 
 def _labels_in_parts(summary: Summary, everything: bool) -> list[str]:
@@ -90,7 +115,10 @@ def _replay(result: Summary) -> list[str]:
 
 def _policies(summary: Summary) -> Section:
     rows = [[label, *_replay(summary["policies"][label])] for label in ranked(summary)]
-    title = "Replay" if summary["verdict"]["supported"] else "Replay, not ranked"
+    if single := summary["single_item"]:
+        rows.append([SINGLE_ITEM_NAME, cells.MISSING, cells.MISSING, *cells.result(single)])
+    title = "Replay on estimated propensities" if summary["propensities"]["source"] == "estimated" else "Replay"
+    title += "" if summary["verdict"]["supported"] else ", not ranked"
     return Section(title, ["policy", *_replay_header(summary)], rows)
 
 
@@ -106,6 +134,12 @@ def _differences(summary: Summary) -> Iterator[Section]:
             gap = cells.signed(pair["ctr_difference"], style)
             interval = cells.interval(cells.signed(pair["low"], style), cells.signed(pair["high"], style))
             rows.append([pair["other"], gap, interval, _is_clear(pair, minimise)])
+    if summary["single_item"]:
+        pair = summary["single_item"]["leads"][best]
+        interval = cells.interval(cells.signed(pair["low"], style), cells.signed(pair["high"], style))
+        rows.append(
+            [SINGLE_ITEM_NAME, cells.signed(pair["ctr_difference"], style), interval, _is_clear(pair, minimise)]
+        )
     too_close = any(finding["code"] == TOO_CLOSE.code for finding in summary["findings"])
     title = f"No winner: {best} against the others" if too_close else f"Lead of {best}"
     yield Section(

@@ -11,16 +11,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.errors import BanditError
+from banditlib.core.markers import LIVE_START
 from banditlib.core.notices import Notice
+from banditlib.core.tally import Tally
 from banditlib.engines.opening import open_stored_run
+from banditlib.reporting.features import feature_frame
 from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.schemas import OF_POLICIES, REJECTS, STATE_KEYS
 from banditlib.store.snapshot import Snapshot, open_table, reading
+from banditlib.store.tallies import total_of
 
 MAX_FRAME_EVENTS = 20_000_000  # About 6 GB in pandas.
 _SYNTHETIC_PREFIX = "synthetic-clicks."
 _OF_MARKERS = ("shared_state", "encoding", "settings", "pairs", *OF_POLICIES, "carousel", "state_base", "reward_flow")
-_LEFT_OUT = ("state", *_OF_MARKERS)
+_LEFT_OUT = ("state", "tally", "total", *_OF_MARKERS)
 
 
 class RunTables:
@@ -95,6 +99,15 @@ class RunTables:
         """Whether any of the events came from `banditlib generate`."""
         return bool(self.progress["name"].str.startswith(_SYNTHETIC_PREFIX).any())
 
+    @cached_property
+    def features(self) -> pd.DataFrame:
+        """One row for each `place` in the users' vectors and the items', with its `feature` and any `category`."""
+        return feature_frame(self._snapshot.encoding)
+
+    @cached_property
+    def _tally(self) -> Tally:
+        return total_of(self._snapshot.marker_column, self._snapshot.last_segment + 1)
+
     @property
     def _snapshot(self) -> Snapshot:
         if self._opened is None:
@@ -114,6 +127,19 @@ class RunTables:
 
 def snapshot_of(run: RunTables) -> Snapshot:
     return run._snapshot
+
+
+def tally_of(run: RunTables) -> Tally:
+    return run._tally
+
+
+def is_live(run: RunTables) -> bool:
+    """Whether `learn` made it. A replay of such a run is not."""
+    return (
+        run._snapshot.log_root == run._snapshot.root
+        and run._snapshot.first.name == LIVE_START
+        and not run._snapshot.first.events
+    )
 
 
 def current_users(run: RunTables, user_ids: Sequence[str] | None = None) -> pd.DataFrame:

@@ -67,10 +67,11 @@ class History(Generic[_AnyMarker]):
         rows = rows.filter(pc.is_in(rows["segment"], pa.array(segments))).sort_by("segment")
         return [self._kind.of_row(row) for row in rows.to_pylist()]
 
-    def stored(self, column: str) -> pa.ChunkedArray:
+    def stored(self, column: str, first: int = 0, last: int | None = None) -> pa.ChunkedArray:
         """A further column, by segment."""
         schema = pa.schema(map(self._schema.field, ("segment", column)))
-        return self._tables.read_markers(self._name, schema, 0, len(self) - 1).sort_by("segment")[column]
+        last = len(self) - 1 if last is None else last
+        return self._tables.read_markers(self._name, schema, first, last).sort_by("segment")[column]
 
     def noticed(self, code: Code) -> pa.Table:
         """The `segment`, `subject` and `events` of each notice with this code."""

@@ -147,6 +147,10 @@ class Snapshot:
                 return old.converted(self.scan(name, old.stored_schema.names, where).to_table())
             return conformed(self.scan(name, [one for one in columns if one in stored], where).to_table(), wanted)
 
+    def marker_column(self, name: str, first: int, last: int) -> pa.ChunkedArray:
+        rows = self.read("progress", ["segment", name], (pc.field("segment") >= first) & (pc.field("segment") <= last))
+        return rows.sort_by("segment")[name]
+
     def current(
         self, name: str, columns: Sequence[str], where: pc.Expression | None = None
     ) -> Iterator[pa.RecordBatch]:
@@ -166,7 +170,7 @@ class Snapshot:
     def _marker(self, segment: int) -> ProgressMarker:
         """Without its bulk."""
         if segment not in self._markers:
-            columns = [name for name in PROGRESS.names if name not in ("shared_state", "pairs")]
+            columns = [name for name in PROGRESS.names if name not in ("shared_state", "pairs", "tally", "total")]
             (row,) = self.read("progress", columns, pc.field("segment") == segment).to_pylist()
             self._markers[segment] = ProgressMarker.of_row(row)
         return self._markers[segment]

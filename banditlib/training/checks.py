@@ -16,6 +16,7 @@ from banditlib.core.settings import first_difference
 from banditlib.core.tasks import Output, TaskResult
 from banditlib.core.training import SHAPING_SETTINGS, Recipe
 from banditlib.engines.base import Engine, StateScan
+from banditlib.formats.table.settings import TableSettings
 from banditlib.learning.metrics import BREAKDOWNS, METRICS
 from banditlib.policies.fixed import UNNAMED_MODEL
 from banditlib.store.history import LogHistory, RunHistory
@@ -132,7 +133,8 @@ def _check_feature_changes(run: Tables, learnt: RunHistory) -> None:
 def run_settings(config: Config) -> dict[str, Any]:
     """Every setting that can change a run's results, with defaults spelt out."""
     policies = {variant.label: variant.as_stored() for variant in config.variants()}
-    return config.model_dump(mode="json", exclude=_NOT_COMPARED) | {"policies": policies}
+    table = {"table": afterwards} if (afterwards := config.afterwards.model_dump(exclude_defaults=True)) else {}
+    return config.model_dump(mode="json", exclude=_NOT_COMPARED) | table | {"policies": policies}
 
 
 def stored_config(marker: ProgressMarker, labels: Sequence[str] | None = None) -> Config:
@@ -148,6 +150,7 @@ def stored_config(marker: ProgressMarker, labels: Sequence[str] | None = None) -
 def recipes(config: Config) -> dict[str, Recipe]:
     """By label."""
     of_run = config.model_dump(mode="json", include={*SHAPING_SETTINGS, "start_from"}, exclude_defaults=True)
+    of_run |= {f"table.{key}": value for key, value in config.afterwards.model_dump(exclude_defaults=True).items()}
     if config.start_from:  # Its records must have the same fields.
         of_run |= {"start_from": normalise(config.start_from), "reward_model": config.reward_model}
     return {
@@ -162,6 +165,10 @@ def check_settings(run: str, stored: Mapping[str, Any], config: Config) -> None:
     given_labels = ", ".join(sorted(given["policies"]))
     difference: str | None = f"the policies {stored_labels}, not {given_labels}"
     if stored_labels == given_labels:
-        difference = first_difference(stored, given)
+        difference = first_difference(_with_table(stored), _with_table(given))
     if difference:
         raise BanditError(f"{run} was started with {difference}; use the same settings or another --out")
+
+
+def _with_table(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {**settings, "table": TableSettings().model_dump() | settings.get("table", {})}

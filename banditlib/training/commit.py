@@ -1,5 +1,6 @@
 """Describing the tasks that learn some segments, from the state that some tables hold."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from banditlib.core.events import Items
 from banditlib.core.markers import Marker, SegmentMarker
+from banditlib.core.tally import NO_ITEMS, Keyed
 from banditlib.core.times import EPOCH, as_microseconds
 from banditlib.engines.learning import Division, Learning
 from banditlib.learning.forgetting import clock_at
@@ -39,6 +41,8 @@ class Commit(NamedTuple):
     shared: Mapping[str, bytes]  # By policy. Empty if the run starts from nothing.
     records: Mapping[str, Records]
     touched: SegmentItems | None = None  # Those of the only segment, if its writer is at hand.
+    events_before: int = 0  # These two are of the run so far, and only its tallies depend on them.
+    item_sums: Keyed = NO_ITEMS
 
     def retired(self) -> pa.Array:
         """The items that retire as the commit begins."""
@@ -83,7 +87,11 @@ class Commit(NamedTuple):
         else:
             items, saved = self._all_items(retired)
             recalled = None
-        return LearningTask(self.plan, list(map(for_engine, self.segments)), items, saved, retired, recalled)
+        before = itertools.accumulate((marker.events for marker in self.segments), initial=self.events_before)
+        segments = [
+            for_engine(one)._replace(events_before=count) for one, count in zip(self.segments, before, strict=False)
+        ]
+        return LearningTask(self.plan, segments, items, saved, retired, self.item_sums, recalled)
 
     def _recalled(self, retired: pa.Array) -> Recalled | None:
         if not any(recalls(own.user) for own in self.records.values()):

@@ -5,16 +5,17 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
 from banditlib.core.settings import first_difference
 from banditlib.engines.base import Engine, Taken, Watch
-from banditlib.formats.table.settings import EVENT_SETTINGS, TableSettings
+from banditlib.formats.table.settings import EVENT_SETTINGS, LATER_SETTINGS, TableSettings
 from banditlib.ingestion.inputs import Inputs
 from banditlib.ingestion.job import Ingester
 from banditlib.ingestion.needs import check_widths
+from banditlib.store.history import LogHistory
 from banditlib.store.listing import Source
 from banditlib.store.paths import literal_glob
 from banditlib.store.tables import Tables
@@ -80,7 +81,8 @@ class Replay(NamedTuple):
         self.given.require(self.engine.files, self.follow)
         with self.engine.sole_writer(self.root) as run:
             log = self._ingested_log()
-            trainer = Trainer(self.engine, run, log or run, self.config, self.show_progress)
+            config = self.config.applying(self._afterwards(log)) if log else self.config
+            trainer = Trainer(self.engine, run, log or run, config, self.show_progress)
             if log is None:
                 self._replay_sources(run, trainer)
             else:
@@ -124,19 +126,22 @@ class Replay(NamedTuple):
         log = logs[0]
         if len(self.given.paths) + len(self.given.frames) > 1:
             raise BanditError(f"{log.root} is an ingested log, which must be the only input")
-        self._check_fixed_settings(log)
         return log
 
-    def _check_fixed_settings(self, log: Tables) -> None:
-        """These would change the results, and are not applied to a log that is stored already."""
-        stored = log.segments()[0].settings or {}
+    def _afterwards(self, log: Tables) -> dict[str, Any]:
+        """The settings that the run applies to a stored log. Any other that would change its events is refused."""
+        stored = {"table": TableSettings().as_compared()} | (LogHistory(log).first.settings or {})
         table = self.config.table.as_compared()
-        named = self.config.table.model_fields_set & set(EVENT_SETTINGS) - {"keep"}
+        afterwards = {
+            key: table[key] for key in LATER_SETTINGS if _is_stricter(key, table[key], stored["table"].get(key))
+        }
+        named = self.config.table.model_fields_set & set(EVENT_SETTINGS) - {"keep", *afterwards}
         given = self.config.model_dump(include={"clusters"}, exclude_unset=True)
         given["table"] = {key: table[key] for key in named}
-        difference = first_difference({"table": TableSettings().as_compared()} | stored, given)
+        difference = first_difference(stored, given)
         if difference:
             raise BanditError(f"{log.root} was ingested with {difference}; ingest again")
+        return afterwards
 
     @property
     def _name(self) -> str:
@@ -145,3 +150,9 @@ class Replay(NamedTuple):
     @property
     def _poll_seconds(self) -> float | None:
         return self.config.poll_seconds if self.follow else None
+
+
+def _is_stricter(key: str, given: Any, stored: Any) -> bool:
+    if given is None or stored is None:
+        return given is not None and given is not False
+    return bool(given < stored if key == "reward_max" else given > stored)

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from banditlib.core.encoding import Encoding
 from banditlib.core.markers import FIXED, ProgressMarker, SegmentMarker, SharedState, StateBase
+from banditlib.core.tally import Tally
 from banditlib.core.tasks import Output, Rows
 from banditlib.engines.base import Engine, StateScan
 from banditlib.engines.outcome import Outcome
@@ -20,6 +21,7 @@ from banditlib.store.migrate.markers import outdated
 from banditlib.store.migrate.state import Upgrade, upgraded
 from banditlib.store.schemas import COPIED, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.tables import Tables
+from banditlib.store.tallies import tally_columns, total_of
 from banditlib.training.checks import drop_undone_state, state_total, updates_in
 from banditlib.training.rebuild import Version, rebuild
 from banditlib.training.run import ending_commit
@@ -56,7 +58,9 @@ def restore(
     shared = [SharedState(label, version.shared.get(label, bytes(len(now)))) for label, now in last.shared_state or ()]
 
     own = rollback.common_fields() | {"state_base": base, "starts": {}, "pairs": []}
-    marker = upgraded(RunHistory(run)).model_copy(update=own)
+    learnt = RunHistory(run)
+    own |= tally_columns(rollback.segment, Tally(), total_of(learnt.stored, len(learnt)))
+    marker = upgraded(learnt).model_copy(update=own)
     marker = ending_commit(marker, shared, 0, started)
     run.commit_progress({}, lambda: [marker])
     drop_undone_state(run, base)

@@ -13,8 +13,9 @@ import pyarrow as pa
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
 from banditlib.core.markers import Marker, PairSums, ProgressMarker, SegmentMarker, SharedState, StateBase, Traits
-from banditlib.core.notices import EXAMPLES, Flawed
+from banditlib.core.notices import EXAMPLES, Code, Flawed, Notice
 from banditlib.core.profile import Carousel
+from banditlib.core.tally import Tally
 from banditlib.engines.base import Engine
 from banditlib.engines.outcome import Outcome
 from banditlib.learning.binding import Flaws
@@ -27,6 +28,7 @@ from banditlib.store.layouts import fingerprint
 from banditlib.store.migrate.state import upgraded
 from banditlib.store.schemas import STATE_KEYS
 from banditlib.store.tables import NewRows, Tables
+from banditlib.store.tallies import tally_columns, total_of, unpacked
 from banditlib.training.asking import Asking
 from banditlib.training.checks import (
     check_breakdowns,
@@ -99,6 +101,7 @@ class RunWriter:
         self.starts: dict[str, str] = {}  # The digests of the model that `start_from` brings.
         self.commits = learnt.commits
         self.totals = learnt.totals
+        self.tally = total_of(learnt.stored, len(learnt))
 
     @property
     def next_segment(self) -> int:
@@ -131,6 +134,7 @@ class RunWriter:
         metrics = []
         breakdowns = []
         markers: list[ProgressMarker] = []
+        tally = self.tally
         for segment in segments:
             by_shard = {one.shard: one.sums(len(labels), questions) for one in by_segment[segment.segment]}
             measured, pairs = segment_metrics(segment.segment, labels, by_shard)
@@ -144,6 +148,12 @@ class RunWriter:
             fields: dict[str, Any] = segment.common_fields() | of_commit
             fields["notices"] = [*segment.notices, *noticed.get(segment.segment, [])]
             fields["notices"] += [one.as_notice() for one in flawed]
+            if limited := sum(shard.flaws.limited for shard in shards):
+                fields["notices"].append(Notice(Code.LIMITED_REWARD, "", limited))
+            in_order = sorted(by_segment[segment.segment], key=lambda one: one.shard)
+            own = Tally.of_shards([unpacked(one.tally) for one in in_order])
+            tally = tally.then(own)
+            fields |= tally_columns(segment.segment, own, tally)
             carousel = self._carousel(questions, segment, markers)
             markers.append(ProgressMarker(**fields, carousel=carousel, pairs=_pair_sums(labels, pairs)))
 
@@ -168,6 +178,7 @@ class RunWriter:
 
         self._run.commit_progress(rows, finished_markers)
         self.remember(markers)
+        self.tally = tally
 
     def _base_after(self, commit: Commit) -> StateBase:
         retired = commit.retired()

@@ -13,6 +13,7 @@ from banditlib.core.events import Events
 from banditlib.core.extras import FILE, LINE
 from banditlib.core.markers import SharedState
 from banditlib.core.notices import Code, Notice
+from banditlib.core.tally import Keyed, Tally
 from banditlib.core.tasks import Output, Rows, TaskResult
 from banditlib.engines.learning import Share
 from banditlib.learning.binding import Flaws
@@ -25,6 +26,7 @@ from banditlib.learning.worker import Piece, Worker
 from banditlib.store.arrays import pack, unpack
 from banditlib.store.blocks import EVERY_BUCKET, Block
 from banditlib.store.state_rows import item_rows, restore_users, retired_rows, user_rows
+from banditlib.store.tallies import packed
 from banditlib.training.items import CommitItems, Recalled
 
 
@@ -36,12 +38,13 @@ class Measured(TaskResult):
     shard: int
     packed: bytes  # Compressed, since the driver holds those of a whole commit, and a sweep's are large.
     flaws: Flaws
+    tally: bytes
 
     @classmethod
-    def of(cls, segment: int, shard: int, sums: ShardSums) -> "Measured":
+    def of(cls, segment: int, shard: int, sums: ShardSums, tally: Tally) -> "Measured":
         arrays = {"periods": sums.periods, "all pairs": sums.pairs} | sums.groups._asdict()
         numbers = {name: array.reshape(-1).view(np.float64) for name, array in arrays.items()}
-        return cls(segment, shard, pack(numbers), sums.flaws)
+        return cls(segment, shard, pack(numbers), sums.flaws, packed(tally))
 
     def sums(self, policies: int, questions: Questions) -> ShardSums:
         numbers = unpack(self.packed)
@@ -78,6 +81,7 @@ class LearningTask:
     items: CommitItems
     saved: Callable[[], dict[str, Saved]]  # By policy.
     retired: pa.Array  # The ids of the items that retire in the first segment.
+    item_sums: Keyed
     recalled: Recalled | None = None  # If `items` has only those that the segment touches.
 
     def __call__(self, share: Share) -> Iterator[Output]:
@@ -86,7 +90,7 @@ class LearningTask:
         if self.recalled:
             users = list(users)
             items, saved = self.recalled.added_to(items, saved, users, share)
-        worker = Worker(self.plan, items.items, share.shards, share.exchange, saved)
+        worker = Worker(self.plan, items.items, share.shards, share.exchange, saved, self.item_sums)
         for stored in users:
             restore_users(worker, stored)
 
@@ -95,8 +99,9 @@ class LearningTask:
                 for learner in worker.learners:
                     learner.change_features(*self.items.changes[segment.number])
             before = _notice_counts(worker)
-            for shard, sums in worker.run_segment(segment, self._pieces(blocks, share.shards)).items():
-                yield Measured.of(segment.number, shard, sums)
+            run = worker.run_segment(segment, self._pieces(blocks, share.shards))
+            for shard, sums in run.sums.items():
+                yield Measured.of(segment.number, shard, sums, run.talliers[shard].finished(worker.items.ids))
             if share.number == 0 and (added := _notice_counts(worker) - before):
                 yield PolicyNotices(segment.number, [notice._replace(events=count) for notice, count in added.items()])
 

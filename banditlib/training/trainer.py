@@ -101,7 +101,13 @@ class Trainer:
             self.writer.config = self._config
         first = self.writer.first_with_events or next((marker for marker in pending if marker.events), pending[0])
         return Plan(
-            self._config, encoding.item_features, encoding.user_features, for_engine(first), questions=questions
+            self._config,
+            encoding.item_features,
+            encoding.user_features,
+            for_engine(first),
+            questions=questions,
+            has_user_ids=encoding.centres is None,
+            features=tuple(encoding.spans()),
         )
 
     def _settled_for_new_run(self, encoding: Encoding, first: SegmentMarker) -> Config:
@@ -149,6 +155,7 @@ class Trainer:
 
     def _commit(self, commit: Commit, bar: Progress | None, started: float) -> None:
         segments = commit.segments
+        commit = commit._replace(events_before=self.totals.events, item_sums=self.writer.tally.items)
         few_users = self._config.start_from is not None or _events(segments) < self.totals.events / 10
         with (
             self._engine.described(f"Learning through {segments[-1].name}: {self.totals.plus(segments)}"),

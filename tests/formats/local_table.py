@@ -65,7 +65,9 @@ def read_log(inputs: Sequence[Any], config: Config, items: Any = None) -> LocalL
     parsed: list[Parsed] = [record for record in records if not isinstance(record, Raw)]
     parsed += [reject for _, rejects in checked for reject in rejects]
     if parts := [rows for rows, _ in checked if len(rows)]:
-        parsed += to_events(in_order(parts), encoding, listed, every_item(found.shown, listed) if found.shown else None)
+        parsed += to_events(
+            in_order(parts), encoding, settings, listed, every_item(found.shown, listed) if found.shown else None
+        )
     return LocalLog(
         next((record for record in parsed if isinstance(record, Events)), None),
         next((record for record in parsed if isinstance(record, Items)), None),

@@ -262,7 +262,9 @@ def test_messages_and_frames_to_score_give_the_references_context():
         assert rejected == list(range(len(good), len(values)))
         messages = pa.concat_tables(part for part in parsed if isinstance(part, pa.Table)).sort_by("line")
         assert messages.schema == PARSED
-        *_, events = to_events(Carried(["age", "taste"], (), (), False).checked_rows(messages), ENCODING)
+        *_, events = to_events(
+            Carried(["age", "taste"], (), (), False).checked_rows(messages), ENCODING, TableSettings()
+        )
         assert events.context.tobytes() == expected[: 4 * 5 * (len(values) - len(rejected))]
 
     features = Features.of(ENCODING)

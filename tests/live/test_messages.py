@@ -91,7 +91,9 @@ def test_a_decision_for_a_cluster_is_learnt_by_that_cluster_unless_features_say_
     given = [("2", None), ("2", 5), ("3", None), ("visitor", None)]
     rows, _ = parse([impression("e", 0, user=user, age=age) for user, age in given], encoding=encoding)
     *_, events = to_events(
-        Carried.of(encoding, TableSettings()).checked_rows(pa.Table.from_pylist(rows, PARSED)), encoding
+        Carried.of(encoding, TableSettings()).checked_rows(pa.Table.from_pylist(rows, PARSED)),
+        encoding,
+        TableSettings(),
     )
     assert events.user_ids.take(events.user).to_pylist() == ["2", "1", "0", "0"]
 

@@ -1,6 +1,7 @@
 """Fitting a log's encoding on its first rows, and turning checked rows into events with it."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from banditlib.core.notices import Code, Notice
 from banditlib.core.times import MICROSECONDS
 from banditlib.formats.clusters import assign_clusters, fit_centres
 from banditlib.formats.pools import distinct_pools, places_in_pools
+from banditlib.formats.propensities.check import check_propensities
+from banditlib.formats.propensities.estimate import estimate_propensities
 from banditlib.formats.records import Parsed
 from banditlib.formats.table.catalogue import ListedItems
 from banditlib.formats.table.columns import FEATURE, is_categorical
@@ -119,6 +122,7 @@ def every_item(shown: Set[str], listed: Items | None) -> pa.Array:
 def to_events(
     rows: pa.Table,
     encoding: Encoding,
+    settings: TableSettings,
     listed: Items | None = None,
     everything: pa.Array | None = None,
     first_position: int = 0,
@@ -135,8 +139,6 @@ def to_events(
 
     propensity = rows["propensity"].to_numpy()
     assumed = np.isnan(propensity)
-    if assumed.any():
-        yield Notice(Code.UNIFORM_ASSUMED, "", int(assumed.sum()))
     if encoding.centres is not None and not encoding.user_columns:
         yield Notice(Code.ONE_USER, "", count)
     encoder = Encoder(encoding.user_columns)
@@ -177,6 +179,23 @@ def to_events(
         events = assign_clusters(events, np.array(encoding.centres))
         named = as_mask(user_ids.is_valid())  # Only a live message can name its cluster.
         events.user[named] = user_ids.drop_null().cast(pa.int32()).to_numpy()
+    yield from _with_propensities(events, encoding, settings, assumed)
+
+
+def _with_propensities(
+    events: Events, encoding: Encoding, settings: TableSettings, lacking: np.ndarray
+) -> Iterator[Parsed]:
+    """The events that are `lacking` theirs come with uniform ones."""
+    if settings.estimate_propensities:
+        if not lacking.all():
+            raise BanditError('the log has propensities; to estimate them all the same, set table.propensity = ""')
+        yield Notice(Code.ESTIMATED_PROPENSITIES, "", len(events))
+        yield replace(events, propensity=estimate_propensities(events, encoding))
+        return
+    had_a_choice = np.diff(events.pool_offsets)[events.pool] > 1
+    if not settings.uniform and (assumed := int((lacking & had_a_choice).sum())):
+        yield Notice(Code.UNIFORM_ASSUMED, "", assumed)
+    yield from check_propensities(events, encoding)
     yield events
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.encoding import Categorical, Embedding, Feature, Numeric
+from banditlib.core.encoding import Categorical, Embedding, Feature, Numeric, places_taken
 from banditlib.core.errors import BanditError
 from banditlib.core.notices import Code, Notice
 from banditlib.formats.records import MAX_FEATURE
@@ -66,7 +66,7 @@ class Encoder:
                 self._rules.append(EmbeddingRules(feature, place))
             else:
                 self._rules.append(_CategoricalRules(feature, place))
-            place += _places_taken(feature)
+            place += places_taken(feature)
         self._all_missing = np.eye(1, place, dtype=np.float32)[0]
 
     def read(self, given: Columns) -> tuple[dict[str, pa.Array], list[Fault]]:
@@ -205,13 +205,7 @@ def category_form(text: str) -> str:
 
 def width(features: Sequence[Feature]) -> int:
     """The length of a vector of these features, with its constant."""
-    return 1 + sum(_places_taken(feature) for feature in features)
-
-
-def _places_taken(feature: Feature) -> int:
-    if isinstance(feature, Embedding):
-        return len(feature.means)
-    return 1 if isinstance(feature, Numeric) else len(feature.categories)
+    return 1 + sum(places_taken(feature) for feature in features)
 
 
 def fit_features(

@@ -11,7 +11,11 @@ TIME_UNITS = {"s": 1_000_000, "ms": 1_000, "us": 1, "ns": 0.001, "excel": 86_400
 OPEN_BANDIT_ITEMS = "item_context.csv"
 EVERY_COLUMN = "*"  # In `keep`.
 # These change what a log stores of each event.
-EVENT_SETTINGS = ("position", "keep", "outcomes", "reward_min", "reward_max", "beyond_limits", "combine_rewards")
+EVENT_SETTINGS = (
+    *("position", "keep", "outcomes", "estimate_propensities"),
+    *("reward_min", "reward_max", "beyond_limits", "combine_rewards"),
+)
+LATER_SETTINGS = ("uniform", "reward_min", "reward_max")  # A replay can apply these to a log that is stored already.
 
 
 class TableSettings(Settings):
@@ -27,6 +31,11 @@ class TableSettings(Settings):
     """The column of candidates. By default it is read if it has the key's name. `""` ignores it."""
     propensity: str | None = None
     """The column of propensities. By default it is read if it has the key's name. `""` ignores it."""
+    uniform: bool = False
+    """Whether a row without a propensity showed each of its candidates with the same chance. Unless you say so, such
+    a log [names no winner](estimates.md#propensities)."""
+    estimate_propensities: bool = False
+    """Whether to [estimate them](estimates.md#estimated-propensities), in a log that has none."""
     event_id: str | None = None
     """The column of event ids. By default it is read if it has the key's name. `""` ignores it."""
     position: str | None = None
@@ -115,6 +124,12 @@ class TableSettings(Settings):
             raise ValueError('combine_rewards finds the rows of an event by their id, so event_id cannot be ""')
         if len({self.reward, *self.outcomes}) <= len(self.outcomes):
             raise ValueError("outcomes must name columns other than the reward, each once")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_two_kinds_of_propensity(self) -> Self:
+        if self.uniform and self.estimate_propensities:
+            raise ValueError("the propensities of a uniform log are known, so estimate_propensities cannot be set")
         return self
 
     @property

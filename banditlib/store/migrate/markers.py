@@ -20,7 +20,7 @@ _DEFAULT_POLICY = "hlinucb-pooled"
 # The settings that later versions brought, at the values that a run or a log without them had.
 _OF_A_RUN = {"reward_model": "means", "minimise": False, "slices": [], "max_slice_values": 20}
 _OF_A_TABLE: Row = {"keep": [], "outcomes": [], "reward_min": None, "reward_max": None, "beyond_limits": "clip"}
-_OF_A_TABLE |= {"combine_rewards": None}
+_OF_A_TABLE |= {"combine_rewards": None, "uniform": False, "estimate_propensities": False}
 _OLD_TYPES = {
     "notices": pa.list_(pa.struct({"message": pa.string(), "subject": pa.string(), "events": pa.int64()})),
     "files": pa.list_(pa.struct({"name": pa.string(), "size": pa.int64(), "modified": pa.int64()})),
@@ -28,6 +28,7 @@ _OLD_TYPES = {
     "stream": pa.string(),
     "format_version": pa.int64(),
 }
+_LATER_COLUMNS = ("late_rewards", "reward_flow", "min_reward", "checked", "tally", "total")
 _IN_SETTINGS = ("profile", "layouts", "traits", "recipes", "models", "starts", "carousel", "state_base")
 
 # How each sentence began.
@@ -130,7 +131,7 @@ class OldMarkers:
     def stored_schema(self) -> pa.Schema:
         needs: dict[str, tuple[str, ...]] = dict.fromkeys(_IN_SETTINGS, ("settings",))
         needs |= {"rollback_to": ("notices",), "files": ("files", "stream", "format_version")}
-        needs |= dict.fromkeys(("late_rewards", "reward_flow"), ("segment",))
+        needs |= dict.fromkeys(_LATER_COLUMNS, ("segment",))
         names = sorted({need for name in self._wanted.names for need in needs.get(name, [name])})
         return pa.schema({name: _OLD_TYPES.get(name) or self._wanted.field(name).type for name in names})
 
@@ -144,7 +145,7 @@ class OldMarkers:
                 values = [FORMAT_VERSION] * len(stored)
             case "notices":
                 values = [list(map(_notice, row)) for row in stored["notices"].to_pylist()]
-            case "late_rewards" | "reward_flow":
+            case name if name in _LATER_COLUMNS:
                 values = [None] * len(stored)
             case "rollback_to":
                 values = list(map(_rollback_to, stored["notices"].to_pylist()))
