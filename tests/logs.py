@@ -65,7 +65,8 @@ def assert_same_tables(run, expected):
     """Every row and column of state and metrics, to the bit."""
     for name in ORDER:
         assert stored(run, name).equals(stored(expected, name)), name
-    assert stored(run, "progress")["pairs"].equals(stored(expected, "progress")["pairs"])
+    for column in ("pairs", "tally"):
+        assert stored(run, "progress")[column].equals(stored(expected, "progress")[column]), column
     shared = [stored(folder, "progress")["shared_state"][-1] for folder in (run, expected)]
     assert shared[0] == shared[1]
 

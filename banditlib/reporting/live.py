@@ -66,19 +66,13 @@ def lift_over_uniform(users: UserSums, are_clicks: bool, min_propensity: float) 
 
 def _hours(run: RunTables) -> pd.DataFrame:
     """Segments from before runs kept tallies count by the end of each period."""
-    hours = tally_of(run).hours
-    starts = pd.to_datetime(3_600 * hours.keys.to_numpy(), unit="s", utc=True)
-    tallied = pd.DataFrame(hours.sums, starts, ["decisions", "reward"])
-    segments = run.progress["segment"][
-        run.progress["events"].cumsum() <= run.progress["events"].sum() - hours.sums[:, 0].sum()
-    ]
-    earlier = run.metrics[
-        run.metrics["segment"].isin(segments) & (run.metrics["policy"] == next(iter(run.settings["policies"])))
-    ]
-    untallied = pd.DataFrame(
-        earlier[["events", "logged_reward"]].to_numpy(float), earlier["time"].dt.floor("h"), tallied.columns
-    )
-    return pd.concat([untallied, tallied]).groupby(level=0).sum()
+    hours, events = tally_of(run).hours, run.progress["events"]
+    untallied = run.progress["segment"][events.cumsum() <= events.sum() - hours.sums[:, EVENTS].sum()]
+    one_policy = run.metrics["policy"] == next(iter(run.settings["policies"]))
+    earlier = run.metrics[one_policy & run.metrics["segment"].isin(untallied)]
+    starts = np.append(earlier["time"].to_numpy("datetime64[h]"), hours.keys.to_numpy().astype("datetime64[h]"))
+    sums = np.vstack([earlier[["events", "logged_reward"]].to_numpy(float), hours.sums])
+    return pd.DataFrame(sums, starts.astype("datetime64[s]"), ["decisions", "reward"]).groupby(level=0).sum()
 
 
 def _rows(sums: pd.DataFrame) -> dict[str, Any]:

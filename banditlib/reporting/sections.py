@@ -49,9 +49,10 @@ def headline(summary: Summary) -> str:
     if summary["evaluated"] != summary["events"]:
         events += f" ({summary['evaluated']:,} evaluated)"
     logged = "CTR" if reward_name(summary) == "CTR" else f"mean {reward_name(summary)}"
-    if summary["first_time"]:
-        events += f" from {cells.moment(summary['first_time'])} to {cells.moment(summary['last_time'])} UTC"
-    return f"{events}, {summary['rejected']:,} rejected, logged {logged} {cells.number(summary['logged_ctr'])}"
+    counts = f"{events}, {summary['rejected']:,} rejected, logged {logged} {cells.number(summary['logged_ctr'])}"
+    if summary["first_time"] is None:
+        return counts
+    return f"{counts}, from {cells.moment(summary['first_time'])} to {cells.moment(summary['last_time'])} UTC"
 
 
 def messages(summary: Summary, *severities: str) -> list[str]:

@@ -24,6 +24,7 @@ from banditlib.formats.table.columns import FEATURE, log_columns
 from banditlib.formats.table.encoding import to_events
 from banditlib.formats.table.features import Encoder
 from banditlib.formats.table.files import read_pandas, read_text
+from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.values import as_text, python_text
 from banditlib.serving.features import Features
 from tests.formats.local_table import read_log

@@ -315,8 +315,8 @@ def test_the_barest_log_has_one_user_one_pool_and_says_what_was_assumed(read):
     assert (log.events.pool_offsets.tolist(), log.events.propensity.tolist()) == ([0, 2], [0.5] * 3)
     assert (users(log.events), log.events.context.tolist()) == (["0"] * 3, [[1.0]] * 3)
     assert [(notice.code, notice.events) for notice in log.notices] == [
-        (Code.UNIFORM_ASSUMED, 3),
         (Code.ONE_USER, 3),
+        (Code.UNIFORM_ASSUMED, 3),
     ]
 
 
@@ -332,7 +332,7 @@ def test_files_must_agree_on_having_user_ids():
 
 def test_features_are_fitted_on_the_start_of_the_log(monkeypatch):
     monkeypatch.setattr(order, "FIT_EVENTS", 300)
-    rows = clicks(2_000)
+    rows = clicks(2_000).assign(propensity=1.0)
     rows.loc[300:, "device"] = "watch"
     log = read_log([rows[::-1]], load_config(FEATURES))
     age, device = log.encoding.user_columns

@@ -34,7 +34,12 @@ def tested(tmp_path_factory):
     shown = rng.choice(["a", "b"], 2_000)
     log = pd.DataFrame({"timestamp": START + np.arange(2_000), "user_id": "u", "item_id": shown, "device": "tv"})
     log = log.assign(reward=1 * (rng.random(2_000) < np.where(shown == "a", 0.1, 0.4)), age=rng.random(2_000))
-    config = {"policies": {"ucb1": {}}, "learn_from": "all", "table": {"user_features": ["age"]}, "slices": ["device"]}
+    config = {
+        "policies": {"ucb1": {}},
+        "learn_from": "all",
+        "table": {"user_features": ["age"], "uniform": True},
+        "slices": ["device"],
+    }
     before = banditlib.replay(log, root / "before", config=config, engine="embedded")
 
     users = rng.integers(400, size=3_000)
@@ -64,7 +69,7 @@ def test_the_report_counts_each_decision_for_its_user_and_arm(tested):
     assert (arm["claim"], test["split_is_off"]) == ("better", False)
     assert 0 < arm["lift_low"] < 3 < arm["lift_high"]
     assert arm["offline_before"]["ctr"] == banditlib.report(before)["policies"]["ucb1"]["ctr"]
-    assert summary["answer"].startswith("A/B test spring: ucb1 beats control, with +")
+    assert " A/B test spring: ucb1 beats control, with +" in summary["answer"]
     assert "beside the offline estimates" in render(summary)
     assert summary["slices"]["device"]["tv"]["events"] == 3_000
     assert "unknown_arm" in codes(summary)

@@ -22,7 +22,7 @@ PAGES = {"position": "position"}
 SEEN = (1.0, 0.3, 0.1)
 
 
-def test_intervals_add_the_errors_of_a_page_before_squaring(carousel_log, engine):
+def test_every_part_of_a_carousel_has_the_reference_figures(carousel_log, engine):
     shuffled = carousel_log.sample(frac=1, random_state=0)
     table = PAGES | {"outcomes": "revenue"}
     report = report_of(shuffled, engine=engine, policies=POLICIES, slices=["device", "position"], table=table)
@@ -33,10 +33,12 @@ def test_intervals_add_the_errors_of_a_page_before_squaring(carousel_log, engine
             assert_part_is_right(report["slices"][column][str(value)], rows)
 
 
-def test_positions_may_count_from_zero(carousel_log):
+def test_positions_may_count_from_zero_and_without_user_ids_a_page_is_the_unit(carousel_log):
+    carousel_log = carousel_log.drop(columns="user_id")
     from_zero = carousel_log.assign(position=carousel_log["position"] - 1)
     report = report_of(from_zero, policies=POLICIES, table=PAGES)
     assert_part_is_right(report, carousel_log)
+    assert_part_is_right(report["slices"]["position"]["0"], carousel_log[carousel_log["position"] == 1])
     assert list(report["positions"]) == list(report["slices"]["position"]) == ["0", "1", "2"]
 
 

@@ -59,3 +59,14 @@ def test_open_bandit_by_position(config, engine):
     found = {name: round(part["policies"]["random"]["estimates"]["ips"]["ctr"], 6) for name, part in parts.items()}
     assert found == {"1": 0.004364, "2": 0.001793, "3": 0.002844, "all": 0.003009}
     assert (finding(report, "unused_position") is None) == ("table" in config)
+    assert report["propensities"] == {"source": "known", "checked": 10_000, "are_wrong": False}
+
+
+@pytest.mark.skipif(not HILLSTROM.exists(), reason="Hillstrom's data is not there")
+def test_hillstrom_passes_the_check_and_its_best_single_item_is_the_mens_mail():
+    features = ["recency", "history", "mens", "womens", "zip_code", "newbie", "channel"]
+    table = {"timestamp": "", "item_id": "segment", "reward": "visit", "user_features": features, "uniform": True}
+    report = report_of(HILLSTROM, policies={"random": {}}, table=table)
+    assert report["propensities"] == {"source": "known", "checked": 64_000, "are_wrong": False}
+    assert report["single_item"]["item"] == "Mens E-Mail"
+    assert report["single_item"]["ctr"] == pytest.approx(EXPECTED["Mens E-Mail"][1], abs=0.002)

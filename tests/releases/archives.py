@@ -11,10 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 import banditlib
+from banditlib.reporting.trust import without_lifts
 from banditlib.store.event_rows import EVENT_ROWS, STORED_ROWS, event_batches
 from banditlib.store.local import LocalTables
 from banditlib.store.schemas import EVENTS, PROGRESS, SEGMENTS
 from tests.logs import LOG_ORDER, ORDER, TIMINGS, stored
+
+_NEW_COLUMNS = ("min_reward", "checked", "tally", "total")
 
 
 def unpacked(name, tmp_path_factory):
@@ -46,11 +49,35 @@ def assert_holds(found, expected, place=""):
         assert found == expected, place
 
 
+def still_true(report, now):
+    """An earlier report without its wording, and without the verdicts that its log cannot bear."""
+    codes = {finding["code"] for finding in now["findings"]}
+    report = {key: value for key, value in report.items() if key not in ("answer", "findings", "warnings")}
+    if not now["propensities"]["are_wrong"] and "no_propensities" not in codes:
+        return report | (
+            {"verdict": report["verdict"] | {"winner": None}}
+            if "events_as_unit" in codes and "verdict" in report
+            else {}
+        )
+    assert now["verdict"] == {"supported": False, "winner": None}
+    return without_lifts(
+        {key: report[key] for key in report.keys() - {"verdict", "best", "losses", "training", "sweep", "ab_tests"}}
+    )
+
+
+def assert_findings_hold(now, report):
+    codes, earlier = ({finding["code"] for finding in one.get("findings", ())} for one in (now, report))
+    if now["live"] or not now["verdict"]["supported"]:
+        earlier -= {"few_clicks", "small_sample", "too_close", "little_exploration", "biased_weights", "no_exploration"}
+    assert earlier - {"uniform_assumed"} <= codes
+
+
 def assert_answers_hold(found, expected):
     """The default policy's models are converted, so they keep their figures, and their scores only roughly."""
     policies = expected["report"]["policies"]
     kept = {key: without_converted(expected[key]) for key in expected.keys() - {"report"}}
-    assert_holds(found, kept | {"report": expected["report"]})
+    assert_holds(found, kept | {"report": still_true(expected["report"], found["report"])})
+    assert_findings_hold(found["report"], expected["report"])
     for label in policies.keys() & expected["rankings"].keys() - kept["rankings"].keys():
         for (_, scores, _), (_, then, _) in zip(found["rankings"][label], expected["rankings"][label], strict=True):
             assert np.allclose(sorted(scores), sorted(then), atol=0.3), label
@@ -64,7 +91,7 @@ def assert_resumed_answers_hold(found, expected):
         own = {label: {key: result[key] for key in ("ctr", "matched")} for label, result in unconverted.items()}
         report = counts | {"policies": own}
     kept = {key: without_converted(expected[key]) for key in expected.keys() - {"report"}}
-    assert_holds(found, kept | {"report": report})
+    assert_holds(found, kept | {"report": still_true(report, found["report"])})
 
 
 def is_converted(label):
@@ -82,7 +109,7 @@ def comparable_rows(run, name):
     schema = {"segments": SEGMENTS, "progress": PROGRESS}.get(name)
     rows = (LocalTables(str(run)).marker_rows(name, schema) if schema else stored(run, name)).to_pylist()
     for row in rows:
-        for column in (*TIMINGS, "files", "stream", "reward_flow", "late_rewards", "recipes", "traits"):
+        for column in (*TIMINGS, "files", "stream", "reward_flow", "late_rewards", "recipes", "traits", *_NEW_COLUMNS):
             row.pop(column, None)
         for column in {"settings", "encoding", "profile", "layouts", "models", "starts", "carousel"} & row.keys():
             row[column] = json.loads(row[column] or "{}")

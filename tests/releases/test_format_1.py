@@ -57,7 +57,7 @@ def test_a_live_run_resumes_from_its_checkpoint_and_learns_its_waiting_impressio
     run = case.resume(folder)
     assert banditlib.report(run)["events"] == 120
     assert_resumed_as_the_release_did(release, case, run)
-    assert_holds(answers(case, run), recorded(release, case)["resumed"])
+    assert_resumed_answers_hold(answers(case, run), recorded(release, case)["resumed"])
     notices = [notice for row in stored(run, "segments").to_pylist() for notice in row["notices"]]
     assert notices == [{"code": "duplicates", "subject": "", "events": 1, "data": ""}]  # One impression is sent again.
     rolled_back = banditlib.rollback(run, 1)

@@ -54,7 +54,7 @@ def assert_resumed_but_for_the_items_that_came_back(release, run):
 def test_a_live_run_that_was_rolled_back_opens_serves_resumes_and_keeps_its_versions(spark, tmp_path_factory, tmp_path):
     release = unpacked("format-4", tmp_path_factory)
     folder, then = shutil.copytree(release / UNDONE_RUN.name, tmp_path / "case"), recorded(release, UNDONE_RUN)
-    assert_holds(answers(UNDONE_RUN, folder / "out"), then["stored"])
+    assert_answers_hold(answers(UNDONE_RUN, folder / "out"), then["stored"])
 
     run = UNDONE_RUN.resume(folder)
 
@@ -67,14 +67,14 @@ def test_a_live_run_resumes_with_what_was_waiting_or_half_read(spark, case, tmp_
     release = unpacked("live", tmp_path_factory)
     folder, then = shutil.copytree(release / case.name, tmp_path / "case"), recorded(release, case)
     monkeypatch.setattr(summary, "open_stored_run", lambda _: open_stored_run(folder / "source"))  # It has moved.
-    assert_holds(answers(case, folder / "out"), then["stored"])
+    assert_answers_hold(answers(case, folder / "out"), then["stored"])
 
     run = case.resume(folder)
 
     events, expected = (banditlib.open_run(one).events.drop(columns="segment") for one in (run, folder / "resumed"))
     assert events.equals(expected)
     if not case.name.startswith("delta"):  # Its backlog now takes fewer segments, whose numbers seed the ties.
-        assert_holds(answers(case, run), then["resumed"])
+        assert_resumed_answers_hold(answers(case, run), then["resumed"])
         assert_resumed_as_the_release_did(release, case, run)
 
 

@@ -2,6 +2,7 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from matplotlib.dates import date2num
 
 import banditlib
 from banditlib import BanditError, open_run
@@ -30,12 +31,13 @@ def test_plots_show_the_figures_of_the_report(swept):
     summary = banditlib.report(run)
     ratios = {label: result["ctr_ratio"] for label, result in summary["policies"].items()}
 
+    single = ("(best single item)", summary["single_item"]["ctr_ratio"])
     (axes,) = plots.ranking(summary).axes
     shown = zip((label.get_text() for label in axes.get_yticklabels()), axes.lines[0].get_xdata(), strict=True)
-    assert list(shown) == sorted(ratios.items(), key=lambda entry: -entry[1])
+    assert list(shown) == [*sorted(ratios.items(), key=lambda entry: -entry[1]), single]
 
     line = plots.ctr_over_time(run, ["random"]).axes[0].lines[0]
-    assert line.get_xydata()[-1] == pytest.approx([200_000, ratios["random"]])
+    assert line.get_xydata()[-1] == pytest.approx([date2num(run.progress["last_time"].max()), ratios["random"]])
 
     points = summary["sweep"]["groups"]["hlinucb"]["points"]
     for axes, part in zip(plots.sweep(summary).axes, ("early", "rest"), strict=True):
