@@ -22,7 +22,9 @@ def ab_answer(summary: Summary) -> str:
         standings += f". Without {named_rewards(tame['rewards'])}, {_standings(summary, tame['arms'], test['control'])}"
     undone = f" This leaves out {test['undone']:,} decisions that a rollback undid." if test["undone"] else ""
     waiting = sum(arm["waiting"] for arm in test["arms"].values())
-    too_new = f" The rewards of {waiting:,} newer decisions may still come, so those are left out." if waiting else ""
+    too_new = (
+        f" The newest decisions ({waiting:,}) are left out, since their rewards may still come." if waiting else ""
+    )
     return f"{opening} {standings}.{too_new}{undone}"
 
 

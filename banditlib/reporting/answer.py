@@ -12,7 +12,7 @@ from banditlib.reporting.cells import Summary, a_mean, format_for, number
 from banditlib.reporting.live_sections import live_answer
 from banditlib.reporting.yardsticks import named_rewards
 
-OBSTACLES = {
+_OBSTACLES = {
     findings.NOTHING_EVALUATED.code: "no event has been evaluated yet",
     findings.NO_PROPENSITIES.code: "it has no propensities",
     Code.WRONG_PROPENSITIES: "its propensities are wrong",
@@ -41,7 +41,7 @@ def _offline_answer(summary: Summary) -> str:
     codes = [finding["code"] for finding in summary["findings"]]
     best = summary["best"]
     if best is None:
-        causes = [cause for code, cause in OBSTACLES.items() if code in codes]
+        causes = [cause for code, cause in _OBSTACLES.items() if code in codes]
         if summary["propensities"]["source"] == "estimated" and causes[1:]:
             causes = causes[1:]  # Trusting them would not help.
         return f"This log cannot say which policy is best, because {listing(causes)}.{_without_wild(summary)}"
@@ -111,7 +111,7 @@ def _lead(summary: Summary, best: Mapping[str, Any]) -> str:
 def _without_wild(summary: Summary) -> str:
     tame = summary["without_wild"]
     known = summary["propensities"]["source"] == "known" and not summary["propensities"]["are_wrong"]
-    other_faults = {finding["code"] for finding in summary["findings"]} & OBSTACLES.keys() - {findings.FEW_CLICKS.code}
+    other_faults = {finding["code"] for finding in summary["findings"]} & _OBSTACLES.keys() - {findings.FEW_CLICKS.code}
     if not tame or not tame["leader"] or not known or other_faults:
         return ""
     leader = tame["policies"][tame["leader"]] | {"held_out": False, "runner_up": tame["runner_up"]}

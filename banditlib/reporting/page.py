@@ -35,9 +35,27 @@ _STYLE = """<style>
                       overflow-wrap: anywhere }
 .banditlib .severe { background: #fdecea; border-color: #c62828 }
 .banditlib .info { background: #f3f5f7; border-color: #90a0ad }
-.banditlib figure { margin: 2rem 0 }
+.banditlib figure { margin: 2rem 0; max-width: 42rem }
 .banditlib svg, .banditlib img { width: 100%; height: auto }
 </style>"""
+
+# On a phone, each row of a wide table is a card.
+_PHONE_STYLE = """<style>@media (max-width: 40rem) {
+body { margin: 0 }
+.banditlib { font-size: 14px; padding: .5rem .7rem }
+.banditlib .answer { font-size: 1rem }
+.banditlib th, .banditlib td { padding: .2rem .4rem }
+.banditlib th, .banditlib .name { white-space: normal; overflow-wrap: break-word }
+.banditlib .wide, .banditlib .wide tbody { display: block }
+.banditlib .wide tr { display: flex; flex-wrap: wrap; padding: .3rem 0; border-bottom: 1px solid #ddd }
+.banditlib .wide tr:first-child { display: none }
+.banditlib .wide td { border: 0; text-align: left; padding: 0 .8rem 0 0 }
+.banditlib .wide .name { font-weight: 600 }
+.banditlib .wide tr::before { content: ""; flex-basis: 100%; order: 1 }
+.banditlib .wide .number { order: 2 }
+.banditlib .wide .number::before { content: attr(data-of); display: block; font-size: 11px; color: #666 }
+}</style>"""
+_NARROW_COLUMNS, _NARROW_CHARACTERS = 4, 25
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -121,12 +139,17 @@ def _svg(figure: Figure) -> str:
 
 
 def _table(section: Section) -> str:
+    kinds = ["name" if place < section.names else "number" for place in range(len(section.header))]
+    marks = [f'class="{kind}" data-of="{_text(title)}"' for kind, title in zip(kinds, section.header, strict=True)]
+
     def line(tag: str, cells: list[str]) -> str:
-        kinds = ("name" if place < section.names else "number" for place in range(len(cells)))
-        return "<tr>" + "".join(f'<{tag} class="{k}">{_text(c)}</{tag}>' for k, c in zip(kinds, cells, strict=True))
+        return "<tr>" + "".join(f"<{tag} {mark}>{_text(cell)}</{tag}>" for mark, cell in zip(marks, cells, strict=True))
 
     lines = "\n".join([line("th", section.header), *(line("td", row) for row in section.rows)])
-    return f"<section><h2>{_text(section.title)}</h2>\n<table>\n{lines}\n</table></section>"
+    characters = max(len("".join(row[section.names :])) for row in section.rows)
+    is_wide = len(section.header) > _NARROW_COLUMNS or characters > _NARROW_CHARACTERS
+    opening = '<table class="wide">' if is_wide else "<table>"
+    return f"<section><h2>{_text(section.title)}</h2>\n{opening}\n{lines}\n</table></section>"
 
 
 def _text(text: str) -> str:
@@ -138,6 +161,9 @@ def _write(path: PathLike, name: str, parts: Iterable[str]) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         body = _styled([f"<h1>{_text(name)}</h1>", *parts])
-        target.write_text(f"{_HEAD}<title>{_text(name)}: banditlib report</title>\n{body}\n</html>\n", encoding="utf-8")
+        target.write_text(
+            f"{_HEAD}<title>{_text(name)}: banditlib report</title>\n{body}\n{_PHONE_STYLE}\n</html>\n",
+            encoding="utf-8",
+        )
     except OSError as error:
         raise BanditError(f"cannot write the report {path}: {error.strerror}") from None

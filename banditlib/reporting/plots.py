@@ -27,7 +27,7 @@ from banditlib.reporting.users import Users
 
 __all__ = ["ctr_over_time", "hidden_features", "ranking", "sweep", "traffic"]
 
-_WIDTH = 8.5
+_WIDTH = 6.0  # Inches. The text can then still be read on a phone.
 _MAX_RANKED = 30
 _MAX_ITEMS = 2_000
 _ITEMS_NAMED, _NAMES_TRIED = 12, 200
@@ -46,12 +46,11 @@ class _Quantity(NamedTuple):
 
 
 class _Figure(Figure):
-    def __init__(self, title: str, synthetic: bool, height: float = 4.2) -> None:
+    def __init__(self, title: str, synthetic: bool, height: float = 3.8) -> None:
         super().__init__(figsize=(_WIDTH, height), layout="constrained")
         if synthetic:
-            gap = " " if len(title) < _MAX_NAME else "\n"
-            title += f"{gap}(synthetic log)"
-        self.suptitle(title)
+            title += " (synthetic log)"
+        self.suptitle(title, wrap=True)
 
     def _repr_png_(self) -> bytes:
         """Lets a notebook show the figure without pyplot, which would keep it open and need a backend."""
@@ -239,7 +238,7 @@ def hidden_features(run: RunTables, policy: str | None = None, names: Mapping[An
     across, down = (centred @ directions[:, main_two]).T
     shares = np.maximum(spread[main_two], 0) / (spread.sum() or 1.0)
 
-    figure = _Figure(f"Hidden item features of {_literal(policy)}", run.synthetic, 8.0 if names else 5.0)
+    figure = _Figure(f"Hidden item features of {_literal(policy)}", run.synthetic, 6.5 if names else 4.2)
     axes = _axes(figure)
     dots = axes.scatter(across, down, c=items["updates"], norm="log", s=28, alpha=0.6)
     if items["updates"].nunique() > 1:

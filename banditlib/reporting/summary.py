@@ -23,7 +23,7 @@ from banditlib.evaluation.totals import Sums, rewards_are_clicks, totals, with_k
 from banditlib.evaluation.users import UserSums, with_users
 from banditlib.evaluation.verdict import cautions, judge
 from banditlib.reporting.ab_tests import began_with, judge_tests, recorded_tests
-from banditlib.reporting.answer import OBSTACLES, answer
+from banditlib.reporting.answer import answer
 from banditlib.reporting.arm_sums import Limits
 from banditlib.reporting.features import importance
 from banditlib.reporting.figures import (
@@ -52,7 +52,10 @@ from banditlib.reporting.trust import trust_in, without_lifts
 from banditlib.reporting.users import Users, decisive_finding
 from banditlib.reporting.yardsticks import single_item, wild_finding, wild_rewards, without_wild
 
-_CAUSES = (findings.NO_EXPLORATION, findings.LITTLE_EXPLORATION, findings.FEW_CLICKS, findings.BIASED_WEIGHTS)
+_THIN_TRAFFIC = {
+    kind.code
+    for kind in (findings.NO_EXPLORATION, findings.LITTLE_EXPLORATION, findings.FEW_CLICKS, findings.BIASED_WEIGHTS)
+}
 
 
 class Options(NamedTuple):
@@ -245,10 +248,9 @@ def _from_groups(
 
 def _no_replay_view(found: Sequence[Finding]) -> Finding:
     """A service that mostly shows its favourites is healthy, though a replay of it can tell little."""
-    codes = {finding.code for finding in found}
-    causes = [OBSTACLES[kind.code] for kind in _CAUSES if kind.code in codes]
-    because = f", because {listing(causes)}" if causes else ""
-    message = f"The traffic cannot judge other policies{because}. So the report shows no replay of it."
+    is_thin = any(finding.code in _THIN_TRAFFIC for finding in found)
+    cause = "is too short or explores too little to" if is_thin else "cannot"
+    message = f"The traffic {cause} judge other policies, so the report shows no replay of it."
     return findings.NO_VERDICT.saying(message)._replace(severity="info")
 
 

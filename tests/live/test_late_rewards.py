@@ -297,7 +297,7 @@ def test_an_arm_that_converts_better_but_more_slowly_is_never_called_worse(tmp_p
 
     assert {arm["claim"] for arm in arms} == {None, "better"}
     assert arms[1]["waiting"] == 500
-    assert "The rewards of 1,000 newer decisions may still come" in reports[1]["answer"]
+    assert "The newest decisions (1,000) are left out" in reports[1]["answer"]
     assert arms[-1]["lift_low"] < 0.4 < arms[-1]["lift_high"]
     assert arms[-1]["late_share"] > reports[-1]["ab_tests"][0]["arms"]["control"]["late_share"]
 

@@ -29,7 +29,7 @@ def test_the_answer_says_which_policy_by_how_much_and_how_sure(shop_log, tmp_pat
     )
     assert render(report).startswith(report["answer"])
     page = (tmp_path / "page.html").read_text()
-    assert page.index("Winner: new") < page.index("12,000 events") < page.index("<table>")
+    assert page.index("Winner: new") < page.index("12,000 events") < page.index("<table")
     assert report["training"] is None
 
 
