@@ -45,7 +45,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def _spare_the_collector() -> None:
     """Imports make millions of lasting objects. Searching those for garbage would take a fifth of a small replay."""
-    gc.set_threshold(100_000)
+    gc.set_threshold(500_000)
     atexit.register(gc.freeze)
 
 

@@ -23,7 +23,7 @@ from banditlib.store.schemas import EVENTS, REJECTS
 
 CHUNK_EVENTS = 2**19
 _CHUNK_VALUES = 2**23  # Wide features or many distinct pools end a chunk sooner.
-_LEAST_SPLIT_VALUES = 2**20  # Each block has a fixed cost, so a smaller chunk is not worth dividing into buckets.
+_LEAST_SPLIT_VALUES = 2**21  # Each block has a fixed cost, so a smaller chunk is not worth dividing into buckets.
 _VALUES_OF_AN_EVENT = 8  # Besides its context and its pool.
 _COUNTED_VALUES = 4 * MAX_TRACKED_VALUES  # Of each kept column of a chunk.
 _REJECTS_PER_BATCH = 10_000

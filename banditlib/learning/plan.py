@@ -145,9 +145,11 @@ class Plan:
         return max(min(math.ceil(_STRETCHES * share), self.periods(segment)), 1)
 
     def stretch_of(self, segment: Segment, positions: np.ndarray) -> np.ndarray:
+        """The `positions` rise."""
         count = self.stretches(segment)
-        periods = positions // self.config.metric_period
-        return np.minimum(periods * count // max(self.periods(segment), 1), count - 1)
+        first_periods = -(-np.arange(1, count) * self.periods(segment) // count)
+        starts = np.searchsorted(positions, first_periods * self.config.metric_period)
+        return np.arange(count, dtype=np.uint32).repeat(np.diff(starts, prepend=0, append=len(positions)))
 
     def measures_effects(self, segment: Segment) -> bool:
         is_due = segment.events >= _EVENTS_FOR_EFFECTS or segment.number < 8 or segment.number % 16 == 0

@@ -49,7 +49,7 @@ class Tallier:
         weigh_yardsticks(self._standings, columns, (rows.start, rows.stop), rules.learns, yardsticks)
         groups, rewards = events.user_groups[rows], columns.reward[rows]
         stretches = self._first_stretch + plan.stretch_of(self._segment, columns.position[rows])
-        ways = [(stretches.astype(np.uint32), rewards, plan.doubly_robust)]
+        ways = [(stretches, rewards, plan.doubly_robust)]
         if rules.learning_share < 1:
             kinds = _kinds_of_traffic(columns.position[rows], rules)
             ways.append(((self._first_traffic + kinds).astype(np.uint32), rewards, False))
@@ -63,17 +63,20 @@ class Tallier:
         if not rules.learns:
             self._amend_items(events, rows, sign)
         if sign > 0:
-            unusual = np.flatnonzero((rewards != 0) & (rewards != 1) & (judged.time >= judged.first_time))
+            self._add_largest(rewards, groups, yardsticks, judged)
+
+    def _add_largest(self, rewards: np.ndarray, groups: np.ndarray, yardsticks: np.ndarray, judged: Judged) -> None:
+        unusual = np.flatnonzero((rewards != 0) & (rewards != 1))
+        unusual = unusual[judged.time[unusual] >= judged.first_time]
+        if len(unusual):
             top = unusual[np.argsort(-np.abs(rewards[unusual]), kind="stable")[: tally.LARGEST_REWARDS]]
             about = [rewards[top], groups[top], *yardsticks[:, top], *judged.weights[:, top][self._order]]
             self._largest = largest_of(self._largest, np.transpose(about))
 
     def _add_hours(self, times: np.ndarray, rewards: np.ndarray, sign: float) -> None:
-        hours = times // HOUR
-        starts = np.append(0, 1 + np.flatnonzero(hours[1:] != hours[:-1]))
-        sums = sign * np.column_stack([np.diff(starts, append=len(hours)), np.add.reduceat(rewards, starts)])
-        for hour, own in zip(hours[starts].tolist(), sums, strict=True):
-            self._hours[hour] += own
+        runs = _runs_of_hours(times, rewards)
+        for hour, sums in zip(runs[:, 0].astype(np.int64).tolist(), sign * runs[:, 1:], strict=True):
+            self._hours[hour] += sums
 
     def _amend_items(self, events: Bound, rows: slice, sign: float) -> None:
         """No score moves until its item is shown again, so a late reward cannot earn itself a match."""
@@ -98,6 +101,20 @@ class Tallier:
 
 def keyed_items(item_sums: np.ndarray, item_ids: pa.Array) -> Keyed:
     return Keyed(item_ids.take(item_sums[:, 0].astype(np.int64)), item_sums[:, 1:])
+
+
+@routine
+def _runs_of_hours(times: Any, rewards: Any) -> Any:
+    """The hour, the number of events and their reward, for each run of events within one hour."""
+    runs, count, event = np.empty((len(times), 3)), 0, 0
+    while event < len(times):
+        first, start, reward = event, times[event] // HOUR * HOUR, 0.0
+        while event < len(times) and start <= times[event] < start + HOUR:
+            reward += rewards[event]
+            event += 1
+        runs[count, 0], runs[count, 1], runs[count, 2] = start // HOUR, event - first, reward
+        count += 1
+    return runs[:count]
 
 
 @routine

@@ -37,12 +37,17 @@ def weigh_yardsticks(standings: Standings, events: Columns, rows: tuple[int, int
     """Fill a row of π/ρ for each yardstick. An event teaches the standings only after it has been judged."""
     standings, events, weights = borrow((standings, events, weights))
     first, stop = uint64(rows[0]), uint64(rows[1])  # Numba tests every signed index for being negative.
+    leader = 0  # The place that was best in a recent pool. It mostly shows at once that the logged item is not.
     for row in range(first, stop):
         start = events.pool_offsets[uint64(events.pool[row])]
         pool = stretch(events.pool_items, start, events.pool_offsets[uint64(events.pool[row] + 1)] - start)
         shown, weight = events.shown[row], 1.0 / events.propensity[row]
         slot = events.slot[row] if len(events.slot) else 0
-        weights[0, row - first] = weight * _has_rank(standings.scores, pool, shown, slot)
+        rival = pool[uint64(min(leader, len(pool) - 1))]
+        weights[0, row - first] = 0.0
+        if slot > 0 or standings.scores[rival] <= standings.scores[pool[uint64(shown)]]:
+            rank, leader = _rank(standings.scores, pool, shown)
+            weights[0, row - first] = weight * (rank == slot)
         weights[1, row - first] = weight / len(pool)
         if learns:
             scale = events.scale[row] if len(events.scale) else 1.0
@@ -50,24 +55,30 @@ def weigh_yardsticks(standings: Standings, events: Columns, rows: tuple[int, int
 
 
 @kernel
-def _has_rank(scores: Any, pool: Any, shown: int, rank: int) -> bool:
-    """Counted from 0. Of equal scores, the first in the pool is ahead."""
+def _rank(scores: Any, pool: Any, shown: int) -> tuple[int, int]:
+    """The shown item's, counted from 0, and the best one's place. Of equal scores, the first in the pool is ahead."""
     own, ahead = scores[pool[uint64(shown)]], 0
+    best, best_place = -np.inf, 0
     for place in range(len(pool)):
         score = scores[pool[place]]
         ahead += (score > own) | ((score == own) & (place < shown))
-        if ahead > rank:
-            break
-    return ahead == rank
+        if score > best:
+            best, best_place = score, place
+    return ahead, best_place
 
 
 @kernel
 def _teach(standings: Standings, item: int, weight: float, reward: float, scale: float) -> None:
     """The score is as in `item_scores`."""
     added, earlier, overall = standings.added, standings.earlier, standings.overall
-    for column, term in ((EVENTS, 1.0), (REWARD, reward), (WEIGHT, weight), (WEIGHTED_LESSON, weight * reward * scale)):
-        added[item, column] += term
-        overall[column] += term
+    lesson = weight * reward * scale
+    added[item, EVENTS] += 1.0
+    added[item, REWARD] += reward
+    added[item, WEIGHT] += weight
+    added[item, WEIGHTED_LESSON] += lesson
+    overall[EVENTS] += 1.0
+    overall[WEIGHT] += weight
+    overall[WEIGHTED_LESSON] += lesson
     prior = ITEM_PRIOR / overall[EVENTS]
     lessons = earlier[item, WEIGHTED_LESSON] + added[item, WEIGHTED_LESSON] + prior * overall[WEIGHTED_LESSON]
     standings.scores[item] = lessons / (earlier[item, WEIGHT] + added[item, WEIGHT] + prior * overall[WEIGHT])
