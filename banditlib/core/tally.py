@@ -18,7 +18,8 @@ POLICY_TERMS = (
 FIRST_POLICY_COLUMN = len(LOG_TERMS) + len(YARDSTICKS) * len(YARDSTICK_TERMS)
 
 # The columns of an item's sums, with w = 1/ρ. A lesson is the reward as policies learn it. An hour has the first two.
-EVENTS, REWARD, WEIGHT, WEIGHTED_LESSON = ITEM_COLUMNS = range(4)
+# CHOSEN is Σw over the events on which it was also the best single item.
+EVENTS, REWARD, WEIGHT, WEIGHTED_LESSON, CHOSEN = ITEM_COLUMNS = range(5)
 ITEM_PRIOR = 50.0  # An item's mean is shrunk as if so many more events had earned the mean of all.
 MAX_ITEMS = 10_000
 
@@ -82,7 +83,7 @@ def items_of_shards(shards: Sequence[Keyed]) -> Keyed:
 
 def item_scores(sums: np.ndarray) -> np.ndarray:
     """Each item's mean lesson, if all visitors had been equally likely to see it."""
-    events, _, weight, weighted_lesson = sums.sum(axis=0)
+    events, weight, weighted_lesson = sums.sum(axis=0)[[EVENTS, WEIGHT, WEIGHTED_LESSON]]
     if not events:
         return np.full(len(sums), -np.inf)
     prior = ITEM_PRIOR / events

@@ -118,7 +118,7 @@ EVENTS_AS_UNIT = Kind(
     "events_as_unit",
     "warning",
     "Users recur, and some of the run was learnt before runs kept sums by user. No winner is named",
-    "Replay the run to a new `--out`",
+    "Replay its log to a new `--out`",
 )
 WILD_REWARDS = Kind(
     "wild_rewards",
@@ -131,6 +131,9 @@ NO_PROPENSITIES = Kind(
     "severe",
     "Over 1% of the events have no propensity, and nothing says that they were logged uniformly",
     "Log them, or set `table.uniform` or `table.estimate_propensities`",
+)
+SOME_WRONG_PROPENSITIES = Kind(
+    "some_wrong_propensities", "warning", "The check of propensities failed on up to 1% of the events"
 )
 UNCHECKED_PROPENSITIES = Kind(
     "unchecked_propensities", "info", "The log was stored before propensities were checked", "Ingest it again"

@@ -16,6 +16,7 @@ from banditlib.core.notices import Code, Notice
 from banditlib.core.settings import first_difference
 from banditlib.engines.base import Engine
 from banditlib.engines.outcome import Outcome
+from banditlib.formats.table.settings import LATER_SETTINGS
 from banditlib.ingestion.event_keys import StoredKeys
 from banditlib.ingestion.profiler import Profiler
 from banditlib.ingestion.summary import Summary
@@ -164,9 +165,9 @@ class LogWriter:
         stored = copy.deepcopy(first.settings or {})
         if stored.get("table", {}).get("decimal", "") is None:  # A later file may be the first that needs it.
             del stored["table"]["decimal"]
-        if first.stream:  # No message is read twice, so new limits can hold from here on.
-            for key in ("reward_min", "reward_max", "beyond_limits"):
-                del stored["table"][key]
+        if first.stream:  # No message is read twice, so these can change from here on.
+            for key in (*LATER_SETTINGS, "beyond_limits"):
+                stored["table"].pop(key, None)
         difference = first_difference(stored, self._settings)
         if difference:
             raise BanditError(f"{self.tables.root} was ingested with {difference}; use the same or another --out")

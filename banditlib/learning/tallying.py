@@ -63,7 +63,8 @@ class Tallier:
         if not rules.learns:
             self._amend_items(events, rows, sign)
         if sign > 0:
-            self._add_largest(rewards, groups, yardsticks, judged)
+            rises = rewards - events.earlier.columns.reward[rows] if events.earlier else rewards
+            self._add_largest(rises, groups, yardsticks, judged)
 
     def _add_largest(self, rewards: np.ndarray, groups: np.ndarray, yardsticks: np.ndarray, judged: Judged) -> None:
         unusual = np.flatnonzero((rewards != 0) & (rewards != 1))

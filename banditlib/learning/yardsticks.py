@@ -9,7 +9,17 @@ from numba import uint64
 
 from banditlib.compiled.jit import kernel, routine
 from banditlib.compiled.lanes import borrow, stretch
-from banditlib.core.tally import EVENTS, ITEM_COLUMNS, ITEM_PRIOR, REWARD, WEIGHT, WEIGHTED_LESSON, Keyed, item_scores
+from banditlib.core.tally import (
+    CHOSEN,
+    EVENTS,
+    ITEM_COLUMNS,
+    ITEM_PRIOR,
+    REWARD,
+    WEIGHT,
+    WEIGHTED_LESSON,
+    Keyed,
+    item_scores,
+)
 from banditlib.learning.loop import Columns
 
 
@@ -48,6 +58,7 @@ def weigh_yardsticks(standings: Standings, events: Columns, rows: tuple[int, int
         if slot > 0 or standings.scores[rival] <= standings.scores[pool[uint64(shown)]]:
             rank, leader = _rank(standings.scores, pool, shown)
             weights[0, row - first] = weight * (rank == slot)
+            standings.added[pool[uint64(shown)], CHOSEN] += weight * (learns and rank == slot == 0)
         weights[1, row - first] = weight / len(pool)
         if learns:
             scale = events.scale[row] if len(events.scale) else 1.0

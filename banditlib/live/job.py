@@ -78,7 +78,9 @@ class _Attempt:
         self._upkeep, indexing, self._learning = (stack.enter_context(Chores(run.is_direct)) for _ in range(3))
         self._run = run
         with run.in_use:
-            self._trainer = Trainer(engine, run, run, config, chores=self._upkeep)
+            self._trainer = Trainer(
+                engine, run, run, config.applying({"uniform": config.table.uniform}), chores=self._upkeep
+            )
             self._log = LiveLog(engine, run, config, live, self._upkeep, indexing, drains)
             self._snapshots = Snapshots(engine, run, live.snapshot_hours, config.keep_seconds)
             self._log.begin()

@@ -55,8 +55,8 @@ def _offline_answer(summary: Summary) -> str:
         opening = (
             f"No policy clearly beats all others, but {best['name']} is ahead, with {standing}{_lead(summary, best)}."
         )
-    sentences = [opening + _without_wild(summary), _single_item(summary, best), _drawbacks(summary, best)]
-    sentences[1:1] = [one["message"] for one in summary["findings"] if one["code"] == findings.ONE_DECISIVE_USER.code]
+    sentences = [opening, _single_item(summary, best), _drawbacks(summary, best), _without_wild(summary).strip()]
+    sentences += [one["message"] for one in summary["findings"] if one["code"] == findings.ONE_DECISIVE_USER.code]
     if summary["propensities"]["source"] == "estimated":
         sentences.append("This rests on estimated propensities.")
     if any(finding["severity"] == "severe" for finding in summary["findings"]):
@@ -110,9 +110,8 @@ def _lead(summary: Summary, best: Mapping[str, Any]) -> str:
 
 def _without_wild(summary: Summary) -> str:
     tame = summary["without_wild"]
-    known = summary["propensities"]["source"] == "known" and not summary["propensities"]["are_wrong"]
     other_faults = {finding["code"] for finding in summary["findings"]} & _OBSTACLES.keys() - {findings.FEW_CLICKS.code}
-    if not tame or not tame["leader"] or not known or other_faults:
+    if not tame or not tame["leader"] or other_faults:
         return ""
     leader = tame["policies"][tame["leader"]] | {"held_out": False, "runner_up": tame["runner_up"]}
     standing = _against_the_log({**summary, "logged_ctr": tame["logged_ctr"]}, leader)
@@ -120,17 +119,20 @@ def _without_wild(summary: Summary) -> str:
 
 
 def _single_item(summary: Summary, best: Mapping[str, Any]) -> str:
-    """Whether personalising pays."""
+    """Whether personalising pays. A bot or a wild reward would decide that too."""
     single = summary["single_item"]
     lead = single and single["leads"][best["policy"]]
-    if not lead or lead["low"] is None:
+    if not lead or lead["low"] is None or summary["without_wild"] or best["decisive_user"]:
         return ""
     sign = -1 if summary["minimise"] else 1
     low, high = sorted((sign * lead["low"], sign * lead["high"]))
-    rival = f"the best single item for everyone (now {single['item']}), which has {number(single['ctr'])}"
-    if low > 0:
-        return f"It clearly beats {rival}."
-    return f"It loses to {rival}." if high < 0 else f"It cannot be told from {rival}."
+    rival = f"learning one best item for everyone, which earns {number(single['ctr'])} (mostly with {single['item']})"
+    if low <= 0:
+        return f"It loses to {rival}." if high < 0 else f"It cannot be told from {rival}."
+    # The lead may be no more than what it costs to find that item.
+    if single["item_ctr"] is not None and low <= sign * (single["item_ctr"] - single["ctr"]):
+        return f"It beats {rival}, but not clearly that item's own {number(single['item_ctr'])}."
+    return f"It clearly beats {rival}."
 
 
 def _drawbacks(summary: Summary, best: Mapping[str, Any]) -> str:

@@ -21,6 +21,11 @@ def reward_name(summary: Summary) -> str:
     return "CTR" if summary["rewards"] == "clicks" else "reward"
 
 
+def has_lifts(summary: Summary) -> bool:
+    """Whether its propensities allow a ratio to the log."""
+    return bool(summary["propensities"]["source"] != "assumed" and not summary["propensities"]["are_wrong"])
+
+
 def a_mean(summary: Summary) -> str:
     name = reward_name(summary)
     return "a CTR" if name == "CTR" else f"a mean {name}"

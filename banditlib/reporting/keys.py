@@ -25,8 +25,8 @@ REPORT = {
     " `changed_outcomes` names the outcomes that clearly differ from the log's. `decisive_user`"
     " is null, or has the `user` who causes most of the doubt about the lead,"
     " their `events`, and the `ctr_difference` without them",
-    "single_item": "The [best single item](#the-best-single-item): the `item` that leads now, the `events` that it was"
-    " judged on, the six figures, and by label each policy's `leads` over it, as in `differences`",
+    "single_item": "The [best single item](#the-best-single-item): the `item` that it chose most, that item's own"
+    " `item_ctr`, the `events` that it was judged on, the six figures, and by label each policy's `leads` over it",
     "without_wild": "Null, or the result with the [wild](rewards.md#wild-rewards) `rewards` taken as 0: `logged_ctr`,"
     " the six figures of the `policies`, the `leader`, and its lead over the `runner_up`",
     "importance": "By label, a list of the [features](#what-a-policy-has-learnt) with their `side`, `feature`, `effect`"
@@ -73,8 +73,8 @@ POLICY = {
 LIVE = {
     "decisions": "The decisions that were learnt",
     "ctr": "Their mean reward",
-    "lift": "The `uniform_ctr`, the `ratio` of `ctr` to it, and that ratio's interval from `low` to `high`. Null while"
-    " the traffic cannot show it",
+    "lift": "Over the `decisions` that were evaluated: the `uniform_ctr`, the `ratio` of the service's to it, and that"
+    " ratio's interval from `low` to `high`. Null while the traffic cannot show it",
     "lift_without_wild": "The same without the [wild rewards](rewards.md#wild-rewards), if there are any",
     "by_date": "The `decisions` and `ctr` of each day, in UTC",
     "by_hour": "The same for the last 48 hours that had traffic",

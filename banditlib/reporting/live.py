@@ -57,6 +57,7 @@ def lift_over_uniform(users: UserSums, are_clicks: bool, min_propensity: float) 
     if not (min_propensity <= MAX_LEAST_PROPENSITY and reaches_all and is_enough and uniform["low"] > 0):
         return None
     return {
+        "decisions": users.events,
         "uniform_ctr": uniform["ctr"],
         "ratio": 1 / uniform["ctr_ratio"],
         "low": 1 / uniform["high"],

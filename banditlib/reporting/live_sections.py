@@ -18,8 +18,15 @@ def live_answer(summary: Summary) -> str:
         f"The service has {cells.a_mean(summary)} of {cells.number(live['ctr'])} over {live['decisions']:,} decisions"
     )
     if live["lift"] is None:
-        return f"{earned}. Its traffic cannot yet show what uniform choice would earn."
-    sentence = f"{earned}, which is {_lift(live['lift'])}."
+        needs_more = cells.has_lifts(summary) and live["ctr"] >= 0
+        return (
+            f"{earned}. It has not explored enough to show what uniform choice would earn."
+            if needs_more
+            else f"{earned}."
+        )
+    compared = live["lift"]["decisions"]
+    link = ", which is" if compared == live["decisions"] else f". On the last {compared:,} it is"
+    sentence = f"{earned}{link} {_lift(live['lift'])}."
     if live["lift_without_wild"]:
         sentence += (
             f" Without {named_rewards(summary['without_wild']['rewards'])} it is {_lift(live['lift_without_wild'])}."

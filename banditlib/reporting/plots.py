@@ -19,7 +19,7 @@ from banditlib.core.settings import suggestion
 from banditlib.evaluation.comparison import Comparison
 from banditlib.evaluation.estimates import curves
 from banditlib.evaluation.totals import rewards_are_clicks, totals
-from banditlib.reporting.cells import Summary, reward_name
+from banditlib.reporting.cells import Summary, has_lifts, reward_name
 from banditlib.reporting.sections import SINGLE_ITEM_NAME, printable, ranked, shortlist
 from banditlib.reporting.tables import RunTables
 from banditlib.reporting.trust import trust_in
@@ -158,7 +158,7 @@ def ranking(summary: Summary) -> Figure:
     if summary["single_item"]:
         results[SINGLE_ITEM_NAME] = summary["single_item"]
         labels.append(SINGLE_ITEM_NAME)
-    quantity = _quantity(reward_name(summary), summary["logged_ctr"], _has_lifts(summary))
+    quantity = _quantity(reward_name(summary), summary["logged_ctr"], has_lifts(summary))
     rows = [[results[label][key] for key in quantity.keys] for label in labels]
     value, low, high = np.array(rows, float).T
 
@@ -194,7 +194,7 @@ def sweep(summary: Summary, policy: str | None = None) -> Figure:
     column, column_names = pd.factorize(settings[across])
     row, row_names = pd.factorize(combinations)
 
-    quantity = _quantity(reward_name(summary), summary["logged_ctr"], _has_lifts(summary))
+    quantity = _quantity(reward_name(summary), summary["logged_ctr"], has_lifts(summary))
     value_key = quantity.keys[0]
     choice = "the chosen settings are framed" if group["chosen"] else "this log cannot choose settings"
     title = f"{quantity.name} of {_literal(policy)}; {choice}"
@@ -280,13 +280,9 @@ def policies_with_hidden_features(run: RunTables) -> list[str]:
     return [row.policy for row in one_item_each.itertuples() if len(row.hidden)]
 
 
-def _has_lifts(summary: Summary) -> bool:
-    return summary["propensities"]["source"] != "assumed" and not summary["propensities"]["are_wrong"]
-
-
-def _quantity(name: str, logged: float, has_lifts: bool) -> _Quantity:
+def _quantity(name: str, logged: float, has_ratios: bool) -> _Quantity:
     """Ratios, unless the log allows none."""
-    if logged > 0 and has_lifts:
+    if logged > 0 and has_ratios:
         return _Quantity(("ctr_ratio", "low", "high"), f"{name[0].upper()}{name[1:]} ratio", 1.0)
     return _Quantity(("ctr", "ctr_low", "ctr_high"), "CTR" if name == "CTR" else f"Mean {name.lower()}", logged)
 

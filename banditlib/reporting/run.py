@@ -11,7 +11,8 @@ from banditlib.core.errors import BanditError
 from banditlib.engines.opening import open_stored_run
 from banditlib.evaluation import sweeps
 from banditlib.reporting.arm_sums import Limits
-from banditlib.reporting.summary import Options, json_safe, summarise
+from banditlib.reporting.replay_view import Options
+from banditlib.reporting.summary import json_safe, summarise
 from banditlib.reporting.tables import RunTables
 from banditlib.research import summary as experiments
 from banditlib.store.paths import PathLike, is_local

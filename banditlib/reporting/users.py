@@ -62,7 +62,7 @@ class Users:
         if self.should_be_the_unit:
             yield findings.EVENTS_AS_UNIT.saying(
                 "Users recur in this log, and some of it was learnt before runs kept sums by user. So the intervals "
-                "may be too narrow, and no winner is named. Replay the run to a new --out."
+                "may be too narrow, and no winner is named. Replay its log to a new --out."
             )
         elif self.are_the_unit and self.sums and np.count_nonzero(self.sums.groups[:, 0]) < _FEW > len(self._busiest):
             yield findings.FEW_USERS.saying(

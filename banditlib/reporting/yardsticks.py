@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from banditlib.core.tally import SINGLE_ITEM, Tally, item_scores
+from banditlib.core.markers import ProgressMarker
+from banditlib.core.tally import CHOSEN, SINGLE_ITEM, WEIGHT, WEIGHTED_LESSON, Tally
 from banditlib.evaluation import findings
 from banditlib.evaluation.comparison import Comparison
 from banditlib.evaluation.estimates import describe
@@ -14,14 +15,17 @@ from banditlib.evaluation.users import UserSums, as_sums
 from banditlib.evaluation.wild import count_wild
 
 
-def single_item(tally: Tally, users: UserSums, are_clicks: bool) -> dict[str, Any]:
+def single_item(tally: Tally, users: UserSums, are_clicks: bool, run: ProgressMarker) -> dict[str, Any]:
     own = as_sums(users.of_yardstick(SINGLE_ITEM), are_clicks)
     leads = {}
     for label in users.labels:
         both = Comparison({"policy": as_sums(users.of(label), are_clicks), "item": own}, {})
         leads[label] = both.difference("policy", "item")
-    item = tally.items.keys[int(item_scores(tally.items.sums).argmax())].as_py()
-    return {"item": item, "events": users.events} | describe(own) | {"leads": leads}
+    row = int(tally.items.sums[:, CHOSEN].argmax())
+    lesson = tally.items.sums[row, WEIGHTED_LESSON] / tally.items.sums[row, WEIGHT]
+    item_ctr = -lesson if run.settings["minimise"] else lesson
+    favourite = {"item": tally.items.keys[row].as_py(), "item_ctr": None if run.carousel else item_ctr}
+    return favourite | {"events": users.events} | describe(own) | {"leads": leads}
 
 
 def wild_rewards(tally: Tally, squares: float) -> np.ndarray:

@@ -159,13 +159,18 @@ def recipes(config: Config) -> dict[str, Recipe]:
     }
 
 
-def check_settings(run: str, stored: Mapping[str, Any], config: Config) -> None:
+def check_settings(run: str, stored: Mapping[str, Any], config: Config, has_own_log: bool) -> None:
+    """A run's own log checks the settings of its table."""
     given = run_settings(config)
     stored_labels = ", ".join(sorted(stored["policies"]))
     given_labels = ", ".join(sorted(given["policies"]))
     difference: str | None = f"the policies {stored_labels}, not {given_labels}"
     if stored_labels == given_labels:
-        difference = first_difference(_with_table(stored), _with_table(given))
+        difference = (
+            first_difference(stored, given)
+            if has_own_log
+            else first_difference(_with_table(stored), _with_table(given))
+        )
     if difference:
         raise BanditError(f"{run} was started with {difference}; use the same settings or another --out")
 

@@ -77,7 +77,7 @@ class RunWriter:
         self._recipes = recipes(config)
         if learnt:
             config = config.inheriting(learnt.last.settings["policies"])
-            check_settings(run.root, upgraded(learnt).settings, config)
+            check_settings(run.root, upgraded(learnt).settings, config, has_own_log=self._log_root is None)
             self._recipes = learnt.last.recipes
             for name in config.removed_settings():
                 logger.warning("%s no longer exists, and has no effect; remove it", name)

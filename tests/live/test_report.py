@@ -107,3 +107,35 @@ def test_one_wild_reward_does_not_spoil_an_a_b_test_for_good(tmp_path, is_late):
     send(tmp_path / "clicked", "2.jsonl", wild.assign(event_id="next", timestamp=START + 901))
     config = {"policies": {"ucb1": {}}, "live": live, "table": {"reward_max": 1}}
     assert banditlib.learn(config, run, drain=True).events["reward"].iloc[-1] == 1
+
+
+def test_one_batch_with_false_propensities_is_named_and_outgrown(tmp_path):
+    rows = served(20_000, exploration=0.5)
+    source = send(tmp_path / "in", "0.jsonl", rows[:150].assign(propensity=0.1))
+    assert banditlib.report(learn(tmp_path, impressions=source))["propensities"]["are_wrong"]
+    send(tmp_path / "in", "1.jsonl", rows[150:])
+    summary = banditlib.report(learn(tmp_path, impressions=source))
+    assert summary["live"]["lift"]["low"] > 1
+    assert "The propensities failed their check on 150 of the 20,000 events, in segment 1." in summary["warnings"]
+
+
+def test_a_run_can_be_declared_uniform_when_it_resumes(tmp_path):
+    rows = served(4_000, exploration=1.0).drop(columns="propensity")
+    source = send(tmp_path / "in", "0.jsonl", rows[:3_900])
+    run = learn(tmp_path, impressions=source)
+    send(tmp_path / "in", "1.jsonl", rows[3_900:])
+    config = {"policies": {"ucb1": {}}, "live": {"impressions": source}, "table": {"uniform": True}}
+    resumed = banditlib.learn(config, run, drain=True)
+    assert [banditlib.report(one)["propensities"]["source"] for one in (run, resumed)] == ["assumed", "known"]
+
+
+def test_a_wild_reward_stays_wild_when_more_is_added_to_it(tmp_path):
+    rows = served(4_000, exploration=0.5, seconds=400)
+    clicks = rows.loc[rows["reward"] > 0, ["event_id", "timestamp", "reward"]]
+    live = {"impressions": send(tmp_path / "shown", "0.jsonl", rows.drop(columns="reward"))}
+    config = {"policies": {"ucb1": {}}, "live": live, "table": {"combine_rewards": "sum"}}
+    for number, late in enumerate([clicks, clicks[:1].assign(reward=1999), clicks[:1].assign(reward=2)]):
+        live["rewards"] = send(tmp_path / "clicked", f"{number}.jsonl", late)
+        run = banditlib.learn(config, tmp_path / "run", drain=True)
+    tame = banditlib.report(run)["without_wild"]
+    assert (tame["rewards"], tame["logged_ctr"]) == ([1999], pytest.approx((len(clicks) + 2) / len(rows)))

@@ -24,8 +24,8 @@ def test_the_answer_says_which_policy_by_how_much_and_how_sure(shop_log, tmp_pat
         f"Winner: new, with a CTR of {new['ctr']:.4f}, which is {new['ctr_ratio'] - 1:.0%} above the log's "
         f"(95% interval {new['low'] - 1:+.0%} to {new['high'] - 1:+.0%}); "
         f"it leads random by {lead['ctr_difference']:.4f} ({lead['low']:.4f} to {lead['high']:.4f}). "
-        f"It cannot be told from the best single item for everyone (now sku-7), "
-        f"which has {report['single_item']['ctr']:.4f}."
+        f"It cannot be told from learning one best item for everyone, "
+        f"which earns {report['single_item']['ctr']:.4f} (mostly with sku-7)."
     )
     assert render(report).startswith(report["answer"])
     page = (tmp_path / "page.html").read_text()

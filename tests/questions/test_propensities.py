@@ -43,7 +43,7 @@ def test_a_log_can_be_declared_uniform_at_once_or_afterwards(tmp_path):
         ("age", "with the same age"),
         ("user_id", "to the same users"),
         ("hour", "at some times"),
-        ("nothing", "over the whole log"),
+        ("nothing", "to all visitors"),
     ],
 )
 def test_false_claims_withhold_the_verdict_and_true_ones_do_not(by, words):

@@ -42,6 +42,16 @@ def test_among_many_equal_items_luck_is_not_credited_to_it():
     assert single["ctr"] < log.groupby("item_id")["reward"].mean().max()
 
 
+def test_always_showing_the_best_item_does_not_clearly_beat_it():
+    rng = np.random.default_rng(0)
+    log = pd.DataFrame({"timestamp": range(50_000), "item_id": rng.integers(30, size=50_000), "always": 0})
+    log["reward"] = 1 * (rng.random(len(log)) < np.where(log["item_id"] == 0, 0.06, 0.04))
+    report = report_of(log, policies={"first": {"type": "fixed", "choice": "always"}}, table={"uniform": True})
+    single = report["single_item"]
+    assert single["item_ctr"] == pytest.approx(log["reward"][log["item_id"] == int(single["item"])].mean())
+    assert "one best item" in report["answer"] and "clearly beats" not in report["answer"]
+
+
 def test_it_carries_on_across_segments_however_they_are_committed(tmp_path, engine):
     config = {"policies": {"random": {}}, "tasks": 2}
     for day in range(3):
@@ -78,7 +88,7 @@ def test_features_have_names_and_those_that_decide_clicks_matter_most():
     assert effects["device"] == pytest.approx(0.1 * items["price"].std(), rel=0.3)
     assert effects["device"] > 4 * effects["age"] and effects["price"] > 3 * effects["weight"]
     text = render(banditlib.report(run))
-    assert "What matters to linucb-hybrid" in text and "It clearly beats the best single item" in text
+    assert "What matters to linucb-hybrid" in text and "It clearly beats learning one best item" in text
 
 
 def test_a_wild_reward_is_also_left_out_and_can_be_limited_afterwards(tmp_path):

@@ -13,7 +13,7 @@ def stored_run(segments, untallied=0):
     """A reader, the columns that it was asked for, and the total."""
     rng, total, rows, asked = np.random.default_rng(0), Tally(), [{}] * untallied, []
     for segment in range(untallied, segments):
-        items = Keyed(pa.array([f"item-{segment}", "always"]), np.ones((2, 4)))
+        items = Keyed(pa.array([f"item-{segment}", "always"]), np.ones((2, len(tally.ITEM_COLUMNS))))
         own = Tally({Part(stretch=0): 1.0 + rng.integers(3, size=(4, 3))}, items)
         total = total.then(own)
         rows.append(tallies.tally_columns(segment, own, total))
