@@ -43,9 +43,8 @@ class Profile(Stored):
 
     # By kept column, the values that can be slices. A value enters in the first segment that has it, or never.
     values: dict[str, tuple[str, ...]] = Field(default_factory=dict)
-    kinds: dict[str, Kind] = Field(
-        default_factory=dict
-    )  # By key, of the ids and kept columns to which their file gave a type.
+    # By key, of the ids and kept columns to which their file gave a type.
+    kinds: dict[str, Kind] = Field(default_factory=dict)
     positions: tuple[Attention, ...] = ()  # From the log up to and with this segment.
 
     def then(self, later: Iterable[Self]) -> Self:

@@ -25,7 +25,7 @@ MAX_ITEMS = 10_000
 
 # A large reward's row has it, its user's group, the weight of each yardstick, and each policy's match weight.
 LARGEST_REWARDS = 11
-EFFECT_EVENTS = 128  # On so many of the latest events, the effects of features are measured.
+EFFECT_EVENTS = 128  # On so many events of the latest segments, the effects of features are measured.
 
 
 def user_groups(policies: int) -> int:

@@ -6,20 +6,48 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.core.encoding import Span
-from banditlib.core.tally import Effects
+from banditlib.core.tally import EFFECT_EVENTS, Effects
 from banditlib.learning.learner import Learner
 from banditlib.learning.loop import NO_ROW, Columns, Rules
 from banditlib.policies.fixed import FixedPolicy
 
 _CANDIDATES = 16  # Of each pool.
+_LEAST_OF_A_SHARD = 8  # A shard shuffles only its own events.
+_OF_EACH_EVENT = ("time", "reward", "propensity", "context", "user")
+
+
+def sampled_positions(events: int, shards: int) -> np.ndarray:
+    """Spread over a segment of so many events, so the sample does not depend on how its files were cut."""
+    count = max(EFFECT_EVENTS, _LEAST_OF_A_SHARD * shards)
+    return np.unique(np.linspace(0, events - 1, count).astype(np.int64))
+
+
+def events_at(events: Columns, positions: np.ndarray) -> Columns:
+    """Those of these events that have one of the positions, each with a pool of its own."""
+    rows = np.searchsorted(events.position, positions).clip(max=len(events.position) - 1)
+    rows = rows[events.position[rows] == positions]
+    starts = events.pool_offsets[events.pool[rows]]
+    whole_sizes = events.pool_offsets[events.pool[rows] + 1] - starts
+    sizes = np.minimum(whole_sizes, _CANDIDATES)
+    places = np.arange(_CANDIDATES)
+    entries = starts[:, np.newaxis] + places * whole_sizes[:, np.newaxis] // sizes[:, np.newaxis]
+    return events._replace(
+        **{name: getattr(events, name)[rows] for name in _OF_EACH_EVENT},
+        pool_offsets=np.append(0, sizes.cumsum()),
+        pool_items=events.pool_items[entries[places < sizes[:, np.newaxis]]],
+        **{name: getattr(events, name)[:0].copy() for name in ("position", "pool", "shown", "scale")},
+        **{name: getattr(events, name)[:1].copy() for name in ("slot", "page")},
+    )
 
 
 def measure_effects(
-    learners: Sequence[Learner], rules: Rules, events: Columns, count: int, features: Sequence[Span]
+    learners: Sequence[Learner], rules: Rules, parts: Sequence[Columns], features: Sequence[Span]
 ) -> Effects:
-    """On up to `count` of these events. The policies are in order of label, and none is changed."""
-    rows = np.unique(np.linspace(0, len(events.time) - 1, count).astype(np.int64))
-    sample, user_rows, item_rows = _sample(events, rows)
+    """On what `events_at` took from one shard. The policies are in order of label, and none is changed."""
+    count = sum(len(part.time) for part in parts)
+    if count < 2:
+        return Effects()
+    sample, user_rows, item_rows = _joined(parts)
     rules = rules._replace(learning_share=0.0, teach_until=-(2**63), doubly_robust=False, score_all=True, learns=False)
     offered = np.arange(sample.largest_pool) < np.diff(sample.pool_offsets)[:, np.newaxis]
     squares = np.zeros((len(learners), len(features)))
@@ -37,36 +65,31 @@ def measure_effects(
             else:
                 continue
             own[number] = _moves(usual, scores, offered)
-    return Effects(len(rows), squares)
+    return Effects(count, squares)
 
 
-def _sample(events: Columns, rows: np.ndarray) -> tuple[Columns, np.ndarray, np.ndarray]:
-    """Those events with their users and items numbered anew, and the rows of the state that the numbers stand for."""
-    starts = events.pool_offsets[events.pool[rows]]
-    whole_sizes = events.pool_offsets[events.pool[rows] + 1] - starts
-    sizes = np.minimum(whole_sizes, _CANDIDATES)
-    entries = [
-        start + np.arange(size) * whole // size for start, whole, size in zip(starts, whole_sizes, sizes, strict=True)
-    ]
-    items = pa.array(events.pool_items[np.concatenate(entries)]).dictionary_encode()  # In an order of the log's own.
-    item_rows, pool_items = items.dictionary.to_numpy(), items.indices.to_numpy()
-    user_rows, users = np.unique(events.user[rows], return_inverse=True)
-    numbers = np.arange(len(rows), dtype=np.int32)
-    sample = events._replace(
-        **{name: getattr(events, name)[rows] for name in ("time", "reward", "propensity", "context")},
-        position=np.zeros(len(rows), np.int64),
+def _joined(parts: Sequence[Columns]) -> tuple[Columns, np.ndarray, np.ndarray]:
+    """The events with their users and items numbered anew, and the rows of the state that the numbers stand for."""
+    whole = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _OF_EACH_EVENT}
+    sizes = np.concatenate([np.diff(part.pool_offsets) for part in parts])
+    entries = np.concatenate([part.pool_items for part in parts])
+    items = pa.array(entries).dictionary_encode()  # In an order of the log's own.
+    user_rows, users = np.unique(whole.pop("user"), return_inverse=True)
+    numbers = np.arange(len(sizes), dtype=np.int32)
+    sample = parts[0]._replace(
+        **whole,
+        position=np.zeros(len(sizes), np.int64),
         user=users.astype(np.uint32),
         pool=numbers,
         shown=0 * numbers,
         pool_offsets=np.append(0, sizes.cumsum()),
-        pool_items=pool_items.astype(np.uint32),
-        scale=np.empty(0),
-        slot=0 * numbers[: len(events.slot)],
-        page=numbers[: len(events.page)],
+        pool_items=items.indices.to_numpy().astype(np.uint32),
+        slot=0 * numbers if len(parts[0].slot) else numbers[:0],
+        page=numbers if len(parts[0].page) else numbers[:0],
         largest_pool=int(sizes.max()),
         anonymous_row=NO_ROW,
     )
-    return sample, user_rows, item_rows
+    return sample, user_rows, items.dictionary.to_numpy()
 
 
 def _shuffled(vectors: np.ndarray, feature: Span) -> np.ndarray:

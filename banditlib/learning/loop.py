@@ -71,9 +71,7 @@ class Columns(NamedTuple):
     pool_offsets: Any
     pool_items: Any
     payoffs: Any  # Empty unless this is a simulation.
-    scale: (
-        Any  # What a reward is multiplied by for learning: −1 for a cost, and more for a slot seldom seen. Empty for 1.
-    )
+    scale: Any  # A reward's factor for learning: −1 for a cost, and more for a slot seldom seen. Empty for 1.
     slot: Any  # Counted from 0. This and the next are empty unless the log is a carousel's.
     page: Any  # The same number for rows that were shown together.
     largest_pool: int

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from banditlib.core.events import ANONYMOUS, Events, Items
 from banditlib.core.extras import EARLIER
-from banditlib.core.tally import EFFECT_EVENTS, NO_ITEMS, Keyed, items_of_shards, user_groups
+from banditlib.core.tally import NO_ITEMS, Keyed, items_of_shards, user_groups
 from banditlib.formats.table.rewards import clipped
 from banditlib.learning.binding import (
     Bound,
@@ -25,7 +25,7 @@ from banditlib.learning.binding import (
     mark_repeats,
     slots_of,
 )
-from banditlib.learning.effects import measure_effects
+from banditlib.learning.effects import events_at, measure_effects, sampled_positions
 from banditlib.learning.forgetting import middle_time
 from banditlib.learning.learner import Learner, Saved
 from banditlib.learning.loop import NO_ROW, Columns
@@ -87,7 +87,9 @@ class Worker:
     def run_segment(self, segment: Segment, pieces: Iterable[Piece], observer: Observer | None = None) -> SegmentRun:
         """Learn a segment from pieces that come in order of `start`."""
         run = SegmentRun(self.plan, segment, self.learners, self.shards, self._standings(), observer)
-        held = _Held(self.shards, pieces, lambda piece: self._bind(piece, segment, run.sums[piece.shard].flaws))
+        measures = self.plan.measures_effects(segment)
+        sample = sampled_positions(segment.events, self.plan.config.shards) if measures else None
+        held = _Held(self.shards, pieces, lambda piece: self._bind(piece, segment, run.sums[piece.shard].flaws), sample)
         if segment.late_rewards:
             self._amend(run, held.take_late())
         if segment.events:
@@ -102,11 +104,9 @@ class Worker:
         for learner in self.learners:
             if not learner.merges:
                 learner.item_changed_in[learner.items.take_touched()] = segment.number
-        if self.plan.measures_effects(segment):
-            count = -(-EFFECT_EVENTS // self.plan.config.shards)
-            for shard, events in held.latest.items():
-                rules = self.plan.rules(0, segment)
-                run.talliers[shard].effects = measure_effects(self.learners, rules, events, count, self.plan.features)
+        for shard, parts in held.sampled.items():
+            rules = self.plan.rules(0, segment)
+            run.talliers[shard].effects = measure_effects(self.learners, rules, parts, self.plan.features)
         self._unshared = run.talliers
         return run
 
@@ -227,9 +227,12 @@ def _fade_users(learner: Learner, spans: Sequence[Span]) -> float:
 class _Held:
     """Each shard's events that have been read, and not yet learnt."""
 
-    def __init__(self, shards: Sequence[int], pieces: Iterable[Piece], bind: Callable[[Piece], Bound]) -> None:
+    def __init__(
+        self, shards: Sequence[int], pieces: Iterable[Piece], bind: Callable[[Piece], Bound], sample: np.ndarray | None
+    ) -> None:
         self.events: dict[int, list[Bound]] = {shard: [] for shard in shards}
-        self.latest: dict[int, Columns] = {}
+        self.sampled: dict[int, list[Columns]] = {}  # The events at the positions of `sample`, which stay.
+        self._sample = sample
         self._bind = bind
         self._upcoming: Iterator[Piece] = iter(pieces)
         self._next = next(self._upcoming, None)
@@ -238,7 +241,8 @@ class _Held:
         while self._next is not None and self._next.start < stop:
             bound = self._bind(self._next)
             self.events[self._next.shard].append(bound)
-            self.latest[self._next.shard] = bound.columns
+            if self._sample is not None and self._next.start >= 0:
+                self.sampled.setdefault(self._next.shard, []).append(events_at(bound.columns, self._sample))
             self._next = next(self._upcoming, None)
 
     def take_late(self) -> dict[int, list[Bound]]:

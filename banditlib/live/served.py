@@ -112,11 +112,8 @@ def _places(ids: pa.Array, catalogue: pa.Array) -> np.ndarray:
 def arm_sums(impressions: pa.Table, values: Mapping[str, np.ndarray], segment: int) -> Iterator[Output]:
     """Rows for `arm_sums` from these `values` of its columns, and notices that count their decisions."""
     keys = {name: impressions[name].fill_null("") for name in (AB_TEST, ARM)} | {"unit": impressions[AB_UNIT]}
-    if values.keys() != {
-        "decisions",
-        "reward",
-        "each",
-    }:  # With one stream no reward is yet to come, so time does not matter.
+    # With one stream no reward is yet to come, so time does not matter.
+    if values.keys() != {"decisions", "reward", "each"}:
         keys["time"] = pc.floor_temporal(impressions["time"], unit="second")
     columns = {"decisions": np.zeros(len(impressions), np.int64), "reward": np.zeros(len(impressions)), **values}
     keys |= {name: columns.pop(name) for name in ("each", "earlier") if name in columns}  # For limits afterwards.

@@ -1,5 +1,6 @@
 """Runs of the format versions after the first still open, serve and resume. `cases` says what each one adds."""
 
+import json
 import shutil
 
 import pytest
@@ -121,11 +122,13 @@ def test_an_upgraded_live_run_takes_late_rewards_only_for_what_it_learns_from_th
     folder = unpacked("format-1", tmp_path_factory) / case.name
     messages = stored(folder / "out", "messages").to_pandas()
     missed = messages.drop_duplicates("event_id", keep=False).sort_values("time")
-    learnt, waiting = missed.iloc[0], missed.iloc[-1]
+    forgotten, waiting = missed.iloc[0], missed.iloc[-1]  # The release remembered an id for three waits of 30 s.
+    learnt = missed[(waiting.time - missed["time"]).dt.total_seconds() >= 45].iloc[-1]
     case.learn(folder)
     before = banditlib.open_run(folder / "out").events["reward"].sum()
     late = [
-        {"event_id": one.event_id, "timestamp": one.time.timestamp() + 900, "reward": 1} for one in (learnt, waiting)
+        {"event_id": one.event_id, "timestamp": one.time.timestamp() + 900, "reward": 1}
+        for one in (forgotten, learnt, waiting)
     ]
     drop_file(folder / "input" / "rewards", "late.jsonl", late)
 
@@ -134,3 +137,4 @@ def test_an_upgraded_live_run_takes_late_rewards_only_for_what_it_learns_from_th
     run = banditlib.open_run(folder / "out")
     assert run.events["reward"].sum() == before + 1
     assert run.rejects["detail"][run.rejects["reason"] == LATE_REWARD].tolist() == [learnt.event_id]
+    assert json.loads(stored(run.path, "progress")["reward_flow"][-1].as_py())["unmatched"] == 1

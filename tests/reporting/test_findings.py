@@ -82,7 +82,7 @@ def test_the_page_the_notebook_and_the_plots_name_no_winner_either(tmp_path):
     run = replayed(log(propensity=1), tmp_path)
     summary = banditlib.report(run, html=tmp_path / "page.html")
     for page in ((tmp_path / "page.html").read_text(), run._repr_html_()):
-        assert page.index("it has no exploration") < page.index("<table>")
+        assert page.index("it has no exploration") < page.index("<table")
         assert not any(word in page for word in ("Winner", "Lead of", "Chosen", "Ranking", "are framed"))
     assert not any(axes.patches for axes in plots.sweep(summary).axes)
 
