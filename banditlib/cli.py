@@ -169,7 +169,9 @@ def _parser() -> argparse.ArgumentParser:
     reading = argparse.ArgumentParser(add_help=False)
     reading.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
     reading.add_argument("--config", metavar="FILE", help="a TOML configuration")
-    reading.add_argument("--format", choices=["yahoo", "open-bandit", "table"], help="default: told from the names")
+    reading.add_argument(
+        "--format", choices=["yahoo", "open-bandit", "table", "vw"], help="default: told from the names"
+    )
     reading.add_argument("--items", metavar="FILE", help="a table of item features")
 
     choosing = argparse.ArgumentParser(add_help=False)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import BUCKETS
 from banditlib.core.live_settings import LiveSettings
@@ -186,8 +187,11 @@ class Config(Settings):
             raise ValueError(f"expected 0, which forgets nothing, or at least {MIN_HALF_LIFE_HOURS:g}, not {hours:g}")
         return hours
 
-    def shape(self, item_features: int, user_features: int) -> Shape:
-        return Shape(item_features, user_features, merged=self.item_updates == "frozen" or self.shards > 1)
+    def shape(self, item_features: int, user_features: int, candidate_features: int = 0) -> Shape:
+        return Shape(item_features, user_features, self.item_updates == "frozen" or self.shards > 1, candidate_features)
+
+    def shape_of(self, encoding: Encoding) -> Shape:
+        return self.shape(encoding.item_features, encoding.user_features, encoding.candidate_features)
 
     def variants(self) -> list[Variant]:
         """The policies to run. Every list among their settings, and a list of seeds, expands to a grid."""

@@ -34,6 +34,11 @@ def as_square(tiled: np.ndarray, side: int) -> np.ndarray:
     return np.triu(square) + np.triu(square, 1).mT
 
 
+def first_row(tiled: np.ndarray, side: int) -> np.ndarray:
+    """Of one matrix, or of each row."""
+    return tiled[..., _entries(side)[0] == 0]
+
+
 def as_tiles(square: np.ndarray) -> np.ndarray:
     return square[..., *_entries(square.shape[-1])]
 

@@ -47,6 +47,7 @@ _SUMS: Columns = {
     "robust": (_NUMBER, "ΣY of the doubly robust term Y; 0 when it is not computed"),
     "robust2": (_NUMBER, "ΣY²"),
     "robust_reward": (_NUMBER, "ΣYr"),
+    "event_weight": (_NUMBER, "How many events they stand for. All sums of r count each row so many times"),
 }
 
 # What `progress` copies from `segments`, so that a run can be reported without its log.
@@ -58,29 +59,32 @@ MARKER: Columns = _SEGMENT | {
     "logged_reward": (_NUMBER, "The sum of the rewards, and of what late ones add"),
     "first_time": (_TIME, "The earliest event"),
     "last_time": (_TIME, "The latest event"),
-    "min_propensity": (_NUMBER, "The smallest propensity"),
-    "max_propensity": (_NUMBER, "The largest propensity"),
+    "min_propensity": (_NUMBER, "The smallest propensity, over its row's weight if it has one"),
+    "max_propensity": (_NUMBER, "The largest"),
     "checksum": (_COUNT, "Of the events and their items' features. It shows the same input under another name"),
     "notices": (_list_of(code=_TEXT, subject=_TEXT, events=_COUNT, data=_TEXT), "The [notices](#notices)"),
-    "encoding": (_TEXT, "JSON, in segment 0: how input becomes users and features, such as the cluster centres"),
+    "encoding": (_TEXT, "JSON, in segment 0 and where it [changes](features.md): how input becomes users and features"),
     "rollback_to": (_COUNT, "If the segment is a [rollback](undo.md), the segment that it goes back to"),
     "late_rewards": (_COUNT, "Earlier events whose reward it [amends](live.md#late-rewards)"),
     "reward_flow": (_TEXT, "JSON, from `learn` with two streams: the counts and delays of all rewards so far"),
     "min_reward": (_NUMBER, "The lowest reward"),
     "checked": (_COUNT, "Events whose propensities were [checked](estimates.md#propensities)"),
+    "event_weight": (_NUMBER, "How many events the lines of a [sampled log](formats.md#sampled-logs) stand for"),
 }
 
 TABLES: dict[str, Columns] = {
     "segments": {
         **MARKER,
         "files": (
-            _list_of(name=_TEXT, size=_COUNT, modified=_COUNT, checksum=_COUNT),
-            "The files that were read. `checksum` is that of a live file's messages without an event id",
+            _list_of(name=_TEXT, size=_COUNT, modified=_COUNT, checksum=_COUNT, first_time=_COUNT, last_time=_COUNT),
+            "The files that were read. `checksum` is that of a live file's messages without an event id, or of a "
+            "folder's rows, whose times follow",
         ),
         "settings": (_TEXT, "JSON, in segment 0: the settings that the input was read with"),
         "profile": (_TEXT, "JSON: the values that [slices](slices.md) began to track, and how much positions are seen"),
         "items": (_COUNT, "How many rows the segment added to `items`"),
         "stream": (_TEXT, "JSON, from `learn`: the micro-batch, the clock, and the position in each source"),
+        "sample": (_BYTES, "Some visits' features, from which an encoding is fitted or a model is restated"),
     },
     "progress": {
         **MARKER,

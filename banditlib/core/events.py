@@ -59,6 +59,7 @@ class Events:
     pool_items: np.ndarray  # int32: index into item_ids
     payoffs: np.ndarray | None = None  # float64
     extras: Extras = field(default_factory=dict)
+    offers: np.ndarray | None = None  # float32, a row of candidate features for each entry of pool_items
 
     def __len__(self) -> int:
         return len(self.position)
@@ -67,6 +68,21 @@ class Events:
     def shown_items(self) -> np.ndarray:
         """Each event's logged item, as an index into item_ids."""
         return np.asarray(self.pool_items[self.pool_offsets[self.pool] + self.shown])
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """How many events each stands for, in a sampled log."""
+        return self.extras[extra.WEIGHT].to_numpy() if extra.WEIGHT in self.extras else None
+
+    @property
+    def logged_chances(self) -> np.ndarray:
+        """That the item was shown, and that the row was then kept."""
+        return self.propensity if self.weights is None else self.propensity / self.weights
+
+    @property
+    def size(self) -> int:
+        """How many values its features and pools hold."""
+        return self.context.size + len(self.pool_items) + (0 if self.offers is None else self.offers.size)
 
     @property
     def are_late_rewards(self) -> bool:
@@ -106,6 +122,7 @@ class Events:
             pool_items=pool_items,
             payoffs=None if self.payoffs is None else self.payoffs[entries],
             extras=extras,
+            offers=None if self.offers is None else self.offers[entries],
         )
 
     def split(self, groups: int) -> Iterator[tuple[int, "Events"]]:
@@ -140,6 +157,7 @@ class Events:
         first_pools = np.cumsum([0] + [len(size) for size in sizes[:-1]], dtype=np.int32)
         columns["pool"] = [pool + first for pool, first in zip(columns["pool"], first_pools, strict=True)]
         payoffs = [part.payoffs for part in parts if part.payoffs is not None]
+        offers = [part.offers for part in parts if part.offers is not None]
         return Events(
             **{name: np.concatenate(values) for name, values in columns.items()},
             user_ids=user_ids,
@@ -148,6 +166,7 @@ class Events:
             pool_items=np.concatenate(pool_items),
             payoffs=np.concatenate(payoffs) if payoffs else None,
             extras=extra.concatenate([part.extras for part in parts], list(map(len, parts))),
+            offers=np.concatenate(offers) if offers else None,
         )
 
 

@@ -28,6 +28,7 @@ LIVE_START = "start"  # The name of a live run's first segment, which is empty.
 # The reasons of the rejects with which nothing is lost.
 DUPLICATE_ROW = "the row repeats an event"
 FURTHER_REWARD = "the row's reward was combined with its event's"
+NEVER_SHOWN = "the decision was never shown"
 DUPLICATE_MESSAGE = "a duplicate of an earlier message"
 
 
@@ -123,7 +124,9 @@ class StoredFile(NamedTuple):
     name: str
     size: int | None
     modified: int | None
-    checksum: int | None = None  # Of a live file's messages without an event id.
+    checksum: int | None = None  # Of a live file's messages without an event id, or of all rows of a folder.
+    first_time: int | None = None  # Of those rows.
+    last_time: int | None = None
 
     def matches(self, size: int, modified: int) -> bool:
         return self.size in (None, size) and self.modified in (None, modified)
@@ -157,6 +160,7 @@ class Facts(Stored):
     """What a segment's own data says."""
 
     events: int
+    event_weight: float | None = None  # How many events they stand for, in a sampled log.
     late_rewards: int = 0  # How many earlier events get another reward.
     rejected: int
     logged_reward: float
@@ -176,7 +180,7 @@ class Marker(Facts):
     segment: int
     format_version: int = FORMAT_VERSION
     name: str
-    encoding: _InJson[Encoding] | None = None  # In segment 0 only.
+    encoding: _InJson[Encoding] | None = None  # In segment 0, and in each that brings another.
     rollback_to: int | None = None
     reward_flow: _InJson[RewardFlow] | None = None  # From `learn` with two streams.
 
@@ -188,6 +192,15 @@ class Marker(Facts):
     @property
     def has_lessons(self) -> bool:
         return bool(self.events or self.late_rewards)
+
+    @property
+    def revises(self) -> bool:
+        """Whether it brings a new encoding. It then has nothing else."""
+        return self.encoding is not None and self.segment > 0 and self.rollback_to is None
+
+    @property
+    def rewrites_state(self) -> bool:
+        return self.revises or self.rollback_to is not None
 
     @property
     def retires_items(self) -> bool:
@@ -202,6 +215,7 @@ class SegmentMarker(Marker):
     settings: _InJson[dict[str, Any]] | None = None  # In segment 0 only.
     profile: _InJson[Profile] = Profile()
     stream: _InJson[Position] | None = None  # From `learn` only.
+    sample: bytes | None = None  # Some visits' features: as they were sent, or encoded if the segment `revises`.
 
     def common_fields(self) -> dict[str, Any]:
         """Those that the run's marker copies."""
@@ -242,17 +256,19 @@ class Totals(NamedTuple):
     events: int = 0
     rejected: int = 0
     logged_reward: float = 0.0
+    event_weight: float = 0.0  # In a sampled log.
 
     def plus(self, markers: Sequence[Facts]) -> "Totals":
         return Totals(
             self.events + sum(marker.events for marker in markers),
             self.rejected + sum(marker.rejected for marker in markers),
             self.logged_reward + sum(marker.logged_reward for marker in markers),
+            self.event_weight + sum(marker.event_weight or 0.0 for marker in markers),
         )
 
     @property
     def ctr(self) -> float | None:
-        return self.logged_reward / self.events if self.events else None
+        return self.logged_reward / (self.event_weight or self.events) if self.events else None
 
     def __str__(self) -> str:
         counts = f"{self.events:,} events, {self.rejected:,} rejected"

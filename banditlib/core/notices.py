@@ -36,6 +36,7 @@ class Code(StrEnum):
     LOST_OFFSETS = auto()
     MISSING_FEATURE = auto()
     MISSING_OUTCOME = auto()
+    NEVER_SHOWN = auto()
     NOT_EVENT_IDS = auto()
     NUMBER_MARKS = auto()
     OLD_FILE = auto()
@@ -46,6 +47,7 @@ class Code(StrEnum):
     REMOVED_FILE = auto()
     RESET_OFFSETS = auto()
     RETIRED_ITEMS = auto()
+    REVISED_FEATURES = auto()
     REWARDS_AFTER_STORING = auto()
     REWRITTEN_FILE = auto()
     ROLLED_BACK = auto()
@@ -61,6 +63,7 @@ class Code(StrEnum):
     UNLISTED_POOL = auto()
     UNREADABLE_ITEMS = auto()
     UNTIMED_REWARD = auto()
+    UNUSED_FEATURE = auto()
     UNUSED_POSITION = auto()
     WRONG_PROPENSITIES = auto()
 

@@ -95,7 +95,7 @@ class Effects(NamedTuple):
     squares: np.ndarray = np.zeros((0, 0))  # By policy and feature: a sum over those events.
 
     def plus(self, other: "Effects", share: float = 1.0) -> "Effects":
-        if not self.events or not other.events:
+        if not self.events or self.squares.shape != other.squares.shape:  # The features may have changed.
             return self if self.events else other
         return Effects(self.events + share * other.events, self.squares + share * other.squares)
 

@@ -43,6 +43,7 @@ class RowReading(NamedTuple):
     settings: TableSettings
     task: Callable[[Read], Iterator[Output]]
     needed: ds.Expression | None = None  # The files of a Delta table that hold no such row may be skipped.
+    skipped: frozenset[str] = frozenset()  # So may the files with these names.
 
 
 Reading = ByteReading | RowReading
@@ -112,19 +113,19 @@ def file_tasks(reading: Reading) -> list[Task] | None:
     if isinstance(reading, ByteReading):
         return [partial(reading.task, partial(open_bytes, source.path))]
 
-    reads: list[Callable[[], Read]] = []
+    reads: dict[str, Callable[[], Read]] = {}
     if source.delta_version is not None:
         table = open_plain_delta(source.path, source.delta_version)
         if table is None:
             return None
         for file in table.get_fragments(reading.needed):
             path, name = f"{source.path}/{file.path}", f"{source.name}/{file.path}"
-            reads.append(partial(read_delta_file, file, table.schema, path, name, reading.wanted))
+            reads[name] = partial(read_delta_file, file, table.schema, path, name, reading.wanted)
     else:
         for path in source.files or [source.path]:
             name = source.name + path.removeprefix(source.path)
-            reads.append(partial(read_file, path, name, reading.wanted, reading.settings))
-    return [partial(_run_on, reading.task, read) for read in reads]
+            reads[name] = partial(read_file, path, name, reading.wanted, reading.settings)
+    return [partial(_run_on, reading.task, read) for name, read in reads.items() if name not in reading.skipped]
 
 
 def open_plain_delta(path: str, version: int | None = None) -> ds.Dataset | None:

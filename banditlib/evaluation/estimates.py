@@ -179,7 +179,7 @@ def cut_points(metrics: pd.DataFrame, timeline: Timeline | None) -> pd.Series:
     through = events_through(metrics)
     if timeline is None:
         return through
-    return pd.Series(timeline.ends[np.searchsorted(timeline.ends, through)], through.index)
+    return pd.Series(timeline.ends[np.searchsorted(timeline.ends[:-1], through)], through.index)
 
 
 def curves(metrics: pd.DataFrame, points: int, cumulative: bool, timeline: Timeline | None = None) -> pd.DataFrame:

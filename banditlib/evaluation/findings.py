@@ -386,7 +386,7 @@ _OF_NOTICES = [
     Kind(
         Code.RARE_CATEGORY,
         "info",
-        "A value was not among its feature's commonest at the start of the log, and counted as no category",
+        "A value was not among its feature's commonest, and counted as no category",
     ),
     Kind(
         Code.ALIKE_CATEGORIES,
@@ -394,6 +394,14 @@ _OF_NOTICES = [
         "Categories that differ only in letter case or a full stop were kept apart",
         "Spell them alike",
     ),
+    Kind(
+        Code.UNUSED_FEATURE,
+        "warning",
+        "A feature was sent, and the model does not use it",
+        "Name it in `table.user_features` or `table.candidate_features`",
+    ),
+    Kind(Code.REVISED_FEATURES, "info", "Features were added or fitted again, and the model kept what it had learnt"),
+    Kind(Code.NEVER_SHOWN, "info", "Decisions that were never shown (_skipLearn) were left out"),
     Kind(Code.IGNORED_INDEX, "warning", "A feature index outside the format was ignored"),
     Kind(Code.UNLISTED_ITEM, "warning", "An item is not in the items table, and got average features", "Add it"),
     Kind(

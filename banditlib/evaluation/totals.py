@@ -48,7 +48,7 @@ def events_through(metrics: pd.DataFrame) -> pd.Series:
     place = ["segment", "period"]
     one_policy = metrics[metrics["policy"] == metrics["policy"].iloc[0]]  # Every policy sees every event.
     counts = one_policy.groupby(place)["events"].sum()
-    return metrics[place].join(counts.cumsum(), on=place)["events"]
+    return metrics[place].join(counts.cumsum().round(), on=place)["events"]
 
 
 def rewards_are_clicks(sums: Sums) -> bool:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from banditlib.compiled.draws import mix, text_key, text_keys
 from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts
 from banditlib.compiled.jit import routine
-from banditlib.core.events import Events
+from banditlib.core.events import Events, select_pools
 from banditlib.core.extras import FILE, KEY, LINE, LISTED
 
 MODULUS = 2**63
@@ -34,7 +34,17 @@ def events_checksum(events: Events) -> int:
     context_bits = np.require(events.context, np.float32, ["C", "W"]).view(np.int32)
     extras = {key: column for key, column in events.extras.items() if key not in (FILE, KEY, LINE, LISTED)}
     of_extras = sum(_extra_checksum(key, column, events.position) for key, column in extras.items())
-    return (int(_add_hashes(words, context_bits)) + of_extras) % MODULUS
+    return (int(_add_hashes(words, context_bits)) + of_extras + _offers_checksum(events, entry_keys)) % MODULUS
+
+
+def _offers_checksum(events: Events, entry_keys: np.ndarray) -> int:
+    if events.offers is None:
+        return 0
+    _, entries = select_pools(events.pool_offsets, events.pool)
+    positions = np.repeat(events.position, np.diff(events.pool_offsets)[events.pool])
+    factors = mixed_with_numbers(np.arange(events.offers.shape[1]), np.zeros(events.offers.shape[1])) | 1
+    words = np.einsum("ij,j->i", events.offers.view(np.int32), factors)
+    return int(mixed_with_numbers(entry_keys[entries] + positions, words[entries]).sum())
 
 
 def _extra_checksum(key: str, column: pa.Array, positions: np.ndarray) -> int:

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -11,19 +11,21 @@ import numpy as np
 from banditlib.config import Config, load_config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
+from banditlib.core.messages import RECORD_KEYS
 from banditlib.core.times import MICROSECONDS
 from banditlib.engines.opening import open_stored_run
 from banditlib.formats.table.rows import MAX_REWARD
+from banditlib.formats.table.settings import TableSettings
 from banditlib.in_process import kernels
+from banditlib.in_process.features import GrowingFeatures
 from banditlib.in_process.memory import Memory
 from banditlib.policies.fixed import FixedPolicy
 from banditlib.policies.registry import DEFAULT_POLICY
 from banditlib.serving.candidates import Catalogue, catalogue_pool, id_text, listed_pool
 from banditlib.serving.commits import Description, describe, read_whole
 from banditlib.serving.decisions import Decision, ExplainedDecision, Ranked
-from banditlib.serving.features import Features
 from banditlib.serving.kernels import new_figures
-from banditlib.serving.model import Id
+from banditlib.serving.model import Candidate, Id
 from banditlib.serving.requests import Requests, check_draws
 from banditlib.store.paths import PathLike
 from banditlib.training.checks import run_settings
@@ -31,13 +33,16 @@ from banditlib.training.checks import run_settings
 # A Bandit learns every reward that it is given, in order.
 _SEQUENTIAL = {"shards": 1, "item_updates": "shard-copy", "learn_from": "all", "learning_share": 1.0}
 _NO_FEATURES = Encoding(item_features=1, user_features=1, whole_ids=True)
+_NO_OFFER = np.zeros(0, np.float32)
+_RECORD_KEYS = frozenset((*RECORD_KEYS, "policy", "position"))
 
 
 class Bandit:
     """Ranks candidates and learns from their rewards, with no job and no files. Threads may share it.
 
     `policy` is a name, and `settings` are those of its section. With `start_from` it goes on from a run, which fixes
-    its settings and features; `policy` is then a label of that run. The other arguments are as in `load_model`.
+    its settings; `policy` is then a label of that run. `categorical` and `words` are as in `[table]`.
+    The other arguments are as in `load_model`.
 
     >>> bandit = banditlib.Bandit(seed=0)
     >>> for _ in range(300):
@@ -56,29 +61,36 @@ class Bandit:
         exploration: float = 0.05,
         seed: int | None = None,
         minimise: bool = False,
+        categorical: Sequence[str] = (),
+        words: Sequence[str] = (),
         **settings: Any,
     ) -> None:
         check_draws(exploration, seed)
         if start_from is None:
-            self._config, self._encoding = _new_config(policy or DEFAULT_POLICY, settings, minimise), _NO_FEATURES
-            self._memory = Memory(self._config.variants()[0], self._config.shape(1, 1))
+            self._config, encoding = _new_config(policy or DEFAULT_POLICY, settings, minimise), _NO_FEATURES
+            memory = Memory(self._config.variants()[0], self._config.shape_of(encoding))
         elif settings or minimise:
             raise BanditError(f"start_from fixes the settings, so {min(settings, default='minimise')} cannot be given")
         else:
-            self._config, self._encoding, self._memory = _stored(start_from, policy)
-        origin = self._memory.origin
-        self._label = self._config.variants()[0].label
+            self._config, encoding, memory = _stored(start_from, policy)
+        (variant,) = self._config.variants()
+        self._label = variant.label
         self._exploration = float(exploration)
-        self._spreads = origin.policy.spreads and exploration > 0
+        self._spreads = variant.policy.spreads and exploration > 0
         self._sign = -1.0 if self._config.minimise else 1.0
-        self._whole_ids = bool(self._encoding.whole_ids)
-        self._features = Features.of(self._encoding)
-        self._requests = Requests(self._features, self._whole_ids, seed)
-        self._rank, self._learn = origin.compile(kernels.rank_one), origin.compile(kernels.learn_one)
-        self._lessons = int(self._memory.shared["updates"][0])
+        self._whole_ids = bool(encoding.whole_ids)
+        table = TableSettings.parse({"categorical": categorical, "words": words})
+        self._growing = GrowingFeatures(variant, encoding, table)
+        self._requests = Requests(self._growing.features, self._whole_ids, seed)
+        self._use(memory)
+        self._lessons = int(memory.shared["updates"][0])
         self._unanswered = 0  # Decisions.
         self._catalogue = Catalogue.of(())
         self._lock = threading.Lock()
+
+    def _use(self, memory: Memory) -> None:
+        self._memory = memory
+        self._rank, self._learn = memory.origin.compile(kernels.rank_one), memory.origin.compile(kernels.learn_one)
 
     def __repr__(self) -> str:
         return f"<Bandit {self._label} after {self._lessons:,} rewards>"
@@ -86,27 +98,24 @@ class Bandit:
     def rank(
         self,
         user: Id | None,
-        candidates: Iterable[Id] | None = None,
+        candidates: Iterable[Candidate] | None = None,
         k: int = 1,
         *,
         features: Any = None,
         exclude: Iterable[Id] | None = None,
     ) -> Decision:
         """Choose k different candidates for a user, as a loaded model does. `user` may be None."""
-        if features is not None and not self._features.names and not (isinstance(features, Mapping) and not features):
-            raise BanditError(
-                "this Bandit has no features; to give it some, replay a sample of traffic with table.user_features, "
-                "and pass that run as start_from"
-            )
         with self._lock:
             if candidates is None:
                 pool = catalogue_pool(self._current_catalogue(), exclude, self._whole_ids)
             else:
                 pool = listed_pool(candidates, exclude, self._whole_ids)
+            if features is not None or pool.features:
+                self._gain(features if isinstance(features, Mapping) else {}, pool.features)
             request = self._requests.new(user, pool, k, features)
             memory = self._memory
             rows, user_row = memory.rows_of(pool.ids), memory.user_row(request.user_id, keeps=False)
-            visit = request.context, int(request.time * MICROSECONDS), request.key
+            visit = request.context, int(request.time * MICROSECONDS), request.key, request.offers.ravel()
             # While each reward is learnt before the next decision, no two share a model, and nothing need be spread.
             figures, places = new_figures(len(rows), self._spreads and self._unanswered > 0), np.empty(k, np.int64)
             try:
@@ -128,23 +137,60 @@ class Bandit:
         if not (is_number and abs(reward) <= MAX_REWARD):
             raise BanditError(f"reward must be a number within ±{MAX_REWARD:g}, not {reward!r:.60}")
         item_id = id_text(record["item_id"], "item_id", self._whole_ids)
-        user_id, context, _ = self._requests.visitor(record.get("user_id"), self._features.in_record(record))
         lesson, now = self._sign * float(reward), int(time.time() * MICROSECONDS)
         with self._lock:
+            if record is decision:  # A decision's features are known since it was ranked.
+                self._gain_from(record)
+            user_id, context, offer = self._encoded(record, item_id)
+            if self._growing.names and (revision := self._growing.revision(record)):
+                self._use(self._memory.restated(self._config, revision))
+                self._growing.begin_with(revision.new)
+                self._requests = self._requests.with_features(self._growing.features)
+                user_id, context, offer = self._encoded(record, item_id)
             memory = self._memory
             item_row = memory.item_rows[item_id] if item_id in memory.item_rows else int(memory.rows_of([item_id])[0])
             memory.prepare(context, lesson, now)
             user_row = memory.user_row(user_id, keeps=True)
             self._lessons += 1
-            self._learn(memory.arrays, user_row, item_row, (context, now, self._lessons), lesson)
+            self._learn(memory.arrays, user_row, item_row, (context, now, self._lessons, offer), lesson)
             self._unanswered = max(self._unanswered - 1, 0)
+
+    def _gain(self, of_user: Mapping[Any, Any], of_candidates: Mapping[str, Any]) -> None:
+        known = self._growing.names
+        if not (known.issuperset(of_user) and known.issuperset(of_candidates)) and self._growing.gain(
+            of_user, of_candidates
+        ):
+            self._requests = self._requests.with_features(self._growing.features)
+
+    def _gain_from(self, record: Mapping[str, Any]) -> None:
+        """A list that is as long as the record's candidates could be the visitor's or theirs."""
+        count = len(record.get("candidates", ()))
+        unknown = record.keys() - self._growing.names - _RECORD_KEYS
+        for name in unknown:
+            if count and isinstance(record[name], list) and len(record[name]) == count:
+                raise BanditError(f"rank with the feature '{name}' first, which shows whether it is the candidates'")
+        self._gain({name: None for name in record if name in unknown}, {})
+
+    def _encoded(self, record: Mapping[str, Any], item_id: str) -> tuple[str, np.ndarray, np.ndarray]:
+        """The user's id, their context, and the shown item's offer."""
+        features = self._growing.features
+        user_id, context, _ = self._requests.visitor(record.get("user_id"), features.in_record(record))
+        if not features.candidate_names:
+            return user_id, context, _NO_OFFER
+        lists = {name: record[name] for name in features.candidate_names if record.get(name) is not None}
+        ids = [id_text(one, "a candidate", self._whole_ids) for one in record.get("candidates", ())]
+        for name, values in lists.items():
+            if item_id not in ids or not isinstance(values, list | tuple | np.ndarray) or len(values) != len(ids):
+                raise BanditError(f"'{name}' must be a list with a value for each of the record's candidates")
+        shown = {name: [values[ids.index(item_id)]] for name, values in lists.items()}
+        return user_id, context, features.encode_candidates(shown, 1)[0].ravel()
 
     def save(self, path: PathLike) -> None:
         """Write a run for `serve`, `load_model` and any `start_from`. It may replace one that a Bandit saved."""
         from banditlib.in_process.saving import save  # A program that never saves need not wait for its imports.
 
         with self._lock:
-            save(self._memory, self._config, self._encoding, path)
+            save(self._memory, self._config, self._growing.encoding, path)
 
     def _current_catalogue(self) -> Catalogue:
         if len(self._catalogue.ids) != len(self._memory.item_rows):

@@ -1,11 +1,12 @@
 """A policy's records in arrays that grow as users and items come."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
-from banditlib.config import Variant
+from banditlib.config import Config, Variant
+from banditlib.core.carrying import Revision
 from banditlib.core.errors import BanditError
 from banditlib.core.events import ANONYMOUS, Items
 from banditlib.ingestion.log import MAX_ITEMS
@@ -13,6 +14,7 @@ from banditlib.learning.forgetting import Forgetting
 from banditlib.learning.loop import refresh_merged
 from banditlib.learning.origin import Origin
 from banditlib.learning.records import as_matrix
+from banditlib.learning.restating import restate
 from banditlib.policies.base import Calibrated, Sample, Shape
 from banditlib.policies.recall import add_known, known_items, recalls
 
@@ -46,6 +48,15 @@ class Memory:
         self.item_rows = {item_id: row for row, item_id in enumerate(items)}
         self._known = known_items(self.items, records.user)
         self._gather()
+
+    def restated(self, config: Config, revision: Revision) -> "Memory":
+        (variant,) = config.variants()
+        items = {item_id: self.items[row].tobytes() for item_id, row in sorted(self.item_rows.items())}
+        new = restate(variant, config, revision, self.shared.tobytes(), items, {})
+        users = new.users(self.users[VISITOR_ROW + 1 :][: len(self.user_rows)])
+        memory = Memory(variant, config.shape_of(revision.new))
+        memory.restore(new.shared.tobytes(), _by_id(self.user_rows, users), _by_id(items, new.items))
+        return memory
 
     def user_row(self, user_id: str, keeps: bool) -> int:
         """A new user gets a row of their own only if the caller `keeps` them."""
@@ -112,6 +123,10 @@ class Memory:
         """Numba takes a plain tuple sooner than a named one."""
         self.arrays = (self.origin.settings, self.shared, self.users, *self._known)
         self._user_numbers = as_matrix(self.users)
+
+
+def _by_id(ids: Iterable[str], records: np.ndarray) -> dict[str, bytes]:
+    return {id_: record.tobytes() for id_, record in zip(ids, records, strict=True)}
 
 
 def _grown(records: np.ndarray, least: int) -> np.ndarray:

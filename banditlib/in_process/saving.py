@@ -62,13 +62,13 @@ def _write(memory: Memory, config: Config, encoding: Encoding, root: str) -> Non
         summary = Summary(0, _NAME, Outcome([]))
         summary.items = memory.known_items().by_id()
         log.commit(Outcome([]), [log.mark(summary, _NAME, encoding, [])])
-        Trainer(engine, run, run, config, first_model=partial(_write_state, memory, config, run)).catch_up()
+        Trainer(engine, run, run, config, first_model=partial(_write_state, memory, config, encoding, run)).catch_up()
 
 
-def _write_state(memory: Memory, config: Config, run: Tables) -> CopiedModel:
+def _write_state(memory: Memory, config: Config, encoding: Encoding, run: Tables) -> CopiedModel:
     (label,) = (variant.label for variant in config.variants())
     items, shared = memory.items[: len(memory.item_rows)], memory.shared.tobytes()
-    plan = Plan(config, memory.shape.item_features, memory.shape.user_features, Segment(0, 0, 0, 1.0, 1.0))
+    plan = Plan.of(config, encoding, Segment(0, 0, 0, 1.0, 1.0))
     worker = Worker(
         plan, memory.known_items(), [0], saved={label: Saved(np.arange(len(items)), items.tobytes(), shared)}
     )

@@ -10,7 +10,7 @@ from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.markers import Facts, SegmentMarker
+from banditlib.core.markers import Facts, SegmentMarker, StoredFile
 from banditlib.core.notices import Notice
 from banditlib.core.tasks import Output, TaskResult
 from banditlib.engines.base import Engine
@@ -44,6 +44,13 @@ class Format(ABC):
         """Group new sources into segments, in the order in which they are to be learnt."""
         return [[source] for source in sources]
 
+    def stored_form(self, source: Source) -> StoredFile:
+        return StoredFile(source.name, source.size, source.modified)
+
+    def may_grow(self, source: Source) -> bool:
+        """Whether a stored source that has changed may hold new events."""
+        return False
+
     def same_events(self, summary: Summary, stored: SegmentMarker) -> bool:
         return summary.checksum == stored.checksum
 
@@ -58,6 +65,9 @@ class Format(ABC):
     def notices(self, sources: list[Source]) -> Iterable[Notice]:
         """What was found out about a new segment before it was parsed."""
         return ()
+
+    def revise(self, sources: list[Source]) -> None:  # noqa: B027
+        """Before the first events of a log that has its encoding from `start_from`. Only a table's can change."""
 
     def warn_of_waiting_changes(self) -> None:  # noqa: B027
         """Called when there is no new segment. Only a format with an items table has anything to say."""

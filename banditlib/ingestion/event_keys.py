@@ -26,10 +26,10 @@ class StoredKeys(SegmentResult):
     """Only a log with event ids gets the table."""
 
 
-def key_rows(segment: int, rows: pa.Table) -> Iterator[Output]:
+def key_rows(segment: int, rows: pa.Table, finds_resent: bool) -> Iterator[Output]:
     """Of checked rows that have become events."""
     if rows["event_key"].null_count < len(rows):
-        row = {"segment": segment, "block": to_bytes(keys_to_store(rows))}
+        row = {"segment": segment, "block": to_bytes(keys_to_store(rows, finds_resent))}
         yield Rows("event_keys", segment, pa.RecordBatch.from_pylist([row], EVENT_KEYS))
         yield StoredKeys(segment)
 

@@ -9,19 +9,23 @@ from banditlib.core.errors import BanditError
 from banditlib.core.settings import suggestion
 from banditlib.engines.base import Engine
 from banditlib.engines.reading import is_pandas_frame, is_spark_frame
+from banditlib.formats.table.encoding import check_named_features
 from banditlib.formats.table.files import is_table
 from banditlib.formats.table.settings import OPEN_BANDIT_ITEMS
 from banditlib.ingestion.base import Format, YahooFormat
 from banditlib.ingestion.item_table import ItemTable
 from banditlib.ingestion.log import LogWriter
 from banditlib.ingestion.needs import refuse_without_table, with_kept_columns
+from banditlib.ingestion.surveyor import RESENT_ROWS
 from banditlib.ingestion.table import TableFormat
-from banditlib.ingestion.table_sources import folder_as_table
+from banditlib.ingestion.table_sources import find_tables, folder_as_table
+from banditlib.ingestion.vw import is_vw, vw_settings
+from banditlib.store.history import LogHistory
 from banditlib.store.listing import Files, Source
 from banditlib.store.paths import normalise
 from banditlib.store.tables import Tables
 
-FORMATS = ("yahoo", "open-bandit", "table")
+FORMATS = ("yahoo", "open-bandit", "table", "vw")
 
 
 class Inputs:
@@ -63,6 +67,8 @@ class Inputs:
             return YahooFormat(engine, config), LogWriter(engine, tables, identity, config)
 
         settings = config.table.for_open_bandit() if name == "open-bandit" else config.table
+        if name == "vw":
+            settings = vw_settings(engine, settings, LogHistory(tables), find_tables(engine.files, self.paths))
         settings = with_kept_columns(settings, config)
         given_items = self.item_table(config)
         if given_items is None and name == "open-bandit":
@@ -72,6 +78,9 @@ class Inputs:
 
         # The items table may move and change, so only whether there is one is kept.
         identity["table"] = settings.as_compared() | {"items": given_items is not None}
+        if settings.item_features and given_items is None:
+            check_named_features(settings, None)
+        identity[RESENT_ROWS] = True
         log = LogWriter(engine, tables, identity, config, inherits_items=given_items is not None)
         if log.segments and log.encoding:
             items.encoded(log.encoding)  # A faulty table is an error even if there is nothing new.
@@ -94,6 +103,8 @@ class Inputs:
         csv_folders = {file.parent for file in found if file.name.endswith(".csv")}
         if any(files.exists(f"{folder}/{OPEN_BANDIT_ITEMS}") for folder in csv_folders):
             return "open-bandit"
+        if any(is_vw(file) for file in [file for file in sorted(found) if not file.is_folder][:3]):
+            return "vw"
         # A folder of Yahoo files may hold a stray table, such as notes on how it was made.
         names = [file.name for file in found if not file.is_folder] or self.paths
         mostly_tables = 2 * sum(map(is_table, names)) > len(names)

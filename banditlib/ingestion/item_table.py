@@ -9,6 +9,7 @@ from typing import Any
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
+from banditlib.core.notices import Notice
 from banditlib.core.tasks import Output
 from banditlib.engines.base import Engine
 from banditlib.engines.reading import RowReading
@@ -46,6 +47,7 @@ class ItemTable:
         self._last_read: tuple[list[Source], ListedItems] | None = None
         self._last_compared: list[Source] | None = None
         self._last_fault: str | None = None
+        self._notices: list[Notice] = []
 
     def sources(self) -> list[Source]:
         return find_tables(self._engine.files, [self._path]) if self._path else self._frames
@@ -63,9 +65,22 @@ class ItemTable:
             self._last_read = sources, ListedItems(self._path or "the items DataFrame", rows, whole_ids)
         return self._last_read[1]
 
+    @property
+    def last_catalogue(self) -> ListedItems | None:
+        return self._last_read[1] if self._last_read else None
+
     def encoded(self, encoding: Encoding) -> Items | None:
         catalogue = self.catalogue(bool(encoding.whole_ids))
         return catalogue.encode(encoding.item_columns) if catalogue else None
+
+    def review(self, encoding: Encoding) -> None:
+        """Find what is odd about its features, for the next segment to say."""
+        catalogue = self.last_catalogue
+        self._notices = list(catalogue.notices(encoding.item_columns)) if catalogue else []
+
+    def take_notices(self) -> list[Notice]:
+        notices, self._notices = self._notices, []
+        return notices
 
     def warn_of_waiting_changes(self, log: LogWriter, encoding: Encoding) -> None:
         """Once for each edit of the table, however often a job that follows its input asks."""

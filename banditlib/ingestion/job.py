@@ -63,6 +63,8 @@ class Ingester:
             self._reader.warn_of_waiting_changes()
             return
         self._leave_out_copies(new)
+        if self._log.encoding and not any(marker.events or marker.revises for marker in self._log.segments):
+            self._reader.revise(groups[0])
         step = _SEGMENTS_PER_CORE * self._reader.engine.cores
         with Progress("Reading", _megabytes(groups), "MB", self._show_progress) as bar:
             for first in range(0, len(groups), step):
@@ -72,8 +74,14 @@ class Ingester:
                 on_share(1.0)
 
     def new_among(self, sources: Sequence[Source]) -> list[Source]:
-        stored = {file.name for marker in self._log.segments for file in marker.files}
-        return [source for source in sources if source.name not in stored]
+        stored = self._latest_forms()
+        return [source for source in sources if source.name not in stored or self._has_grown(source, stored)]
+
+    def _latest_forms(self) -> dict[str, StoredFile]:
+        return {file.name: file for marker in self._log.segments for file in marker.files}
+
+    def _has_grown(self, source: Source, stored: Mapping[str, StoredFile]) -> bool:
+        return self._reader.may_grow(source) and not stored[source.name].matches(source.size, source.modified)
 
     def verify(self, sources: Sequence[Source]) -> None:
         """Refuse a stored file that has changed. One that was only copied or gunzipped still has the same events."""
@@ -103,7 +111,8 @@ class Ingester:
 
     def _touched_segments(self, sources: Sequence[Source]) -> dict[int, list[Source]]:
         """The given sources of each stored segment in which a file's size or time has changed."""
-        by_name = {source.name: source for source in sources}
+        with_digest = {name for name, file in self._latest_forms().items() if file.checksum is not None}
+        by_name = {one.name: one for one in sources if not (one.name in with_digest and self._reader.may_grow(one))}
         touched = {}
         for marker in self._log.segments:
             given = {by_name[file.name]: file for file in marker.files if file.name in by_name}
@@ -124,7 +133,7 @@ class Ingester:
                         self._check_order(name, summary, [one for one in self._log.segments + markers if one.events])
                     for notice in self._reader.notices(sources):
                         summary.notice(notice)
-                    files = list(map(_stored_form, sources))
+                    files = list(map(self._reader.stored_form, sources))
                     listed = None if markers else parsed.listed  # The first segment takes all of its changes.
                     markers.append(self._log.mark(summary, name, encoding, files, listed))
             finally:
@@ -165,10 +174,6 @@ class Ingester:
 
 def _label(names: list[str]) -> str:
     return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
-
-
-def _stored_form(source: Source) -> StoredFile:
-    return StoredFile(source.name, source.size, source.modified)
 
 
 def _megabytes(groups: Sequence[Sequence[Source]]) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.config import Config
+from banditlib.core.carrying import Revision
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
@@ -16,16 +17,19 @@ from banditlib.core.notices import Code, Notice
 from banditlib.core.settings import first_difference
 from banditlib.engines.base import Engine
 from banditlib.engines.outcome import Outcome
-from banditlib.formats.table.settings import LATER_SETTINGS
+from banditlib.formats.table.settings import FEATURE_SETTINGS, LATER_SETTINGS
 from banditlib.ingestion.event_keys import StoredKeys
 from banditlib.ingestion.profiler import Profiler
 from banditlib.ingestion.summary import Summary
+from banditlib.learning.restating import SIDES, carried_items
+from banditlib.store.arrays import pack
 from banditlib.store.history import LogHistory
 from banditlib.store.log import LOG_TABLES, check_rejects, check_whole, read_items, recent_segments, starting_run
 from banditlib.store.schemas import EVENT_KEYS, ITEMS, POSITION_SUMS
 from banditlib.store.tables import NewRows, Tables
 
 MAX_ITEMS = 1_000_000
+REVISION = "new features"  # The name of such a segment.
 _NAMED_ITEMS = 20
 
 
@@ -60,7 +64,7 @@ class LogWriter:
                 tables.check_ours(name, schema)
             if config.start_from is not None:  # Its model makes sense with no other encoding.
                 source = starting_run(engine.tables, config.start_from)
-                self.encoding = source.markers.first.encoding
+                self.encoding = source.markers.encoding
                 inherited = source.items() if inherits_items else None
                 self.items = inherited.by_id() if inherited else {}
         tables.check_ours("event_keys", EVENT_KEYS)
@@ -72,6 +76,11 @@ class LogWriter:
             tables.check_ours("position_sums", POSITION_SUMS)
             tables.discard_from("position_sums", self.count)
         self.profiler = Profiler(tables, self.history.landmarks(self.count))
+
+    @property
+    def first_settings(self) -> dict[str, Any]:
+        """Those that the log was begun with."""
+        return (self.history.first.settings or {}) if self.history else self._settings
 
     @property
     def segments(self) -> list[SegmentMarker]:
@@ -107,7 +116,7 @@ class LogWriter:
             name=name,
             files=list(files),
             items=new_items,
-            encoding=encoding if is_first else None,
+            encoding=encoding if is_first or encoding != (self.encoding or encoding) else None,
             settings=self._settings if is_first else None,
             profile=profile,
             stream=stream,
@@ -132,12 +141,28 @@ class LogWriter:
         if any(marker.rejected for marker in markers):
             rows["rejects"] = outcome.rows("rejects").before(stop)
         self.tables.commit_segments(rows, markers)
-        if not self.count:
-            self.encoding = markers[0].encoding
+        self.encoding = markers[0].encoding or self.encoding
         self.count += len(markers)
         if self._segments is not None:
             self._segments += markers
         self._new_items = []
+
+    def revise(self, revision: Revision, listed: Items | None, files: Sequence[StoredFile] = (), **fields: Any) -> None:
+        """Commit a segment that brings the new encoding. `listed` is the items table in it.
+
+        `fields` are further ones for the marker.
+        """
+        resets = {}
+        if revision.changes("item") and self.items:
+            carried = carried_items(revision, np.array(list(self.items.values())))
+            given = listed.by_id() if listed else {}
+            resets = {item_id: given.get(item_id, row) for item_id, row in zip(self.items, carried, strict=True)}
+        summary = Summary(self.count, REVISION, Outcome([]))
+        for name in [name for side in SIDES for name in revision.changed_names(side)]:
+            summary.notice(Notice(Code.REVISED_FEATURES, name))
+        marker = self.mark(summary, REVISION, revision.new, files, resets=resets)
+        fields |= {"encoding": revision.new, "sample": pack({"contexts": revision.contexts.reshape(-1)})}
+        self.commit(Outcome([]), [marker.model_copy(update=fields)])
 
     def changed_by(self, listed: Items) -> dict[str, np.ndarray]:
         """The log's items to which this table gives other features, with those features."""
@@ -166,16 +191,20 @@ class LogWriter:
         if stored.get("table", {}).get("decimal", "") is None:  # A later file may be the first that needs it.
             del stored["table"]["decimal"]
         if first.stream:  # No message is read twice, so these can change from here on.
-            for key in (*LATER_SETTINGS, "beyond_limits"):
+            for key in (*LATER_SETTINGS, *FEATURE_SETTINGS, "beyond_limits"):
                 stored["table"].pop(key, None)
         difference = first_difference(stored, self._settings)
         if difference:
-            raise BanditError(f"{self.tables.root} was ingested with {difference}; use the same or another --out")
+            is_of_features = difference.startswith(tuple(f"table.{key} " for key in FEATURE_SETTINGS))
+            advice = ", which keeps the model if start_from names this run" * is_of_features
+            raise BanditError(
+                f"{self.tables.root} was ingested with {difference}; use the same or another --out{advice}"
+            )
         check_whole(self.tables, self.history, recent_segments(self.history) if first.stream else None)
         check_rejects(self.tables, self.history)
         items, _ = read_items(self.tables, self.count - 1)
         self.items = items.by_id()
-        self.encoding = first.encoding
+        self.encoding = self.history.encoding
 
     def _reset_items(self, segment: int, resets: Mapping[str, np.ndarray | None]) -> None:
         for item_id, features in sorted(resets.items()):

@@ -5,9 +5,11 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.extras import POSITION
 from banditlib.formats.table.columns import fold
+from banditlib.formats.table.revising import with_named
 from banditlib.formats.table.settings import EVERY_COLUMN, TableSettings
 from banditlib.learning.fixed.model import ITEM, TIME, USER
 from banditlib.learning.records import Records
+from banditlib.learning.restating import SIDES, refuse_fixed_side
 from banditlib.policies.fixed import FixedPolicy
 
 
@@ -85,14 +87,26 @@ def _follows_the_choice(table: TableSettings, name: str) -> bool:
 
 
 def check_widths(config: Config, encoding: Encoding) -> None:
-    shape = config.shape(encoding.item_features, encoding.user_features)
+    shape = config.shape_of(encoding)
     check_reward_model(config, encoding)
     for variant in config.variants():
         Records.of(variant.policy, shape, variant.models_context)
 
 
+def named_encoding(encoding: Encoding, config: Config, table: TableSettings) -> Encoding:
+    """With each feature that the settings add to it, as yet unfitted. Every policy must be able to gain them."""
+    if encoding.dialect is not None:
+        return encoding
+    named = table.user_features, table.item_features or (), table.candidate_features
+    for side, names in zip(SIDES, named, strict=True):
+        known = {fold(feature.name) for feature in encoding.columns_of(side)}
+        for variant in config.variants() if (new := [name for name in names if fold(name) not in known]) else ():
+            refuse_fixed_side(variant, side, new)
+    return with_named(encoding, table.user_features, table.candidate_features)
+
+
 def check_reward_model(config: Config, encoding: Encoding) -> None:
-    if config.reward_model == "context" and encoding.user_features == 1:
+    if config.reward_model == "context" and encoding.user_features == 1 and not encoding.user_columns:
         raise BanditError(
             'reward_model = "context" reads the user features, and the log has none; see table.user_features'
         )

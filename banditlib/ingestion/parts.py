@@ -47,6 +47,7 @@ class Chunk(SegmentResult):
     max_propensity: float
     min_reward: float
     checksum: int
+    event_weight: float | None
 
 
 @dataclass(frozen=True)
@@ -164,7 +165,7 @@ class _Chunks:
         self.accepted += len(events)
         self._waiting.append(events)
         self._waiting_events += len(events)
-        self._waiting_values += events.context.size + len(events.pool_items)
+        self._waiting_values += events.size
         if self._waiting_events >= CHUNK_EVENTS or self._waiting_values >= _CHUNK_VALUES:
             yield from self.flush()
 
@@ -182,14 +183,16 @@ class _Chunks:
                 self._segment, len(events), rise, *propensities, float(events.reward.min()), events_checksum(events)
             )
             return
+        weights = events.weights
         yield Chunk(
             self._segment,
             events=len(events),
-            logged_reward=float(np.sum(events.reward)),
+            event_weight=None if weights is None else float(weights.sum()),
+            logged_reward=float(np.sum(events.reward if weights is None else weights * events.reward)),
             first_time=int(events.time.min()),
             last_time=int(events.time.max()),
-            min_propensity=float(events.propensity.min()),
-            max_propensity=float(events.propensity.max()),
+            min_propensity=float(events.logged_chances.min()),
+            max_propensity=float(events.logged_chances.max()),
             min_reward=float(events.reward.min()),
             checksum=events_checksum(events),
         )
@@ -208,7 +211,7 @@ def _blocks(segment: int, chunk: Events) -> pa.RecordBatch:
     is_late = chunk.are_late_rewards
     start = int(chunk.position[0]) + LATE_START * is_late
     rows = []
-    values = _VALUES_OF_AN_EVENT * len(chunk) + chunk.context.size + len(chunk.pool_items)
+    values = _VALUES_OF_AN_EVENT * len(chunk) + chunk.size
     parts = chunk.split(BUCKETS) if values >= _LEAST_SPLIT_VALUES else [(EVERY_BUCKET, chunk.compacted())]
     for bucket, events in parts:
         block, context = encode_block(events)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import FURTHER_REWARD, Facts
+from banditlib.core.markers import FURTHER_REWARD, NEVER_SHOWN, Facts
 from banditlib.core.notices import Code, Notice, added_up
 from banditlib.core.times import as_time
 from banditlib.engines.outcome import Outcome
@@ -57,7 +57,9 @@ class Summary:
         for noticed in own.results(Noticed):
             self.notice(noticed.notice)
         for tally in own.results(DuplicateTally):
-            code = Code.COMBINED_REWARDS if tally.reason == FURTHER_REWARD else Code.DUPLICATES
+            code = {FURTHER_REWARD: Code.COMBINED_REWARDS, NEVER_SHOWN: Code.NEVER_SHOWN}.get(
+                tally.reason, Code.DUPLICATES
+            )
             self.notice(Notice(code, tally.file.rpartition("/")[2], tally.count))
         for notice in dominant_rewards([sized.sizes for sized in own.results(SizedRewards)]):
             self.notice(notice)
@@ -99,6 +101,7 @@ class Summary:
         judged: list[Chunk | Amended] = [*chunks, *self._amended]
         return Facts(
             events=self.events,
+            event_weight=math.fsum(chunk.event_weight or 0.0 for chunk in chunks) or None,
             rejected=self.rejected,
             late_rewards=self.late_rewards,
             logged_reward=math.fsum([chunk.logged_reward for chunk in chunks] + [late.rise for late in self._amended]),

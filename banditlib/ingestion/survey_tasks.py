@@ -10,15 +10,18 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.core.tasks import Output, Parcel, TaskResult
-from banditlib.formats.checksum import MODULUS
+from banditlib.core.times import DAY
 from banditlib.formats.table.columns import Raw
 from banditlib.formats.table.combining import combine_repeats, combining_keys
 from banditlib.formats.table.duplicates import STORED, Repeats, SurveyedFile, find_repeats, row_keys
 from banditlib.formats.table.files import Read
+from banditlib.formats.table.growth import Taken, digest, divided
 from banditlib.formats.table.mending import mended
 from banditlib.formats.table.order import Survey, surveyed_rows
+from banditlib.formats.table.rows import check_rows
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.spelling import Evidence, Spelling
+from banditlib.formats.table.strays import UNSET_CLOCK_DAYS
 from banditlib.ingestion.event_keys import stored_keys
 from banditlib.store.arrays import from_bytes, to_bytes
 
@@ -31,6 +34,7 @@ class Surveyed(TaskResult):
     survey: Survey
     evidence: Evidence
     key_sums: Counter[str]  # By file. A copy has the same.
+    earlier_sums: Counter[str]  # The same for the rows that the log has taken already.
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,17 @@ class StoredSpan(NamedTuple):
     last_time: int
 
 
-def survey_rows(source: int, settings: TableSettings, spelling: Spelling, groups: int, read: Read) -> Iterator[Output]:
-    found = Surveyed(source, Survey(), Evidence(), Counter())
+class Surveying(NamedTuple):
+    settings: TableSettings
+    groups: int
+    finds_resent: bool
+
+    def keys_of(self, rows: pa.Table) -> pa.Table:
+        return combining_keys(rows) if self.settings.combining else row_keys(rows, self.finds_resent)
+
+
+def survey_rows(source: int, how: Surveying, spelling: Spelling, taken: Taken | None, read: Read) -> Iterator[Output]:
+    found, settings = Surveyed(source, Survey(), Evidence(), Counter(), Counter()), how.settings
 
     def observed() -> Read:
         for record in read:
@@ -55,10 +68,20 @@ def survey_rows(source: int, settings: TableSettings, spelling: Spelling, groups
                 found.evidence.observe(record, settings)
             yield record
 
-    dealer = _Dealer(groups)
-    for name, rows in surveyed_rows(mended(observed(), settings, spelling), settings, found.survey):
-        keys = combining_keys(rows) if settings.combining else row_keys(rows)
-        found.key_sums[name] += int(keys["key"].to_numpy().sum()) % MODULUS
+    def not_taken(records: Read) -> Read:
+        for record in records:
+            if taken and isinstance(record, Raw):
+                record, others = divided(record, settings, taken)
+                rows = check_rows(others, settings).rows
+                rows = rows.filter(rows["time"].to_numpy() >= taken.first - UNSET_CLOCK_DAYS * DAY)  # No strays.
+                if len(rows):
+                    found.earlier_sums[record.name] += digest(how.keys_of(rows))
+            yield record
+
+    dealer = _Dealer(how.groups)
+    for name, rows in surveyed_rows(not_taken(mended(observed(), settings, spelling)), settings, found.survey):
+        keys = how.keys_of(rows)
+        found.key_sums[name] += digest(keys)
         yield from dealer.add(SurveyedFile(source, name), keys)
     yield from dealer.flush()
     yield found

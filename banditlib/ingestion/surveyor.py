@@ -8,15 +8,17 @@ from functools import partial
 
 import pyarrow as pa
 
-from banditlib.core.markers import FURTHER_REWARD
+from banditlib.core.errors import BanditError
+from banditlib.core.markers import FURTHER_REWARD, SegmentMarker, StoredFile
 from banditlib.core.notices import Code, Notice
-from banditlib.core.times import DAY, MICROSECONDS, as_microseconds
+from banditlib.core.times import DAY, MICROSECONDS, as_microseconds, as_time
 from banditlib.engines.base import Engine
 from banditlib.engines.reading import Regroup, RowReading
 from banditlib.formats.checksum import MODULUS
 from banditlib.formats.table.columns import log_columns
 from banditlib.formats.table.dates import is_compact
 from banditlib.formats.table.duplicates import (
+    RESENT_WITHIN,
     Combined,
     DuplicateLines,
     Repeats,
@@ -27,6 +29,7 @@ from banditlib.formats.table.duplicates import (
     without_duplicates,
 )
 from banditlib.formats.table.files import Read
+from banditlib.formats.table.growth import Taken
 from banditlib.formats.table.mending import mended
 from banditlib.formats.table.order import Survey
 from banditlib.formats.table.settings import TableSettings
@@ -43,6 +46,7 @@ _LATEST_REWARD = 7 * DAY  # When rewards are combined, rows are compared with th
 _GROUP_BYTES = 2**23
 _GROUP_KEYS = 2**20
 _MAX_GROUPS = 2**16
+RESENT_ROWS = "resent_rows"  # Among a log's settings.
 
 
 @dataclass
@@ -50,11 +54,27 @@ class SourceStudy:
     """All that is known of one source."""
 
     spelling: Spelling
+    taken: Taken | None = None  # Of a folder that has grown.
+    earlier_sums: Counter[str] = field(default_factory=Counter)
     survey: Survey = field(default_factory=Survey)
     evidence: Evidence = field(default_factory=Evidence)
     key_sums: Counter[str] = field(default_factory=Counter)
     repeats: dict[str, Repeats] = field(default_factory=lambda: defaultdict(Repeats))  # By file.
     copies: dict[str, str] = field(default_factory=dict)  # By file, what it is a copy of.
+
+    @property
+    def old_files(self) -> frozenset[str]:
+        """Those that have nothing new."""
+        return frozenset(self.earlier_sums.keys() - self.key_sums.keys())
+
+    def stored_form(self, source: Source) -> StoredFile:
+        """With what a later command needs, to tell what a folder has gained."""
+        stored = StoredFile(source.name, source.size, source.modified)
+        if not source.is_folder:
+            return stored
+        checksum = (self.key_sums.total() + self.earlier_sums.total()) % MODULUS
+        first_time = self.taken.first if self.taken else self.survey.first_time
+        return stored._replace(checksum=checksum, first_time=first_time, last_time=self.survey.last_time)
 
     def left_out(self) -> list[DuplicateLines]:
         duplicates = {name: line_bits(repeats.packed_lines) for name, repeats in self.repeats.items()}
@@ -82,6 +102,8 @@ class Surveyor:
         self._engine = engine
         self._settings = settings
         self._log = log
+        # A log that was begun without this has stored keys that depend on the time.
+        self.finds_resent = RESENT_ROWS in log.first_settings and not settings.combining
 
     def study(self, sources: Sequence[Source], segment: int) -> dict[Source, SourceStudy]:
         """For sources that are to follow the segments before this one.
@@ -89,27 +111,55 @@ class Surveyor:
         One pass is enough, unless it finds unusual spellings, stray times, or an overlap with the log.
         """
         habits = self._stored_habits()
-        studies = self._survey(dict.fromkeys(sources, Spelling(habits.whole_ids)), None)
+        end = self._end_of_log(segment)
+        survey = partial(self._survey, {source: self._taken(source, segment) for source in sources})
+        studies = survey(dict.fromkeys(sources, Spelling(habits.whole_ids)), end)
 
         is_stored = segment < len(self._log.segments)
         noticed = self._log.segments[segment].notices if is_stored else []
         habits = habits.as_noticed(noticed) if is_stored else self.habits(list(studies.values()))
         spellings = {source: self._spelling(study, habits) for source, study in studies.items()}
         if any(spellings[source] != study.spelling for source, study in studies.items()):
-            studies = self._survey(spellings, None)
+            studies = survey(spellings, end)
 
         periods = self._periods(studies, segment)
         spellings = {source: spelling._replace(period=periods[source]) for source, spelling in spellings.items()}
-        stored = self._stored_span(Survey.total(study.survey for study in studies.values()), segment)
-        if stored or any(periods.values()):
-            studies = self._survey(spellings, stored)
+        new = Survey.total(study.survey for study in studies.values())
+        stored = self._stored_span(new.first_time, new.last_time, segment) if new.with_ids else None
+        is_covered = not stored or (end and end.first_time <= stored.first_time)
+        if not is_covered or any(periods.values()):
+            studies = survey(spellings, stored)
 
+        for source, study in studies.items():
+            self._refuse_changed_rows(source, study)
         _mark_copies(list(studies.values()))
         for study in studies.values():
             study.copies |= _noticed_copies(study, noticed)
             for lines in study.left_out():
                 study.survey.leave_out(lines)
         return studies
+
+    def _earlier_forms(self, source: Source) -> list[tuple[SegmentMarker, StoredFile]]:
+        if not (source.is_folder and self._settings.timestamp):
+            return []
+        return [(marker, file) for marker in self._log.segments for file in marker.files if file.name == source.name]
+
+    def _taken(self, source: Source, segment: int) -> Taken | None:
+        for marker, file in self._earlier_forms(source)[-1:]:
+            if file.first_time is not None and file.last_time is not None:
+                return Taken(file.first_time, file.last_time)
+            if marker.first_time and marker.last_time:  # It has no digest, so its segment's checksum must tell.
+                times = as_microseconds(marker.first_time), as_microseconds(marker.last_time)
+                return Taken(*times, only_these=segment == marker.segment)
+        return None
+
+    def _refuse_changed_rows(self, source: Source, study: SourceStudy) -> None:
+        for _, file in self._earlier_forms(source)[-1:]:
+            if study.taken and file.checksum not in (None, study.earlier_sums.total() % MODULUS):
+                raise BanditError(
+                    f"{source.path} differs from the {file.name} that {self._log.tables.root} already holds: rows "
+                    f"up to {as_time(study.taken.last):%F %T} were changed, removed or added late; use another --out"
+                )
 
     def habits(self, studies: Sequence[SourceStudy]) -> Habits:
         """Those of these sources, or else of the start of the log."""
@@ -177,28 +227,38 @@ class Surveyor:
         if total.has_round_times:
             yield Notice(Code.ROUND_TIMES, "", total.rows)
 
-    def _stored_span(self, new: Survey, segment: int) -> tasks.StoredSpan | None:
-        first_time = new.first_time - (_LATEST_REWARD if self._settings.combining else 0)
+    def _end_of_log(self, segment: int) -> tasks.StoredSpan | None:
+        """What the rows that follow the log may repeat."""
+        ends = [as_microseconds(marker.last_time) for marker in self._log.segments[:segment] if marker.last_time]
+        return self._stored_span(ends[-1], ends[-1], segment) if ends and self.finds_resent else None
+
+    def _stored_span(self, first_time: int, last_time: int, segment: int) -> tasks.StoredSpan | None:
+        """What rows of these times may repeat."""
+        first_time -= _LATEST_REWARD if self._settings.combining else RESENT_WITHIN * self.finds_resent
         overlapped = [
             marker.segment
             for marker in self._log.segments[:segment]
             if marker.first_time and marker.last_time
-            if as_microseconds(marker.first_time) <= new.last_time
+            if as_microseconds(marker.first_time) <= last_time
             if as_microseconds(marker.last_time) >= first_time
         ]
-        if not overlapped or not new.with_ids or not self._log.tables.exists("event_keys"):
+        if not overlapped or not self._log.tables.exists("event_keys"):
             return None
-        return tasks.StoredSpan(range(overlapped[0], overlapped[-1] + 1), first_time, new.last_time)
+        return tasks.StoredSpan(range(overlapped[0], overlapped[-1] + 1), first_time, last_time)
 
     def _survey(
-        self, spellings: Mapping[Source, Spelling], stored: tasks.StoredSpan | None
+        self,
+        taken: Mapping[Source, Taken | None],
+        spellings: Mapping[Source, Spelling],
+        stored: tasks.StoredSpan | None,
     ) -> dict[Source, SourceStudy]:
         sources = list(spellings)
         groups = self._groups(sources, stored)
         wanted = log_columns(self._settings)
+        how = tasks.Surveying(self._settings, groups, self.finds_resent)
         readings = []
         for number, source in enumerate(sources):
-            task = partial(tasks.survey_rows, number, self._settings, spellings[source], groups)
+            task = partial(tasks.survey_rows, number, how, spellings[source], taken[source])
             readings.append(RowReading(source, wanted, self._settings, task))
         if stored:
             task = partial(tasks.deal_stored_keys, stored, groups)
@@ -206,12 +266,13 @@ class Surveyor:
         regroup = Regroup(groups, partial(tasks.find_group_repeats, self._settings.combining))
         outcome = self._engine.peek(readings, is_brief(reading.source for reading in readings), regroup)
 
-        studies = [SourceStudy(spellings[source]) for source in sources]
+        studies = [SourceStudy(spellings[source], taken[source]) for source in sources]
         for part in outcome.results(tasks.Surveyed):
             study = studies[part.source]
             study.survey.add(part.survey)
             study.evidence.add(part.evidence)
             study.key_sums.update(part.key_sums)
+            study.earlier_sums.update(part.earlier_sums)
         for found in outcome.results(tasks.FoundRepeats):
             for origin, repeats in found.repeats.items():
                 studies[origin.source].repeats[origin.name].add(repeats)

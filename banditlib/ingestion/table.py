@@ -9,27 +9,41 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.config import Config
+from banditlib.core.carrying import Revision
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
-from banditlib.core.markers import Facts, SegmentMarker
+from banditlib.core.markers import Facts, SegmentMarker, StoredFile
 from banditlib.core.notices import Notice
 from banditlib.core.tasks import Output
 from banditlib.core.times import as_microseconds
 from banditlib.engines.base import Engine
+from banditlib.engines.outcome import Outcome
 from banditlib.engines.reading import FRAME, Regroup, RowReading
-from banditlib.formats.table.columns import log_columns
-from banditlib.formats.table.encoding import every_item, fit_encoding
+from banditlib.formats.table.columns import fold, log_columns
+from banditlib.formats.table.encoding import (
+    check_named_features,
+    every_item,
+    feature_columns_in,
+    fit_encoding,
+    with_categories,
+)
 from banditlib.formats.table.files import Read
+from banditlib.formats.table.growth import wanted_rows
+from banditlib.formats.table.offers import entries_of, offers_in
 from banditlib.formats.table.order import Survey, first_rows, group_by_time, start_of_log
+from banditlib.formats.table.revising import Sample, revise, with_items
 from banditlib.formats.table.settings import TableSettings
+from banditlib.formats.table.spelling import Evidence
 from banditlib.ingestion import table_tasks as tasks
 from banditlib.ingestion.base import Format, Parsing
 from banditlib.ingestion.item_table import ItemTable
 from banditlib.ingestion.log import LogWriter
+from banditlib.ingestion.needs import check_widths, named_encoding
 from banditlib.ingestion.summary import Summary
 from banditlib.ingestion.surveyor import SourceStudy, Surveyor, prepared
 from banditlib.ingestion.table_sources import find_tables, is_brief
+from banditlib.learning.restating import open_sides
 from banditlib.store.listing import Source
 from banditlib.store.log import read_items, read_only_pool
 from banditlib.store.paths import is_local
@@ -65,7 +79,7 @@ class TableFormat(Format):
         surveys = {source: study.survey for source, study in self._new.items()}
         # A source without a good row has no place in time, so it must fail before any other is stored.
         for source, found in surveys.items():
-            if not found.rows and found.has_rejects:
+            if not found.rows and found.has_rejects and not self._new[source].taken:
                 return [[source]]
         groups = group_by_time({source: found for source, found in surveys.items() if found.rows})
         if any(study.count("across sources") for study in self._new.values()):
@@ -104,24 +118,61 @@ class TableFormat(Format):
         study.copies = dict.fromkeys(study.key_sums, original.name)
 
     def notices(self, sources: list[Source]) -> Iterable[Notice]:
-        return self._surveyor.notices([self._new[source] for source in sources])
+        yield from self._surveyor.notices([self._new[source] for source in sources])
+        yield from self._items.take_notices()
 
     def warn_of_waiting_changes(self) -> None:
         if self._log.segments and self._log.encoding:
             self._items.warn_of_waiting_changes(self._log, self._log.encoding)
 
-    def fit(self, sources: list[Source]) -> Encoding:
+    def revise(self, sources: list[Source]) -> None:
+        old, settings, sides = self._log.encoding, self._settings, open_sides(self.config)
+        assert old is not None
+        if old.dialect is not None:
+            return
+        encoding = named_encoding(old, self.config, settings)
+        named = set(map(fold, (*settings.user_features, *settings.candidate_features)))
+        for feature in (*old.user_columns, *old.candidate_columns):
+            if fold(feature.name) not in named:
+                raise BanditError(f"start_from: that run has the feature '{feature.name}', so [table] must name it too")
+        start, evidence, _ = self._start(sources)
+        catalogue = self._items.catalogue(bool(old.whole_ids))
+        check_named_features(settings, catalogue)
+        revision = Revision(old, old, np.zeros((0, old.user_features), np.float32))
+        if start:
+            sample = Sample(len(start), feature_columns_in(start), entries_of(offers_in(start)))
+            settings = with_categories(settings, evidence.categories)
+            revision = revise(encoding, sample, settings, encoding.refit_after or 0, sides) or revision
+        new = with_items(revision.new, catalogue, settings) if catalogue and "item" in sides else revision.new
+        new = new.model_copy(update={"refit_after": None})  # A replay does not fit it again.
+        if new != old:
+            check_widths(self.config, new)
+            if not self._log.count:
+                first = Summary(0, "start_from", Outcome([]))
+                self._log.commit(Outcome([]), [self._log.mark(first, first.label, old, [])])
+            self._log.revise(revision._replace(new=new), self._items.encoded(new))
+
+    def _start(self, sources: list[Source]) -> tuple[pa.Table | None, Evidence, Survey]:
+        """Their first rows, and what is known of all."""
         studies = {source: self._new[source] for source in sources}
+        evidence = Evidence()
+        for study in studies.values():
+            evidence.add(study.evidence)
+        evidence.refuse_absent_features()
         total = Survey.total(study.survey for study in studies.values())
-        start = self._first_rows(studies, total) if total.rows else None
+        return self._first_rows(studies, total) if total.rows else None, evidence, total
+
+    def fit(self, sources: list[Source]) -> Encoding:
+        start, evidence, total = self._start(sources)
         catalogue = self._items.catalogue()
         if start and catalogue and not pc.any(pc.is_in(start["item_id"], catalogue.ids)).as_py():
             raise BanditError(
                 f"{catalogue.name} lists none of the items that the log starts with: "
                 f"it has ids such as '{catalogue.ids[0]}', and the log such as '{start['item_id'][0]}'"
             )
-        categories = {key for study in studies.values() for key in study.evidence.categories}
-        encoding = fit_encoding(start, catalogue, self._settings, self.config.clusters, total.list_lengths, categories)
+        encoding = fit_encoding(
+            start, catalogue, self._settings, self.config.clusters, total.list_lengths, evidence.categories
+        )
         habits = self._surveyor.habits(list(self._new.values()))
         shown = {"day_first": habits.day_first, "decimal_comma": habits.decimal_comma or None}
         return encoding.model_copy(update={"has_candidates": total.entries > 0} | shown)
@@ -137,7 +188,7 @@ class TableFormat(Format):
             studies = self._studies(segment, sources)
             _check_candidates(studies, encoding)
             totals[segment] = total = Survey.total(study.survey for study in studies.values())
-            ranges = tasks.Ranges(segment, groups, total.splits(encoding.user_features))
+            ranges = tasks.Ranges(segment, groups, total.splits(encoding.user_features, encoding.candidate_features))
             plans.append(ranges)
             groups = ranges.groups.stop
             for source, study in studies.items():
@@ -148,8 +199,11 @@ class TableFormat(Format):
                 readings.append(self._reading(source, study, task))
 
         listed = self._items.encoded(encoding)
+        if not any(marker.events for marker in self._log.segments):
+            self._items.review(encoding)
         described = self._log.with_dropped(listed) if listed else None
-        sorter = tasks.RangeSorter(plans, encoding, self._settings, described, self._default_pools(totals, listed))
+        pools = self._default_pools(totals, listed)
+        sorter = tasks.RangeSorter(plans, encoding, self._settings, described, pools, self._surveyor.finds_resent)
         return Parsing(readings, Regroup(groups, sorter), listed)
 
     def why_older(self, name: str, facts: Facts, previous: SegmentMarker) -> str | None:
@@ -183,7 +237,17 @@ class TableFormat(Format):
 
     def _reading(self, source: Source, study: SourceStudy, task: Callable[[Read], Iterator[Output]]) -> RowReading:
         prepare = partial(prepared, self._settings, study.spelling, study.left_out())
-        return RowReading(source, self._wanted, self._settings, partial(_run_prepared, task, prepare))
+        if study.taken:
+            new_rows = partial(wanted_rows, settings=self._settings, taken=study.taken, old_files=study.old_files)
+            task = partial(_run_prepared, task, new_rows)
+        run = partial(_run_prepared, task, prepare)
+        return RowReading(source, self._wanted, self._settings, run, skipped=study.old_files)
+
+    def stored_form(self, source: Source) -> StoredFile:
+        return self._new[source].stored_form(source)
+
+    def may_grow(self, source: Source) -> bool:
+        return source.is_folder and bool(self._settings.timestamp)
 
     def _first_rows(self, studies: Mapping[Source, SourceStudy], total: Survey) -> pa.Table | None:
         end = total.end_of_start()

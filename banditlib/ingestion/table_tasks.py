@@ -125,6 +125,7 @@ class RangeSorter:
     settings: TableSettings
     listed: Items | None
     every_item: dict[int, pa.Array]  # By segment, the pool of the rows that have no candidates.
+    finds_resent: bool
 
     def __call__(self, group: int, parcels: list[bytes]) -> Iterator[Output]:
         first_position = 0
@@ -138,7 +139,7 @@ class RangeSorter:
             return
         (segment,) = [ranges.segment for ranges in self.segments if group in ranges.groups]
         rows = in_order(parts)
-        yield from key_rows(segment, rows)
+        yield from key_rows(segment, rows, self.finds_resent)
         parsed = to_events(
             rows, self.encoding, self.settings, self.listed, self.every_item.get(segment), first_position
         )

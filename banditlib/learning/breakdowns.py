@@ -9,7 +9,15 @@ from banditlib.compiled.jit import kernel, routine
 from banditlib.compiled.lanes import borrow
 from banditlib.core.profile import PAGE_TERMS, Cut
 from banditlib.learning.loop import IMPORTANCE, KEPT, ROBUST
-from banditlib.learning.sums import SUMS, add_importance, add_kept, add_robust, add_shards, add_to_matches
+from banditlib.learning.sums import (
+    SUMS,
+    add_importance,
+    add_kept,
+    add_robust,
+    add_shards,
+    add_to_events,
+    add_to_matches,
+)
 
 MAX_PAIRED_POLICIES = 20  # The sums of pairs grow with the square of this, in every slice.
 
@@ -52,6 +60,12 @@ class Judged(NamedTuple):
     kappa: float
     weights: Any  # By policy and event, as in `Outcomes`.
     details: Any
+    event_weights: Any  # Empty unless the log is sampled.
+
+
+@kernel
+def event_weight(judged: Judged, event: int) -> float:
+    return judged.event_weights[event] if len(judged.event_weights) else 1.0
 
 
 @routine
@@ -60,10 +74,7 @@ def add_by_group(total: GroupSums, judged: Judged, groups: Any, rewards: Any, ro
     total, judged, groups, rewards = borrow((total, judged, groups, rewards))
     for event in range(len(groups)):
         if judged.time[event] >= judged.first_time:
-            sums = total.sums[groups[event], 0]
-            sums.events += 1.0
-            sums.logged_reward += rewards[event]
-            sums.logged_reward2 += rewards[event] ** 2
+            add_to_events(total.sums[groups[event], 0], event_weight(judged, event), rewards[event])
     for policy in range(len(judged.weights)):
         for event in range(len(groups)):
             if robust:

@@ -1,6 +1,7 @@
 """How much each feature matters to a policy: how far it moves candidates' scores against each other when shuffled."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,11 +32,13 @@ def events_at(events: Columns, positions: np.ndarray) -> Columns:
     sizes = np.minimum(whole_sizes, _CANDIDATES)
     places = np.arange(_CANDIDATES)
     entries = starts[:, np.newaxis] + places * whole_sizes[:, np.newaxis] // sizes[:, np.newaxis]
+    entries = entries[places < sizes[:, np.newaxis]]
     return events._replace(
         **{name: getattr(events, name)[rows] for name in _OF_EACH_EVENT},
         pool_offsets=np.append(0, sizes.cumsum()),
-        pool_items=events.pool_items[entries[places < sizes[:, np.newaxis]]],
-        **{name: getattr(events, name)[:0].copy() for name in ("position", "pool", "shown", "scale")},
+        pool_items=events.pool_items[entries],
+        offers=_offer_rows(events)[entries].reshape(-1),
+        **{name: getattr(events, name)[:0].copy() for name in ("position", "pool", "shown", "scale", "weight")},
         **{name: getattr(events, name)[:1].copy() for name in ("slot", "page")},
     )
 
@@ -60,8 +63,7 @@ def measure_effects(
             if feature.side == "item":
                 scores = learner.trial_scores(rules, sample, user_rows, item_rows, _shuffled(described, feature))
             elif learner.policy.uses_context:
-                shuffled = sample._replace(context=_shuffled(sample.context, feature))
-                scores = learner.trial_scores(rules, shuffled, user_rows, item_rows, described)
+                scores = learner.trial_scores(rules, _with_shuffled(sample, feature), user_rows, item_rows, described)
             else:
                 continue
             own[number] = _moves(usual, scores, offered)
@@ -70,7 +72,7 @@ def measure_effects(
 
 def _joined(parts: Sequence[Columns]) -> tuple[Columns, np.ndarray, np.ndarray]:
     """The events with their users and items numbered anew, and the rows of the state that the numbers stand for."""
-    whole = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _OF_EACH_EVENT}
+    whole: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in _OF_EACH_EVENT}
     sizes = np.concatenate([np.diff(part.pool_offsets) for part in parts])
     entries = np.concatenate([part.pool_items for part in parts])
     items = pa.array(entries).dictionary_encode()  # In an order of the log's own.
@@ -78,6 +80,7 @@ def _joined(parts: Sequence[Columns]) -> tuple[Columns, np.ndarray, np.ndarray]:
     numbers = np.arange(len(sizes), dtype=np.int32)
     sample = parts[0]._replace(
         **whole,
+        offers=np.concatenate([part.offers for part in parts]),
         position=np.zeros(len(sizes), np.int64),
         user=users.astype(np.uint32),
         pool=numbers,
@@ -90,6 +93,19 @@ def _joined(parts: Sequence[Columns]) -> tuple[Columns, np.ndarray, np.ndarray]:
         anonymous_row=NO_ROW,
     )
     return sample, user_rows, items.dictionary.to_numpy()
+
+
+def _offer_rows(events: Columns) -> np.ndarray:
+    return np.asarray(events.offers.reshape(len(events.pool_items), events.offer_width))
+
+
+def _with_shuffled(events: Columns, feature: Span) -> Columns:
+    if feature.side == "user":
+        return events._replace(context=_shuffled(events.context, feature))
+    offers = _offer_rows(events).copy()
+    places = slice(feature.start, feature.stop)
+    offers[:, places] = np.random.default_rng(0).permutation(offers[:, places])  # A roll would keep each pool whole.
+    return events._replace(offers=offers.reshape(-1))
 
 
 def _shuffled(vectors: np.ndarray, feature: Span) -> np.ndarray:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from banditlib.compiled.jit import kernel
-from banditlib.learning.loop import Columns, Rules, State, begin_visit, note_changes, read_visit
+from banditlib.learning.loop import Columns, Rules, State, as_shown, begin_visit, note_changes, read_visit
 from banditlib.policies.base import Policy
 
 # `specialise` binds these names to one policy's kernels.
@@ -23,7 +23,7 @@ def amend_events(state: State, rules: Rules, events: Columns, rows: Any, earlier
             begin_visit(state, events, visit)
             user = state.users[visit.user_row]
             before, now = earlier[row] * visit.scale, rewards[row] * visit.scale
-            amend(state.settings[0], state.shared[0], user, item, visit.event, before, now)
+            amend(state.settings[0], state.shared[0], user, item, as_shown(visit), before, now)
             note_changes(state, item_row, rules)
 
 
@@ -46,7 +46,7 @@ def amend_by_difference(state: State, rules: Rules, events: Columns, rows: Any, 
             moved = np.zeros(len(saved))
             for reward, sign in ((rewards[row], 1.0), (earlier[row], -1.0)):
                 user, item = state.users[visit.user_row], state.items[item_row]
-                update(state.settings[0], state.shared[0], user, item, visit.event, reward * visit.scale)
+                update(state.settings[0], state.shared[0], user, item, as_shown(visit), reward * visit.scale)
                 _add(moved, _joined(records), sign)
                 _fill(records, saved)
             _add(saved, moved, 1.0)

@@ -55,8 +55,17 @@ class LocalRun:
             item_features = self._items.features.shape[1]
             user_features = events.context.shape[1]
             item_count = len(np.unique(events.pool_items))
-            config = self._config.sized(self._config.shape(item_features, user_features), item_count)
-            plan = Plan(config, item_features, user_features, segment, self._score_all, has_user_ids=self._has_user_ids)
+            offered = 0 if events.offers is None else events.offers.shape[1]
+            config = self._config.sized(self._config.shape(item_features, user_features, offered), item_count)
+            plan = Plan(
+                config,
+                item_features,
+                user_features,
+                segment,
+                self._score_all,
+                has_user_ids=self._has_user_ids,
+                candidate_features=offered,
+            )
             self.worker = Worker(plan, self._items, range(self._config.shards))
         choices = np.empty((len(self.labels), len(events)), np.int32)
         weights = np.empty(choices.shape)

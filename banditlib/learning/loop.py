@@ -33,7 +33,7 @@ NO_CHOICE = -1
 NO_ROW = -1
 IMPORTANCE, ROBUST, KEPT, LEARNT = DETAILS = range(4)
 CHOICE_DRAWS = Draws(explore=-2, pick=-3)
-KEEP_DRAW = -4
+KEEP_DRAW, _REPEAT_DRAW = -4, -5
 # Users that do not fit the processor's cache are fetched some events before their turn.
 _CACHE_BYTES = 2**20
 _LOOK_AHEAD = 3
@@ -66,10 +66,13 @@ class Columns(NamedTuple):
     pool: Any
     shown: Any
     reward: Any
-    propensity: Any
+    propensity: Any  # In a sampled log, over the row's weight.
+    weight: Any  # Empty unless the log is sampled.
     context: Any
     pool_offsets: Any
     pool_items: Any
+    offers: Any  # `offer_width` numbers for each entry of `pool_items`.
+    offer_width: int
     payoffs: Any  # Empty unless this is a simulation.
     scale: Any  # A reward's factor for learning: −1 for a cost, and more for a slot seldom seen. Empty for 1.
     slot: Any  # Counted from 0. This and the next are empty unless the log is a carousel's.
@@ -141,6 +144,7 @@ class Arrival(NamedTuple):
     reward: float  # In a simulation, only the noise until `_play` has shown an item.
     propensity: float
     scale: float
+    weight: float
 
 
 class Pick(NamedTuple):
@@ -182,10 +186,11 @@ def run_events(
         record_scores(outcomes, row - first, space.scores)
 
         if rules.learns and (verdict.learn or rules.doubly_robust):
-            item_row = learn(update, fit_reward, model, _play(visit, choice), rules, verdict.learn)
-            if verdict.learn:
-                revise_items(revise, state, model, rules)
-            note_changes(state, item_row, rules)
+            for _ in range(_lessons(visit, rules) if verdict.learn else 1):
+                item_row = learn(update, fit_reward, model, _play(visit, choice), rules, verdict.learn)
+                if verdict.learn:
+                    revise_items(revise, state, model, rules)
+                note_changes(state, item_row, rules)
 
 
 def refresh_merged(settings_rows: Any, shared_rows: Any, items: Any, merged_rows: Any) -> None:
@@ -195,6 +200,14 @@ def refresh_merged(settings_rows: Any, shared_rows: Any, items: Any, merged_rows
         refresh_item(settings, items[row])
         fold_item(settings, shared, items[row])
     refresh_shared(settings, shared)
+
+
+@kernel
+def _lessons(visit: Arrival, rules: Rules) -> int:
+    """A row is learnt once for each event that it stands for, unless rejection sampling has reckoned with that."""
+    if visit.weight == 1.0 or (rules.learn_from_kept and visit.event.time >= rules.teach_until):
+        return 1
+    return int(visit.weight + uniform(visit.event.key, _REPEAT_DRAW))
 
 
 @kernel
@@ -232,18 +245,28 @@ def record_scores(outcomes: Outcomes, row: int, scores: Any) -> None:
 def read_visit(events: Columns, row: int, rules: Rules) -> Arrival:
     at = uint64(row)  # Numba tests every signed index for being negative.
     position = events.position[at]
-    policy_key = mix(rules.policy_key, rules.segment)
-    event = Event(events.context[at], events.time[at], mix(policy_key, position), explores(rules, position))
-
     pool_number = uint32(events.pool[at])
     start = events.pool_offsets[pool_number]
     size = events.pool_offsets[pool_number + 1] - start
     pool = stretch(events.pool_items, start, size)
+    offers = stretch(events.offers, start * events.offer_width, size * events.offer_width)
+    key = mix(mix(rules.policy_key, rules.segment), position)
+    event = Event(events.context[at], events.time[at], key, explores(rules, position), offers)
+
     payoffs = stretch(events.payoffs, start, size if len(events.payoffs) else 0)
     shown = int64(uint32(events.shown[at]))
     reward, propensity = events.reward[at], events.propensity[at]
     scale = events.scale[at] if len(events.scale) else 1.0
-    return Arrival(event, position, events.user[at], pool, payoffs, shown, reward, propensity, scale)
+    weight = events.weight[at] if len(events.weight) else 1.0
+    return Arrival(event, position, events.user[at], pool, payoffs, shown, reward, propensity, scale, weight)
+
+
+@kernel
+def as_shown(visit: Arrival) -> Event:
+    """The event with the offer of the shown item alone."""
+    event = visit.event
+    width = len(event.offers) // len(visit.pool) if len(event.offers) else 0
+    return Event(event.context, event.time, event.key, event.explore, stretch(event.offers, visit.shown * width, width))
 
 
 @kernel
@@ -265,7 +288,7 @@ def _play(visit: Arrival, choice: int) -> Arrival:
         return visit
     reward = visit.reward + visit.payoffs[choice]
     return Arrival(
-        visit.event, visit.position, visit.user_row, visit.pool, visit.payoffs, choice, reward, 1.0, visit.scale
+        visit.event, visit.position, visit.user_row, visit.pool, visit.payoffs, choice, reward, 1.0, visit.scale, 1.0
     )
 
 
@@ -278,7 +301,7 @@ def _rank_pool(score: Any, probe: Any, model: EventRecords, visit: Arrival, rule
     """
     size, scores = len(visit.pool), space.scores
     needs_choice = _is_simulated(visit) or rules.score_all or rules.doubly_robust
-    probing = size > LANES and not needs_choice
+    probing = size > LANES and not needs_choice and not len(visit.event.offers)
     if probing:
         _fill_probe(space, visit)
         found = probe(model.settings, model.shared, model.user, model.items, space.probe, visit.event, scores)
@@ -331,7 +354,7 @@ def evaluate(predict: Any, sums: Record, model: EventRecords, visit: Arrival, ru
         _add_simulated(sums, model.user, visit, decision.choice)
         chance = 1.0
     else:
-        add_event(sums, model.user, visit.event.time, visit.reward)
+        add_event(sums, model.user, visit.event.time, visit.weight, visit.reward)
         chance = chance_of(decision.ranking, decision.scores[visit.shown])
 
     played = _play(visit, decision.choice)
@@ -362,7 +385,7 @@ def _add_simulated(sums: Record, user: Record, visit: Arrival, choice: int) -> N
         total += payoff
         best = max(best, payoff)
     mean = total / len(visit.payoffs)
-    add_event(sums, user, visit.event.time, mean + visit.reward)
+    add_event(sums, user, visit.event.time, 1.0, mean + visit.reward)
     sums.regret += best - visit.payoffs[choice]
 
 
@@ -375,7 +398,7 @@ def _robust_value(predict: Any, model: EventRecords, visit: Arrival, decision: P
         if chance > 0.0:
             expected += chance * expected_reward(predict, model, visit, place)
     error = visit.reward - expected_reward(predict, model, visit, visit.shown)
-    return expected + importance * error
+    return visit.weight * expected + importance * error
 
 
 @kernel
@@ -395,7 +418,7 @@ def learn(update: Any, fit: Any, model: EventRecords, visit: Arrival, rules: Rul
         fit(model.shared, model.user, item, visit.event.context, lesson)
     if teach_policy:
         count_update(model.shared, model.user, item)
-        update(model.settings, model.shared, model.user, item, visit.event, lesson)
+        update(model.settings, model.shared, model.user, item, as_shown(visit), lesson)
     return item_row
 
 

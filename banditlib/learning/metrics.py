@@ -42,7 +42,7 @@ def breakdown_rows(segment: int, labels: Sequence[str], cuts: Sequence[Cut], tot
     """One for each policy in each group that has events."""
     names = [(cut.column, value, cut.outcome) for cut in cuts for value in cut.values or [None]]
     sums = total.sums.copy()
-    for name in ("events", "logged_reward", "logged_reward2"):
+    for name in ("events", "event_weight", "logged_reward", "logged_reward2"):
         sums[name] = sums[name][:, :1]
     groups, policies = np.nonzero((sums["events"] != 0) | (sums["logged_reward"] != 0))  # A late reward is no event.
     places = list(zip(groups.tolist(), policies.tolist(), strict=True))

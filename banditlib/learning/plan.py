@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 
 from banditlib.compiled.draws import text_key
 from banditlib.config import Config, Variant
-from banditlib.core.encoding import Span
+from banditlib.core.encoding import Encoding, Span
 from banditlib.core.events import Events
-from banditlib.core.extras import EARLIER, KEPT, LISTED, OUTCOME, POSITION
+from banditlib.core.extras import EARLIER, KEPT, LISTED, OUTCOME, POSITION, WEIGHT
 from banditlib.core.profile import LAST_POSITION, Attention, Cut
 from banditlib.core.times import DAY
 from banditlib.formats.table.kept import slice_names
@@ -55,7 +55,7 @@ class Questions:
         keys |= {EARLIER, *(EARLIER + key for key in keys if key.startswith(OUTCOME))}
         keys |= {KEPT + name for name in self.columns.values()}
         keys |= {source.key for layout in self.frames.values() for source in layout.columns.values()}
-        return frozenset(keys | {POSITION} | ({LISTED} if self.has_scores else set()))
+        return frozenset(keys | {POSITION, WEIGHT} | ({LISTED} if self.has_scores else set()))
 
     def decider(self, variant: Variant) -> Decider | None:
         """None for a policy that finds its own choices."""
@@ -118,6 +118,13 @@ class Plan:
     questions: Questions = field(default_factory=Questions)
     has_user_ids: bool = False  # Otherwise users are clusters, and each visit is another person's.
     features: tuple[Span, ...] = ()  # Those whose effects are measured.
+    candidate_features: int = 0
+
+    @classmethod
+    def of(cls, config: Config, encoding: Encoding, first_segment: Segment) -> "Plan":
+        """One that asks no questions."""
+        widths = encoding.item_features, encoding.user_features
+        return cls(config, *widths, first_segment, candidate_features=encoding.candidate_features)
 
     @property
     def frozen(self) -> bool:
@@ -125,7 +132,7 @@ class Plan:
 
     @property
     def shape(self) -> Shape:
-        return self.config.shape(self.item_features, self.user_features)
+        return self.config.shape(self.item_features, self.user_features, self.candidate_features)
 
     @property
     def doubly_robust(self) -> bool:

@@ -138,7 +138,8 @@ class SegmentRun:
         if not len(events.payoffs):  # A simulation knows the truth, and needs no intervals.
             if len(self._learners) > 1:
                 add_pairs(sums.pairs, self._weights, events.reward[first:stop])
-            judged = Judged(events.time[first:stop], rules[0].teach_until, rules[0].kappa, self._weights, self._details)
+            times, weights = events.time[first:stop], events.weight[first:stop]
+            judged = Judged(times, rules[0].teach_until, rules[0].kappa, self._weights, self._details, weights)
             tallier.add(span.events, slice(first, stop), judged, rules[0], sign)
             self._break_down(sums.groups, span, judged)
         if self._observer:

@@ -19,7 +19,7 @@ _FIELDS = (
     *("events", "logged_reward", "logged_reward2", "matched", "clicks", "regret"),
     *(f"match_weight{moment}" for moment in _MOMENTS),
     *(f"weight{moment}" for moment in _MOMENTS),
-    *("kept", "kept_reward", "kept_reward2", "robust", "robust2", "robust_reward"),
+    *("kept", "kept_reward", "kept_reward2", "robust", "robust2", "robust_reward", "event_weight"),
 )
 SUMS = np.dtype([(name, np.float64) for name in _FIELDS], align=True)
 
@@ -51,11 +51,18 @@ def add_difference(total: np.ndarray, earlier: np.ndarray, later: np.ndarray) ->
 
 
 @kernel
-def add_event(sums: Record, user: Record, time: int, reward: float) -> None:
-    sums.last_time = max(sums.last_time, float(time))
+def add_to_events(sums: Record, weight: float, reward: float) -> None:
+    """For a row that stands for `weight` events."""
     sums.events += 1.0
-    sums.logged_reward += reward
-    sums.logged_reward2 += reward * reward
+    sums.event_weight += weight
+    sums.logged_reward += weight * reward
+    sums.logged_reward2 += weight * reward * reward
+
+
+@kernel
+def add_event(sums: Record, user: Record, time: int, weight: float, reward: float) -> None:
+    sums.last_time = max(sums.last_time, float(time))
+    add_to_events(sums, weight, reward)
     user.events += 1.0
     user.logged_reward += reward
 

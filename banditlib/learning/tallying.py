@@ -14,7 +14,7 @@ from banditlib.core import tally
 from banditlib.core.tally import Effects, Keyed, Part, Tally, largest_of
 from banditlib.core.times import HOUR
 from banditlib.learning.binding import Bound
-from banditlib.learning.breakdowns import Judged
+from banditlib.learning.breakdowns import Judged, event_weight
 from banditlib.learning.loop import IMPORTANCE, KEPT, ROBUST, Rules, explores
 from banditlib.learning.plan import Plan, Segment
 from banditlib.learning.sums import TRAFFIC
@@ -144,8 +144,8 @@ def _add_terms(
     for event in range(len(rewards)):
         if judged.time[event] >= judged.first_time:
             sums, reward = users[parts[event], groups[event]], rewards[event]
-            sums[0] += sign
-            sums[1] += sign * reward
+            sums[0] += sign * event_weight(judged, event)
+            sums[1] += sign * event_weight(judged, event) * reward
             for yardstick in range(2):
                 at, weight = _YARDSTICK_COLUMN + _YARDSTICK_TERMS * yardstick, yardsticks[yardstick, event]
                 sums[at] += sign * weight

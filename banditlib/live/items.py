@@ -16,8 +16,10 @@ from banditlib.core.times import HOUR
 from banditlib.engines.base import Engine
 from banditlib.formats.messages.parser import table_encoding
 from banditlib.formats.table.encoding import described_items, fit_encoding
+from banditlib.formats.table.revising import with_items
 from banditlib.ingestion.item_table import ItemTable
 from banditlib.ingestion.log import LogWriter
+from banditlib.ingestion.needs import named_encoding
 from banditlib.ingestion.summary import Summary
 from banditlib.live.tasks import Offered
 from banditlib.store.listing import Source
@@ -40,12 +42,8 @@ class LiveItems:
 
     def fit_encoding(self) -> Encoding:
         """For a run that starts from nothing."""
-        if self._config.table.user_features:
-            raise BanditError(
-                "table.user_features need start_from: replay a sample of traffic first, which fits their scales "
-                "and categories"
-            )
-        return fit_encoding(None, self._table.catalogue(), self._config.table, self._config.clusters)
+        encoding = fit_encoding(None, self._table.catalogue(), self._config.table, self._config.clusters)
+        return named_encoding(encoding, self._config, self._config.table)
 
     def read(self, encoding: Encoding) -> None:
         """Again whenever its files change. After a faulty edit the last good table stays in use."""
@@ -63,6 +61,22 @@ class LiveItems:
         if listed is not None:
             self.listed = listed.by_id()
             self.unsaved = listed
+            self._table.review(table_encoding(encoding))
+
+    def revised(self, encoding: Encoding) -> Encoding:
+        """With what the table has gained, if it was read since the last commit."""
+        catalogue = None if self.unsaved is None or encoding.dialect else self._table.last_catalogue
+        return with_items(encoding, catalogue, self._config.table) if catalogue else encoding
+
+    def encode_again(self, encoding: Encoding) -> Items | None:
+        assert self._table.last_catalogue is not None
+        self.unsaved = self._table.last_catalogue.encode(encoding.item_columns)
+        self.listed = self.unsaved.by_id()
+        self._table.review(encoding)
+        return self.unsaved
+
+    def take_notices(self) -> list[Notice]:
+        return self._table.take_notices()
 
     def describe(self, offered: Sequence[Offered], encoding: Encoding, summary: Summary) -> None:
         """Give the summary the items that were offered, and the notices of those that the table lacks."""

@@ -31,14 +31,15 @@ class Lane(NamedTuple):
     spans: list[tuple[int, int]]  # The start and stop of the offsets read, on each side of their widest gap.
     notices: list[Notice]
     tail: Tail = ()  # Of the accepted impressions.
+    samples: tuple[str, ...] = ()  # Of their features, as `live.samples` writes them.
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        *values, spans, notices, tail = json.loads(text)
+        *values, spans, notices, tail, samples = json.loads(text)
         values.append([tuple(span) for span in spans])
         values.append([Notice(*notice) for notice in notices])
         values.append(tuple(map(tuple, tail)))
-        return cls(*values)
+        return cls(*values)._replace(samples=tuple(samples))
 
     def to_json(self) -> str:
         return json.dumps(self)
@@ -68,6 +69,7 @@ def _united(one: Lane, other: Lane) -> Lane:
         checksum=int(np.sum(checksums)) if checksums else None,  # It wraps round, as within one task.
         notices=one.notices + other.notices,
         tail=one.tail + other.tail,
+        samples=one.samples + other.samples,
     )
 
 

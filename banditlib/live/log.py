@@ -8,10 +8,13 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.config import Config
+from banditlib.core.carrying import Revision
+from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
 from banditlib.core.live_settings import LiveSettings, SourceSettings
@@ -28,6 +31,7 @@ from banditlib.ingestion.log import LogWriter
 from banditlib.ingestion.needs import check_widths, with_kept_columns
 from banditlib.ingestion.summary import Summary
 from banditlib.live.arrivals import RewardTally
+from banditlib.live.features import LiveFeatures, to_store
 from banditlib.live.folder_source import FolderSource
 from banditlib.live.id_index import IdIndex, IndexFile
 from banditlib.live.items import LiveItems, Retirement
@@ -97,9 +101,9 @@ class LiveLog:
         clear_unfinished_messages(run, len(history))
 
         self._items = LiveItems(engine, config, self._log)
-        self._encoding = self._log.encoding or self._items.fit_encoding()
+        self._features = LiveFeatures(config, self._table, self._log.encoding or self._items.fit_encoding(), history)
         check_widths(config, self._encoding)
-        upgrade_messages(run, Carried.of(table_encoding(self._encoding), self._table))
+        upgrade_messages(run, Carried.of(table_encoding(self._features.stored), self._table))
         self._sources = [self._source(number, history, drains) for number in range(len(live.streams))]
         self._retirement = Retirement(run, live.retire_hours, self.position.clock)
         self._catalogues = Catalogues(run, self._log.count, self._log.items)
@@ -107,6 +111,10 @@ class LiveLog:
         if isinstance(run, DirectTables):
             outcomes = self._table.outcomes if live.rewards else ()
             self._index = IdIndex(engine, run, indexing, outcomes, self.position.horizons.forgotten)
+
+    @property
+    def _encoding(self) -> Encoding:
+        return self._features.encoding
 
     def _source(self, number: int, history: LogHistory, drains: bool) -> MessageSource:
         settings = self._live.streams[number]
@@ -141,11 +149,31 @@ class LiveLog:
             if any(not lane.is_reward for lane in lanes):
                 self._last_impression_at = time.monotonic()
             flow = self._flow and self._waiting.after_reading(self._flow, lanes)
-            added = self._store(parsed, review, newest, flow, sum(lane.accepted for lane in lanes))
+            sample = self._revise(lanes)
+            added = self._store(parsed, review, newest, flow, sum(lane.accepted for lane in lanes), sample)
 
         for source in sources:
             source.done()
         return added
+
+    def _revise(self, lanes: Sequence[Lane]) -> bytes | None:
+        """Commit a new encoding, if one is due before this micro-batch. Return the sample for its marker."""
+        features = self._features
+        sample = features.sample_of(lanes)
+        revision = features.revision(sample, sum(lane.accepted for lane in lanes if not lane.is_reward))
+        new = revision.new if revision else self._encoding
+        has_items = self._items.unsaved is not None and "item" in features.sides
+        if has_items and (with_items := self._items.revised(new)) != new:
+            revision = revision or Revision(features.stored, new, np.zeros((0, new.user_features), np.float32))
+            revision = revision._replace(new=with_items)
+        if revision:
+            check_widths(self._config, revision.new)
+            listed = self._items.encode_again(revision.new) if revision.changes("item") else None
+            self._log.revise(revision, listed, self._unlisted, stream=self.position, reward_flow=self._flow)
+            self._unlisted = []
+            features.begin_with(revision.new)
+            sample = features.sample_of(lanes)
+        return to_store(sample)
 
     def end_pause(self, drains: bool) -> Added | None:
         """Store what a pause in traffic settles, once it has lasted for a wait. A job that `drains` goes by age."""
@@ -167,7 +195,13 @@ class LiveLog:
             return self._store(nothing, self._new_review(), before.newest_impression, flow, None)
 
     def _store(
-        self, parsed: ParsedBatch, review: Review, newest: int, flow: RewardFlow | None, new_messages: int | None
+        self,
+        parsed: ParsedBatch,
+        review: Review,
+        newest: int,
+        flow: RewardFlow | None,
+        new_messages: int | None,
+        sample: bytes | None = None,
     ) -> Added:
         """The clock is the `newest` impression's time, unless a backlog or a stall holds it back.
 
@@ -185,7 +219,7 @@ class LiveLog:
                 heard_until = reached if backlog is not None else max(reached, flow.newest, flow.heard_until)
                 flow = with_tally(flow, *outcome.results(RewardTally)).model_copy(update={"heard_until": heard_until})
             name = "pause" if new_messages is None else f"batch {after.batch}"
-            added = self._commit(name, outcome, review, after, flow)
+            added = self._commit(name, outcome, review, after, flow, sample)
             if self._index:
                 self._index.add(outcome.results(IndexFile), clock.was.forgotten)
         if self._log.count % self._config.upkeep_commits == 0:
@@ -261,7 +295,8 @@ class LiveLog:
         lead_seconds = min(_FUTURE_SECONDS, self._waiting.attribution / MICROSECONDS / 2)
         latest_time = round((time.time() + lead_seconds) * MICROSECONDS)
         encoding = table_encoding(self._encoding)
-        return MessageParser(self._table, self._event_id_column(), live.rewards is not None, encoding, latest_time)
+        joined, sampled = live.rewards is not None, self._features.sampled_rows()
+        return MessageParser(self._table, self._event_id_column(), joined, encoding, latest_time, sampled)
 
     def _event_id_column(self) -> str:
         """Either section may name it. Two streams cannot do without it."""
@@ -272,14 +307,20 @@ class LiveLog:
         return self._live.event_id
 
     def _commit(
-        self, name: str, outcome: Outcome, review: Review, position: Position, flow: RewardFlow | None
+        self,
+        name: str,
+        outcome: Outcome,
+        review: Review,
+        position: Position,
+        flow: RewardFlow | None,
+        sample: bytes | None = None,
     ) -> Added:
         summary = Summary(self._log.count, name, outcome)
         summary.raise_refusal()
         self._items.describe(outcome.results(Offered), self._encoding, summary)
         if self._items.fault:
             summary.notice(Notice(Code.UNREADABLE_ITEMS, self._items.fault))
-        for notice in review.notices:
+        for notice in [*review.notices, *self._items.take_notices()]:
             summary.notice(notice)
 
         known, listed = self._log.items, self._items.unsaved
@@ -302,13 +343,14 @@ class LiveLog:
             others["sightings"] = sightings
         resets = dict.fromkeys(retired)
         marker = self._log.mark(
-            summary, name, self._encoding, [*self._unlisted, *review.files], listed, position, resets
-        ).model_copy(update={"reward_flow": flow})
+            summary, name, self._features.stored, [*self._unlisted, *review.files], listed, position, resets
+        ).model_copy(update={"reward_flow": flow, "sample": sample})
         if any(notice.code == Code.AB_DECISIONS for notice in marker.notices):
             others["arm_sums"] = outcome.rows("arm_sums")
         self._log.commit(outcome, [marker], others)
         self.position, self._flow, self._unlisted = position, flow, []
         self._items.saved()
+        self._features.follow(marker.events, marker.notices, sample)
         if marker.items:
             self._catalogues.follow(self._log.items)
         self._warn_of(review.notices)
@@ -336,6 +378,8 @@ def live_table(config: Config, live: LiveSettings) -> TableSettings:
         raise BanditError('learn needs the time of each impression, so table.timestamp cannot be ""')
     if config.table.estimate_propensities:
         raise BanditError("table.estimate_propensities needs a whole log, and learn sees one micro-batch at a time")
+    if config.table.weight:
+        raise BanditError("table.weight is for a log that was sampled, and learn takes every decision")
     if config.table.combine_rewards and live.rewards is None:
         raise BanditError(
             "table.combine_rewards needs a [live.rewards] stream: with one stream, an event is learnt as soon as its "

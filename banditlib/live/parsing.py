@@ -19,6 +19,7 @@ from banditlib.formats.messages.lines import Lines
 from banditlib.formats.messages.parser import MessageParser, Part, holds_json
 from banditlib.formats.records import Reject
 from banditlib.formats.table.values import as_mask
+from banditlib.live import samples
 from banditlib.live.lanes import Lane, identical_messages, tail_of, value_keys
 
 _BATCH_ROWS = 10_000
@@ -108,23 +109,25 @@ def _parse_messages(parser: MessageParser, messages: pa.RecordBatch) -> Iterator
     if tombstones:
         messages = messages.filter(messages["payload"].is_valid())
     parts = parser.parse_many(file, Lines(messages["line"].to_numpy(), messages["payload"]), is_reward)
-    return _rows([stretch], itertools.chain([Notice(Code.TOMBSTONES, events=tombstones)] if tombstones else [], parts))
+    return _rows(
+        parser, [stretch], itertools.chain([Notice(Code.TOMBSTONES, events=tombstones)] if tombstones else [], parts)
+    )
 
 
 def _parse_file(parser: MessageParser, one: _File) -> Iterator[pa.RecordBatch]:
     content = Path(one.local_path) if one.local_path else one.payload or b""
     span = range(one.first_byte or 0, one.stop_byte) if one.stop_byte else None
-    return _rows([_Stretch.of(one)], parser.parse_file(one.file, content, one.is_reward, span))
+    return _rows(parser, [_Stretch.of(one)], parser.parse_file(one.file, content, one.is_reward, span))
 
 
 def _parse_together(parser: MessageParser, files: Sequence[_File]) -> Iterator[pa.RecordBatch]:
     contents = [(one.file, one.payload or b"") for one in files]
-    return _rows(list(map(_Stretch.of, files)), parser.parse_together(contents, files[0].is_reward))
+    return _rows(parser, list(map(_Stretch.of, files)), parser.parse_together(contents, files[0].is_reward))
 
 
-def _rows(stretches: Sequence[_Stretch], parts: Iterable[Part]) -> Iterator[pa.RecordBatch]:
+def _rows(parser: MessageParser, stretches: Sequence[_Stretch], parts: Iterable[Part]) -> Iterator[pa.RecordBatch]:
     """Rows are passed on as they come, since a file may be larger than memory."""
-    tally = _Tally(stretches)
+    tally = _Tally(stretches, 0 if stretches[0].is_reward else parser.sampled_rows)
     rejects = []
     for part in parts:
         if isinstance(part, Notice):
@@ -162,13 +165,17 @@ def _timed_by_arrival(messages: pa.Table, stretches: Sequence[_Stretch]) -> pa.T
 class _Tally:
     """Gathers a Lane for each stretch."""
 
-    def __init__(self, stretches: Sequence[_Stretch]) -> None:
+    def __init__(self, stretches: Sequence[_Stretch], sampled_rows: int) -> None:
+        self._sampled_rows = sampled_rows
+        self._sample = samples.NO_SAMPLE
         self._stretches = stretches
         self._times = {one.file: [np.empty(0, np.int64)] for one in stretches}
         self._value_keys = {one.file: [np.empty(0, np.int64)] for one in stretches}
         self._notices: list[Notice] = []
 
     def add(self, accepted: pa.Table) -> None:
+        if self._sampled_rows:
+            self._sample = samples.lowest([self._sample, samples.drawn(accepted)], self._sampled_rows)
         times = accepted["time"].cast(pa.int64()).to_numpy()
         files = accepted["file"].combine_chunks().dictionary_encode()
         numbers = files.indices.to_numpy()
@@ -182,8 +189,9 @@ class _Tally:
         self._notices.append(notice)
 
     def lanes(self) -> Iterator[Lane]:
-        """The first carries the notices of all."""
+        """The first carries the notices and the sample of all."""
         notices = added_up(self._notices)
+        notes = (samples.as_note(self._sample),) * bool(len(self._sample))
         for is_reward, file, lines, arrived in self._stretches:
             times = np.sort(np.concatenate(self._times[file]))
             oldest = middle = newest = None
@@ -195,8 +203,8 @@ class _Tally:
             notices += identical_messages(keys)
             tail = () if is_reward else tail_of(times, np.ones(len(times), np.int64))
             counts = len(arrived), len(times)
-            yield Lane(is_reward, file, *counts, oldest, middle, newest, checksum, spans, notices, tail)
-            notices = []
+            yield Lane(is_reward, file, *counts, oldest, middle, newest, checksum, spans, notices, tail, notes)
+            notices, notes = [], ()
 
 
 def _spans(offsets: np.ndarray) -> list[tuple[int, int]]:

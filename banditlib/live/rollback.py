@@ -95,8 +95,7 @@ def _record(log: LogWriter, learnt: RunHistory, target: int) -> SegmentMarker:
     then = read_items(log.tables, target)[0].by_id()
     differing = {id_: row for id_, row in then.items() if not np.array_equal(row, log.items.get(id_, ()))}
     resets = differing | dict.fromkeys(log.items.keys() - then.keys())
-    assert log.encoding is not None
-    marker = log.mark(summary, name, log.encoding, [], stream=log.history.last.stream, resets=resets)
+    marker = log.mark(summary, name, learnt.encoding_at(target), [], stream=log.history.last.stream, resets=resets)
     marker = marker.model_copy(update={"rollback_to": target, "reward_flow": log.history.last.reward_flow})
     log.commit(Outcome([]), [marker])
     logger.info("Segment %d has the model of segment %d, without %s events", marker.segment, target, f"{events:,}")

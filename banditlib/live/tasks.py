@@ -79,7 +79,8 @@ class SegmentMaker:
         arrivals = Arrivals.of(joined)
         for own in (late, due):
             times = joined.entries.time[own.rows]
-            for chunk in _chunks(times, joined.rows.mean_candidates)[share.number :: share.tasks]:
+            values = joined.rows.mean_candidates * max(self.encoding.candidate_features / 4, 1)
+            for chunk in _chunks(times, values)[share.number :: share.tasks]:
                 yield from self._events(joined, own, chunk, arrivals)
         yield from self._kept(joined, share)
         if share.number == 0 and self.joiner.stored:

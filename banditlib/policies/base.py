@@ -1,12 +1,13 @@
 """What a policy is: settings, a layout of state, and a few compiled functions over that state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from banditlib.compiled.jit import Record, kernel
+from banditlib.core.carrying import Revision
 from banditlib.core.settings import Settings
 from banditlib.policies.recall import Known
 
@@ -22,6 +23,7 @@ class Shape(NamedTuple):
     item_features: int
     user_features: int
     merged: bool = False  # Whether item and shared state are merged at the end of each window.
+    candidate_features: int = 0
 
 
 class Event(NamedTuple):
@@ -31,6 +33,8 @@ class Event(NamedTuple):
     time: int  # Microseconds since 1970.
     key: int  # For `uniform(key, n)` and `normal(key, n)` with n ≥ 0.
     explore: bool  # False in the deployment bucket, where the policy should play its best guess.
+    # The `candidate_features` of each candidate in turn, float32. In `update`, only the shown one's. As `context`.
+    offers: Any
 
 
 @dataclass(frozen=True)
@@ -210,6 +214,26 @@ class Calibrated(Protocol):
 
     def user_weights(self, shared: np.void, users: np.ndarray) -> np.ndarray:
         """The column `theta` of these users."""
+
+
+class Model(NamedTuple):
+    """One policy's records but its users'."""
+
+    shape: Shape
+    shared: np.void
+    items: np.ndarray
+
+
+UserRestater = Callable[[np.ndarray, np.ndarray], None]  # It fills in new records of users from their old ones.
+
+
+@runtime_checkable
+class Restates(Protocol):
+    def restate(self, revision: Revision, old: Model, new: Model) -> UserRestater:
+        """Express what was learnt in another encoding. `fold_item` and `refresh_shared` follow.
+
+        The new records already have the items' features, and each field whose shape is the same as before.
+        """
 
 
 @runtime_checkable

@@ -13,9 +13,10 @@ from threadpoolctl import threadpool_limits
 
 from banditlib.compiled.draws import normals
 from banditlib.compiled.tiles import as_square
+from banditlib.core.carrying import Revision
 from banditlib.core.notices import Code
-from banditlib.policies.base import Layout, Policy, Sample, Shape
-from banditlib.policies.pooled import bases, change, common, learning, rewards, scoring
+from banditlib.policies.base import Layout, Model, Policy, Sample, Shape, UserRestater
+from banditlib.policies.pooled import bases, change, common, learning, restating, rewards, scoring
 from banditlib.policies.pooled import penalties as kinds
 from banditlib.policies.pooled import users as user_side
 from banditlib.policies.pooled.sizes import Sizes, layout_of
@@ -121,6 +122,7 @@ class PooledHLinUCB(Policy):
             curves=min(chosen["curves"], context),
             full_width=chosen["full_width"],
             memory=self.memory,
+            offers=shape.candidate_features,
         )
 
     def layout(self, shape: Shape) -> Layout:
@@ -175,6 +177,10 @@ class PooledHLinUCB(Policy):
                     bases.fit_context_basis(shared, sizes, sample.contexts)
         rewards.fit_scale(shared, sample.rewards)
 
+    def restate(self, revision: Revision, old: Model, new: Model) -> UserRestater:
+        with threadpool_limits(1):
+            return restating.restate(revision, old, new, self.sizes(old.shape), self.sizes(new.shape))
+
     def describe_items(self, shared: np.void, items: np.ndarray) -> None:
         bases.summarise_items(shared, items)
         change.restate_heights(shared, items)
@@ -220,12 +226,17 @@ class PooledHLinUCB(Policy):
             kinds.REST: self.context_spread,
             kinds.CURVE: self.context_spread / 3,
             kinds.BIAS: self.bias_spread,
+            kinds.OFFER: self.shared_spread,
+            kinds.OFFER_PAIR: self.shared_spread / 2,
+            kinds.OFFER_USER: self.user_spread / 2,
         }
         return [spreads.get(kind, 1.0) for kind in range(kinds.KINDS)]
 
 
 def _landmarks(width: int, item_count: int) -> int:
     """Few items divide the contexts into few regions. With many, a narrow context is not worth a slow score."""
+    if width == 1 or not item_count:  # Features and items may come later.
+        return 64
     if item_count <= _FEW_ITEMS:
         return max(16 * item_count, 32)
     return max(5 * (width - 3), 15)

@@ -22,7 +22,9 @@ def feature_frame(encoding: Encoding) -> pd.DataFrame:
 
 def importance(encoding: Encoding, labels: list[str], effects: Effects) -> dict[str, list[dict[str, Any]]]:
     """By label, with the most important first. A policy whose scores no feature moves is left out."""
-    found = {}
+    found: dict[str, list[dict[str, Any]]] = {}
+    if effects.squares.shape[1] != len(encoding.spans()):  # The features have changed since they were measured.
+        return found
     for label, squares in zip(sorted(labels), effects.squares, strict=False):
         sizes = np.sqrt(squares / effects.events)
         if sizes.max(initial=0.0) > _ROUNDING:

@@ -22,7 +22,7 @@ _ALL_PAIRS_UP_TO = 20
 def part_figures(comparison: Comparison, estimators: Sequence[str], is_slice: bool = False) -> dict[str, Any]:
     """Of a slice or an outcome."""
     return {
-        "events": int(next(iter(comparison.sums.values()))["events"]),
+        "events": round(next(iter(comparison.sums.values()))["events"]),
         "logged_ctr": comparison.log.value,
         "policies": {label: policy_figures(sums, estimators, is_slice) for label, sums in comparison.sums.items()},
         "differences": differences(comparison),

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from banditlib.core.encoding import Feature
-from banditlib.core.markers import DUPLICATE_MESSAGE, DUPLICATE_ROW, FIXED, FURTHER_REWARD
+from banditlib.core.markers import DUPLICATE_MESSAGE, DUPLICATE_ROW, FIXED, FURTHER_REWARD, NEVER_SHOWN
 from banditlib.core.notices import DOMINANT_SHARE, FEW_REWARDS, Code, Flaw, Flawed, Notice, added_up
 from banditlib.evaluation import findings
 from banditlib.evaluation.estimates import weights
 from banditlib.evaluation.findings import Finding, listing
 from banditlib.evaluation.totals import Sums
 from banditlib.evaluation.verdict import MAX_WEIGHT_DRIFT
+from banditlib.policies.registry import DEFAULT_POLICY
 from banditlib.reporting import trust
 from banditlib.reporting.tables import RunTables, notices_of, reject_reasons
 from banditlib.store.snapshot import Snapshot
@@ -21,7 +22,8 @@ SOME_REJECTS_SHARE = 0.01  # What `max_reject_share` allows by default.
 MANY_REJECTS_SHARE = 0.1
 _SUBJECTS_SHOWN = 10
 _TOLD_OTHERWISE = (Code.FLAWED_CHOICES, Code.AB_DECISIONS, Code.DOMINANT_REWARDS, *trust.CODES)
-_DUPLICATE_REASONS = (DUPLICATE_ROW, DUPLICATE_MESSAGE, FURTHER_REWARD)
+_DUPLICATE_REASONS = (DUPLICATE_ROW, DUPLICATE_MESSAGE, FURTHER_REWARD, NEVER_SHOWN)
+_OF_DUPLICATES = (Code.DUPLICATES, Code.COMBINED_REWARDS, Code.NEVER_SHOWN)
 
 _YARDSTICK = "random"  # It is run to check the log, and nobody expects it to read anything.
 
@@ -39,7 +41,7 @@ def intake_findings(run: RunTables) -> list[Finding]:
     large = [notice for notice in large if least <= notice.facts["reward"] <= most]
     shown = [notice for notice in notices if notice.code not in _TOLD_OTHERWISE]
     shown += _dominant_in_whole(large, run.progress["logged_reward"].sum())
-    duplicates = sum(notice.events for notice in notices if notice.code in (Code.DUPLICATES, Code.COMBINED_REWARDS))
+    duplicates = sum(notice.events for notice in notices if notice.code in _OF_DUPLICATES)
     return [*_findings(added_up(shown), int(run.progress["events"].sum())), *_rejects(run, duplicates)]
 
 
@@ -111,6 +113,10 @@ def ignored_features(run: Snapshot) -> Iterator[Finding]:
         yield _ignored("user", encoding.user_columns, ignoring_users)
     if ignoring_items and encoding.item_features > 1:
         yield _ignored("item", encoding.item_columns, ignoring_items)
+    learners = [own for own in policies.values() if own["type"] not in (_YARDSTICK, FIXED, DEFAULT_POLICY)]
+    built_in = [own["group"] for own in learners if ":" not in own["type"]]
+    if built_in and encoding.candidate_features:
+        yield _ignored("candidate", encoding.candidate_columns, built_in)
 
 
 def _ignored(kind: str, columns: Sequence[Feature], groups: Sequence[str]) -> Finding:
@@ -118,7 +124,7 @@ def _ignored(kind: str, columns: Sequence[Feature], groups: Sequence[str]) -> Fi
     policies = list(dict.fromkeys(groups))
     return findings.IGNORED_FEATURES.saying(
         f"The log's {kind} features{names} are ignored by {listing(policies, len(policies))}. "
-        "The default policy reads both user and item features."
+        "The default policy reads all features."
     )
 
 

@@ -118,7 +118,7 @@ def evaluate(run: RunTables, options: Options, live: dict[str, Any] | None) -> t
     log = next(iter(sums.values()))
     without_robust = [name for name in estimators if name != "dr"]  # The reward model knows only the reward.
     figures: dict[str, Any] = {
-        "evaluated": int(log["events"]),
+        "evaluated": round(log["events"]),
         "logged_ctr": comparison.log.value,
         "rewards": "clicks" if rewards_are_clicks(log) else "numbers",
         "verdict": {"supported": verdict.supported, "winner": verdict.winner},

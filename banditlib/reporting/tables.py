@@ -52,7 +52,7 @@ class RunTables:
     @cached_property
     def metrics(self) -> pd.DataFrame:
         """One row for each policy, period and kind of traffic."""
-        return self._frame("metrics", ["policy", "segment", "period", "traffic"])
+        return _by_weight(self, self._frame("metrics", ["policy", "segment", "period", "traffic"]))
 
     @cached_property
     def user_state(self) -> pd.DataFrame:
@@ -145,9 +145,8 @@ def is_live(run: RunTables) -> bool:
 def current_users(run: RunTables, user_ids: Sequence[str] | None = None) -> pd.DataFrame:
     where = None if user_ids is None else pc.field("user_id").isin(pa.array(user_ids, pa.string()))
     users = run._current("user_state", where)
-    return users.assign(
-        ctr=users["match_weight_reward"] / users["match_weight"], logged_ctr=users["logged_reward"] / users["events"]
-    )
+    logged_ctr = float("nan") if is_sampled(run) else users["logged_reward"] / users["events"]  # It is by the row.
+    return users.assign(ctr=users["match_weight_reward"] / users["match_weight"], logged_ctr=logged_ctr)
 
 
 def busiest_users(run: RunTables, count: int) -> list[str]:
@@ -192,7 +191,17 @@ def breakdown_rows(run: RunTables) -> pd.DataFrame | None:
             raise BanditError(f"{run.path} has lost its table breakdowns")
         return None
     rows = snapshot.read("breakdowns", snapshot.schema("breakdowns").names)
-    return _sorted_frame(rows, ["segment", "policy", "slice_column", "slice_value", "outcome"])
+    return _by_weight(run, _sorted_frame(rows, ["segment", "policy", "slice_column", "slice_value", "outcome"]))
+
+
+def is_sampled(run: RunTables) -> bool:
+    return bool(run.progress["event_weight"].notna().any())
+
+
+def _by_weight(run: RunTables, sums: pd.DataFrame) -> pd.DataFrame:
+    """In a sampled log, `events` becomes the number that the rows stand for, as all other sums count them."""
+    weighted = sums.assign(events=sums["event_weight"]) if is_sampled(run) else sums
+    return weighted.drop(columns="event_weight", errors="ignore")
 
 
 def pair_sums(run: RunTables) -> dict[frozenset[str], list[float]]:

@@ -15,7 +15,7 @@ from banditlib.evaluation.findings import Finding
 from banditlib.evaluation.users import Timeline, UserSums
 from banditlib.reporting.cells import format_for
 from banditlib.reporting.figures import whole
-from banditlib.reporting.tables import RunTables, busiest_users, current_users, snapshot_of, tally_of
+from banditlib.reporting.tables import RunTables, busiest_users, current_users, is_sampled, snapshot_of, tally_of
 from banditlib.store.tallies import timeline
 
 _SHOWN, _SUSPECTS = 10, 100
@@ -28,14 +28,16 @@ class Users:
     def __init__(self, run: RunTables) -> None:
         self._run = run
         self._labels = list(run.settings["policies"])
-        self._evaluated = int(run.metrics["events"].sum()) // len(self._labels)
+        self._evaluated = round(run.metrics["events"].sum() / len(self._labels))
         self._busiest = busiest_users(run, _SUSPECTS)
         whole_log = tally_of(run).users.get(WHOLE)
         self.sums = None if whole_log is None else UserSums(whole_log, self._labels)
 
         were_undone = run.progress["rollback_to"].notna().any()  # Their counts went back too.
         self._recur = snapshot_of(run).encoding.centres is None and (were_undone or (self._rows["events"] > 1).any())
-        self.are_the_unit = bool(self._recur and self.sums and self.sums.events == self._evaluated)
+        # Only the sums by group know that a row of a sampled log is one observation.
+        are_whole = self.sums and self.sums.events == self._evaluated
+        self.are_the_unit = bool((self._recur and are_whole) or (self.sums and is_sampled(run)))
 
     @cached_property
     def _rows(self) -> pd.DataFrame:
@@ -64,7 +66,7 @@ class Users:
                 "Users recur in this log, and some of it was learnt before runs kept sums by user. So the intervals "
                 "may be too narrow, and no winner is named. Replay its log to a new --out."
             )
-        elif self.are_the_unit and self.sums and np.count_nonzero(self.sums.groups[:, 0]) < _FEW > len(self._busiest):
+        elif self._recur and self.sums and np.count_nonzero(self.sums.groups[:, 0]) < _FEW > len(self._busiest):
             yield findings.FEW_USERS.saying(
                 f"The intervals take the user as their unit, and the log has only {len(self._busiest)}. If its user "
                 'ids stand for groups of people, set table.user_id = "" and name that column in table.user_features.'
@@ -73,7 +75,7 @@ class Users:
     @quietly
     def decisive(self, comparison: Comparison, best: str, rival: str) -> dict[str, Any] | None:
         """The user who causes most of the doubt about a lead, if one does."""
-        if not self.are_the_unit or self._rows.empty:
+        if not (self.are_the_unit and self._recur) or self._rows.empty:
             return None
         without = {}
         for label in (best, rival):

@@ -1,6 +1,6 @@
 """The ids that a caller passes to `rank`, and the items that one request chooses among."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +9,8 @@ from banditlib.core.events import MAX_POOL_SIZE
 from banditlib.core.messages import CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, catalogue_digest
 from banditlib.formats.table.ids import whole_id
 from banditlib.formats.table.values import EXACT_FLOATS
+
+_ID = "item_id"
 
 
 def distinct_candidates(candidates: Any, whole_ids: bool) -> tuple[list[Any], list[str]]:
@@ -21,8 +23,18 @@ def distinct_candidates(candidates: Any, whole_ids: bool) -> tuple[list[Any], li
         raise BanditError(f"there must be from 1 to {MAX_POOL_SIZE:,} candidates, not {len(candidates):,}")
     if _are_plain(candidates):  # The usual case needs no loop in Python.
         return candidates, candidates.copy()
-    by_text = {id_text(candidate, "a candidate", whole_ids): candidate for candidate in candidates}
+    by_text = {id_text(_id_of(candidate), "a candidate", whole_ids): candidate for candidate in candidates}
     return list(by_text.values()), list(by_text)
+
+
+def _id_of(candidate: Any) -> Any:
+    if not isinstance(candidate, Mapping):
+        return candidate
+    if _ID not in candidate:
+        raise BanditError(
+            f"a candidate that brings features needs the key '{_ID}', and this has none: {candidate!r:.60}"
+        )
+    return candidate[_ID]
 
 
 def excluded_ids(exclude: Any, whole_ids: bool) -> set[str]:
@@ -63,6 +75,7 @@ class Pool(NamedTuple):
     given: list[Any]  # Each candidate once, as it was given.
     ids: list[str]  # The same as text.
     recorded: dict[str, Any]  # What a record says of them.
+    features: Mapping[str, list[Any]] = {}  # By name, the value that each has brought, or None.
 
 
 class Catalogue(NamedTuple):
@@ -83,7 +96,12 @@ def listed_pool(candidates: Any, exclude: Any, whole_ids: bool) -> Pool:
         excluded = excluded_ids(exclude, whole_ids)
         given = [candidate for candidate, id_ in zip(given, ids, strict=True) if id_ not in excluded]
         ids = _without(ids, excluded)
-    return Pool(given, ids, {"candidates": ids})
+    if given == ids:
+        return Pool(given, ids, {"candidates": ids})
+    described = [candidate if isinstance(candidate, Mapping) else {} for candidate in given]
+    names = dict.fromkeys(name for own in described for name in own if name != _ID)
+    features = {str(name): [own.get(name) for own in described] for name in names}
+    return Pool(list(map(_id_of, given)), ids, {"candidates": ids}, features)
 
 
 def catalogue_pool(catalogue: Catalogue, exclude: Any, whole_ids: bool) -> Pool:

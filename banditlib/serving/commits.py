@@ -39,7 +39,7 @@ class Mark(NamedTuple):
 
 
 class Description(NamedTuple):
-    """What stays the same throughout a run."""
+    """What stays the same until a run gets another encoding."""
 
     variant: Variant
     shape: Shape
@@ -77,7 +77,7 @@ class Users:
 
 def describe(run: Snapshot, policy: str | None) -> Description:
     merged = run.settings["shards"] > 1 or run.settings["item_updates"] == "frozen"
-    shape = Shape(run.encoding.item_features, run.encoding.user_features, merged)
+    shape = Shape(run.encoding.item_features, run.encoding.user_features, merged, run.encoding.candidate_features)
     description = Description(_variant(run, policy), shape, run.encoding)
     description.check_layout(run)
     return description

@@ -59,6 +59,7 @@ class Request(NamedTuple):
     context: np.ndarray
     logged_features: dict[str, Any]
     pool: Pool
+    offers: np.ndarray  # A row for each candidate, if the model has features for them.
 
     def decision(self, policy: str, model_version: int, ranked: Ranked) -> Decision:
         places, epsilon, figures = ranked

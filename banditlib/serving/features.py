@@ -22,12 +22,17 @@ from banditlib.store.arrays import to_matrix
 Encoded = tuple[np.ndarray, dict[str, Any]]
 
 
+NO_OFFERS = np.zeros((0, 0), np.float32)
+
+
 class Features(ABC):
     names: list[str]  # The columns that hold them.
 
     def __init__(self, encoding: Encoding) -> None:
         self.centres = np.array(encoding.centres, np.float64) if encoding.centres else None
         self._coordinates = None if self.centres is None else by_feature(self.centres)
+        self.candidate_names = [feature.name for feature in encoding.candidate_columns]
+        self._of_candidates = Encoder.of(encoding, "candidate")
 
     @staticmethod
     def of(encoding: Encoding) -> "Features":
@@ -49,6 +54,20 @@ class Features(ABC):
     @abstractmethod
     def encode_rows(self, columns: Sequence[pa.Array], count: int) -> np.ndarray:
         """The contexts of `count` rows, from one column for each of `names`."""
+
+    def encode_candidates(self, given: Mapping[str, Sequence[Any]], count: int) -> Encoded:
+        """From a list for each name. The offers have a row for each of `count` candidates."""
+        spellings = {fold(name): name for name in self.candidate_names}
+        lists = {spellings.get(fold(name), name): list(map(_entry_for_json, own)) for name, own in given.items()}
+        if not self.candidate_names:
+            return NO_OFFERS, lists
+        columns = [lists.get(name, [None] * count) for name in self.candidate_names]
+        rows = (dict(zip(self.candidate_names, values, strict=True)) for values in zip(*columns, strict=True))
+        return np.array([self._of_candidates.encode_values(row)[1:] for row in rows]), lists
+
+    def take_missed(self) -> list[str]:
+        """The features that have been given a value which is none of their categories, since the last call."""
+        return self._of_candidates.take_missed()
 
     def cluster(self, context: np.ndarray) -> str:
         assert self._coordinates is not None
@@ -102,7 +121,7 @@ class _Named(Features):
     def __init__(self, encoding: Encoding) -> None:
         super().__init__(encoding)
         self.names = [feature.name for feature in encoding.user_columns]
-        self._encoder = Encoder(encoding.user_columns)
+        self._encoder = Encoder.of(encoding, "user")
         self._missing = dict.fromkeys(self.names)
         self._lists = {feature.name for feature in encoding.user_columns if isinstance(feature, Embedding)}
 
@@ -139,6 +158,9 @@ class _Named(Features):
         refuse_faults(faults)
         return self._encoder.encode_columns(read, count, np.float32)
 
+    def take_missed(self) -> list[str]:
+        return super().take_missed() + self._encoder.take_missed()
+
     def _complete(self, values: dict[str, Any]) -> dict[str, Any]:
         """Spell the names as the run does, and add those that are absent."""
         spellings = {fold(name): name for name in self.names}
@@ -163,6 +185,12 @@ def _as_floats(features: Any) -> list[float]:
         return []
 
 
+def _entry_for_json(value: Any) -> Any:
+    if isinstance(value, list | tuple | np.ndarray):
+        return list(map(_for_json, value))
+    return _for_json(value)
+
+
 def _for_json(value: Any) -> Any:
     """The value itself if JSON can hold it, or else the text that a log would have for it."""
     if isinstance(value, np.generic):
@@ -171,4 +199,6 @@ def _for_json(value: Any) -> Any:
         return value
     if type(value) is float and math.isfinite(value):
         return value
+    if isinstance(value, set | frozenset):
+        value = sorted(map(str, value))
     return python_text(value)

@@ -8,12 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.compiled.draws import text_keys
+from banditlib.core.errors import BanditError
 from banditlib.core.times import MICROSECONDS
 from banditlib.engines.opening import open_stored_run
 from banditlib.engines.spark.scoring import FrameToScore, Scoring
 from banditlib.formats.clusters import nearest_centres
+from banditlib.formats.table.columns import OFFERED
 from banditlib.formats.table.ids import whole_ids
-from banditlib.formats.table.values import as_id_lists, as_text
+from banditlib.formats.table.offers import as_offered, encode_offers, offer_faults
+from banditlib.formats.table.values import as_id_lists, as_text, lengths_of
 from banditlib.learning.origin import Profiles
 from banditlib.serving.commits import (
     BEFORE_ALL,
@@ -24,7 +27,7 @@ from banditlib.serving.commits import (
     read_shared,
     warn_if_undertrained,
 )
-from banditlib.serving.features import Features
+from banditlib.serving.features import NO_OFFERS, Features
 from banditlib.serving.scorer import Scorer
 from banditlib.store.migrate.editions import Conversion
 from banditlib.store.migrate.state import converted_users
@@ -42,13 +45,14 @@ class _Commit(NamedTuple):
     items: dict[str, bytes]
     time: int
     conversion: Conversion | None
+    has_single_items: bool  # And not lists of candidates.
 
 
 def score_frame(run: PathLike, frame: "DataFrame", policy: str | None = None) -> "DataFrame":
     """`frame` with a `score` for its `item_id`, or else with `scores` for its list of `candidates`.
 
-    Rows name their user in `user_id`, and have the run's user features as columns. Where users are clusters, the
-    features are enough. The result stays tied to the run's latest commit as of this call.
+    Rows name their user in `user_id`, and have the run's user and candidate features as columns. Where users are
+    clusters, the features are enough. The result stays tied to the run's latest commit as of this call.
 
     >>> columns = "user_id string, item_id string, context array<double>"
     >>> pairs = spark.createDataFrame([("u7", "a", [0.2, 0.2, 0.2, 0.2, 0.2, 1.0])], columns)
@@ -67,16 +71,17 @@ def score_frame(run: PathLike, frame: "DataFrame", policy: str | None = None) ->
     items = conversion.items if conversion else read_records(snapshot, "item", scorer.label, BEFORE_ALL)
     shared = conversion.shared if conversion else read_shared(snapshot, scorer.label)
     scorer.check("item", next(iter(items.values()), None))
-    commit = _Commit(description, shared, items, int(time.time() * MICROSECONDS), conversion)
+    commit = _Commit(description, shared, items, int(time.time() * MICROSECONDS), conversion, rows.has_single_items)
     warn_if_undertrained(snapshot, scorer.label, scorer.shared(commit.shared), depth=2)
     scoring = Scoring(snapshot, scorer.label, commit, _name_users, _score)
-    return rows.scored(scoring, scorer.features.names if needs_features else [])
+    names = [*scorer.features.names, *scorer.features.candidate_names]
+    return rows.scored(scoring, names if needs_features else [])
 
 
 def _name_users(commit: _Commit, batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
     features = Features.of(commit.description.encoding)
     for users, *given in batches:
-        yield _user_ids(features, _as_logged(commit, as_text(users)), given)
+        yield _user_ids(features, _as_logged(commit, as_text(users)), given[: len(features.names)])
 
 
 def _score(commit: _Commit, batches: Iterator[tuple[pa.Array, ...]]) -> Iterator[pa.Array]:
@@ -106,6 +111,17 @@ def _user_ids(features: Features, ids: pa.Array, given: Sequence[pa.Array]) -> p
     return ids.fill_null(pa.array(clusters).cast(pa.string()))
 
 
+def _offers(commit: _Commit, given: Sequence[pa.Array], sizes: np.ndarray) -> np.ndarray:
+    encoding = commit.description.encoding
+    if commit.has_single_items:
+        given = [pa.ListArray.from_arrays(np.arange(len(own) + 1, dtype=np.int32), own) for own in given]
+    lists = {OFFERED + one.name: as_offered(own) for one, own in zip(encoding.candidate_columns, given, strict=True)}
+    for fault in offer_faults(lists, sizes, encoding):
+        if fault.rows.any():
+            raise BanditError(f"{fault.reason}: {str(fault.text[fault.first_row])[:100]}")
+    return encode_offers(lists, sizes, encoding)[0] if lists else NO_OFFERS
+
+
 def _score_batch(
     scorer: Scorer,
     commit: _Commit,
@@ -120,10 +136,12 @@ def _score_batch(
     if not count:
         return pa.array([], pa.list_(pa.float64()))
     contexts = np.zeros((count, commit.description.shape.user_features), np.float32)
+    pools, offers = as_id_lists(lists, None), NO_OFFERS
     if commit.description.variant.policy.uses_context:
-        contexts = scorer.features.encode_rows(given, count)
+        of_users = len(scorer.features.names)
+        contexts = scorer.features.encode_rows(given[:of_users], count)
+        offers = _offers(commit, given[of_users:], lengths_of(pools))
 
-    pools = as_id_lists(lists, None)
     offsets = pools.offsets.to_numpy().astype(np.int64)
     entries = _as_logged(commit, pools.flatten())
     numbered = entries.fill_null("?").dictionary_encode()
@@ -141,6 +159,7 @@ def _score_batch(
         text_keys(user_ids),  # A policy that samples gives all rows of one user the same draw.
         offsets,
         numbered.indices.to_numpy().astype(np.uint32),
+        offers,
     )
     unnamed = np.repeat(users.is_null().to_numpy(zero_copy_only=False), np.diff(offsets))
     unnamed |= entries.is_null().to_numpy(zero_copy_only=False)

@@ -35,6 +35,7 @@ def rank_candidates(
     context: Any,
     time: int,
     key: int,
+    offers: Any,
     explore: bool,
     exploration: float,
     figures: Any,
@@ -42,7 +43,7 @@ def rank_candidates(
     places: Any,
 ) -> float:
     """Score the next part of a pool, of which `scored` candidates are done. After the last, choose as `decide` does."""
-    event = Event(context, time, key, explore)
+    event = Event(context, time, key, explore, offers)
     model = EventRecords(settings_rows[0], shared_rows[0], user_rows[0], items)
     epsilon = score_into(score, model, _every_place(len(items)), event, figures, scored)
     if scored + len(items) < figures.shape[1] - LANES:
@@ -55,7 +56,7 @@ def score_into(score: Any, model: EventRecords, candidates: Any, event: Event, f
     """Fill the SCORES from a place on, and the MEANS if there is such a row. Return the policy's own ε."""
     epsilon = 0.0
     for row in range(len(figures) - 1, CHANCES, -1):  # A second call of `score` would be a second copy to compile.
-        as_asked = Event(event.context, event.time, event.key, event.explore and row == SCORES)
+        as_asked = Event(event.context, event.time, event.key, event.explore and row == SCORES, event.offers)
         epsilon = score(
             model.settings, model.shared, model.user, model.items, candidates, as_asked, figures[row, first:]
         )
@@ -95,13 +96,15 @@ def score_pools(
     keys: Any,
     offsets: Any,
     pool_items: Any,
+    offers: Any,
 ) -> Any:
     """The score of each entry of `pool_items`. Row r has `users[r]` and the entries from `offsets[r]` on."""
     scores = np.empty(len(pool_items) + LANES)
+    width = len(offers) // max(len(pool_items), 1)
     for row in range(len(users)):
         pool = pool_items[offsets[row] : offsets[row + 1]]
         if len(pool):
-            event = Event(contexts[row], time, keys[row], True)
+            event = Event(contexts[row], time, keys[row], True, offers[offsets[row] * width : offsets[row + 1] * width])
             pool_scores = scores[offsets[row] :]
             score(settings_rows[0], shared_rows[0], users[row], items, pool, event, pool_scores)
     return scores[: len(pool_items)]

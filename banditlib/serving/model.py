@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, overload
 
@@ -15,7 +15,7 @@ from banditlib.core.times import MICROSECONDS
 from banditlib.engines.opening import open_stored_run
 from banditlib.learning.origin import Profiles
 from banditlib.serving import scorer as explanation
-from banditlib.serving.candidates import Catalogue, catalogue_pool, id_text, is_whole, listed_pool
+from banditlib.serving.candidates import Catalogue, Pool, catalogue_pool, id_text, is_whole, listed_pool
 from banditlib.serving.commits import (
     BEFORE_ALL,
     Mark,
@@ -44,6 +44,7 @@ from banditlib.store.paths import PathLike
 from banditlib.store.snapshot import Snapshot, open_snapshot
 
 Id = str | int
+Candidate = Id | Mapping[str, Any]
 
 _READ_ATTEMPTS = 3
 
@@ -53,8 +54,10 @@ os.register_at_fork(before=_state_lock.acquire, after_in_parent=_state_lock.rele
 
 
 class _Ranking(NamedTuple):
+    request: Request
     ranked: Ranked
     model_version: int
+    scorer: Scorer
     visit: Visit
     stored_items: list[bytes | None]
 
@@ -85,7 +88,7 @@ class Model:
         else:
             with earlier_commit(run, self._scorer.label, segment) as (run, shared):
                 self._load_changes(run, shared)
-        self._compile()
+        _compile(self._scorer, self._shared)
         warn_if_undertrained(run, self._scorer.label, self._shared, depth=3)
 
     def __repr__(self) -> str:
@@ -100,7 +103,7 @@ class Model:
     def rank(
         self,
         user: Id | None,
-        candidates: Iterable[Id] | None = ...,
+        candidates: Iterable[Candidate] | None = ...,
         k: int = ...,
         *,
         features: Any = ...,
@@ -111,7 +114,7 @@ class Model:
     def rank(
         self,
         user: Id | None,
-        candidates: Iterable[Id] | None = ...,
+        candidates: Iterable[Candidate] | None = ...,
         k: int = ...,
         *,
         features: Any = ...,
@@ -122,7 +125,7 @@ class Model:
     def rank(
         self,
         user: Id | None,
-        candidates: Iterable[Id] | None = None,
+        candidates: Iterable[Candidate] | None = None,
         k: int = 1,
         *,
         features: Any = None,
@@ -132,23 +135,23 @@ class Model:
         """Choose k different candidates for a user. Log the decision's `record`, with the reward once it is known.
 
         Without `candidates` it chooses among all items that the model knows. It never chooses one in `exclude`.
+        A candidate is an id, or a dict with its `item_id` and its own features for this visit.
         With `explain` the decision also has `parts`, which add up to each score.
         """
-        request = self._request(user, candidates, k, features, exclude)
-        ranked, version, visit, stored_items = self._ranked(request, k)
+        request, ranked, version, scorer, visit, stored_items = self._ranked(user, candidates, k, features, exclude, k)
         decision = request.decision(self._scorer.label, version, ranked)
         if not explain:
             return decision
         chosen_ids = [request.pool.ids[place] for place in ranked.places]
         chosen_items = [stored_items[place] for place in ranked.places]
-        return ExplainedDecision(*decision, explanation.explain(self._scorer, visit, chosen_ids, chosen_items))
+        visit = visit._replace(offers=visit.offers[ranked.places]) if len(visit.offers) else visit
+        return ExplainedDecision(*decision, explanation.explain(scorer, visit, chosen_ids, chosen_items))
 
-    def slate(self, user: Id | None, candidates: Iterable[Id], k: int, *, features: Any = None) -> Slate:
+    def slate(self, user: Id | None, candidates: Iterable[Candidate], k: int, *, features: Any = None) -> Slate:
         """Fill the k slots of a page. Log all of its `records`, and read them with `table.position = "position"`."""
         if candidates is None:
             raise BanditError("candidates must be a list of item ids, not None")
-        request = self._request(user, candidates, k, features, None)
-        ranked, version, *_ = self._ranked(request, 1)
+        request, ranked, version, *_ = self._ranked(user, candidates, k, features, None, 1)
         scores = ranked.scores
         if np.isnan(scores).any():
             raise BanditError(f"a score of {self._scorer.label} is not a number; scale the features")
@@ -179,20 +182,18 @@ class Model:
         with _state_lock:
             if self._directions is not None:
                 return self._directions
-            items, shared = dict(self._items), self._shared
+            items, shared, scorer = dict(self._items), self._shared, self._scorer
         ids = sorted(items)
-        directions = Directions(ids, self._scorer.taste_vectors([items[id_] for id_ in ids], shared))
+        directions = Directions(ids, scorer.taste_vectors([items[id_] for id_ in ids], shared))
         with _state_lock:
             if self._shared is shared:  # No refresh came meanwhile.
                 self._directions = directions
         return directions
 
-    def _request(self, user: Any, candidates: Any, k: Any, features: Any, exclude: Any) -> Request:
+    def _pool(self, candidates: Any, exclude: Any) -> Pool:
         if candidates is None:
-            pool = catalogue_pool(self._current_catalogue(), exclude, self._whole_ids)
-        else:
-            pool = listed_pool(candidates, exclude, self._whole_ids)
-        return self._requests.new(user, pool, k, features)
+            return catalogue_pool(self._current_catalogue(), exclude, self._whole_ids)
+        return listed_pool(candidates, exclude, self._whole_ids)
 
     def _current_catalogue(self) -> Catalogue:
         with _state_lock:
@@ -200,16 +201,21 @@ class Model:
                 self._catalogue = Catalogue.of(self._items)
             return self._catalogue
 
-    def _ranked(self, request: Request, k: int) -> _Ranking:
-        scorer = self._scorer
-        with _state_lock:
-            version, shared, stored_user = self._mark.segment, self._shared, self._users.get(request.user_id)
-            stored_items = list(map(self._items.get, request.pool.ids))
-            recalled = scorer.recalled(stored_user, self._profiles)
-        user = scorer.user(request.user_id, stored_user, shared, recalled)
-        visit = Visit(shared, user, request.context, int(request.time * MICROSECONDS), request.key)
-        ranked = scorer.rank(visit, request.pool.ids, stored_items, self._exploration, k)
-        return _Ranking(ranked, version, visit, stored_items)
+    def _ranked(self, user: Any, candidates: Any, k: Any, features: Any, exclude: Any, places: int) -> _Ranking:
+        pool = self._pool(candidates, exclude)
+        while True:  # Until no refresh has brought another encoding meanwhile.
+            requests = self._requests
+            request = requests.new(user, pool, k, features)
+            with _state_lock:
+                if requests is self._requests:
+                    scorer, version, shared = self._scorer, self._mark.segment, self._shared
+                    stored_user, stored_items = self._users.get(request.user_id), list(map(self._items.get, pool.ids))
+                    recalled = scorer.recalled(stored_user, self._profiles)
+                    break
+        visitor = scorer.user(request.user_id, stored_user, shared, recalled)
+        visit = Visit(shared, visitor, request.context, int(request.time * MICROSECONDS), request.key, request.offers)
+        ranked = scorer.rank(visit, pool.ids, stored_items, self._exploration, places)
+        return _Ranking(request, ranked, version, scorer, visit, stored_items)
 
     def refresh(self) -> bool:
         """Move to the run's latest commit, and say whether there was a new one. After an error the model is intact.
@@ -220,15 +226,6 @@ class Model:
             return False
         with self._refresh_locks.setdefault(os.getpid(), threading.Lock()):
             return self._advance(open_snapshot(self._path, self._mark.segment))
-
-    def _compile(self) -> None:
-        """Rank once, so that the first visitor does not wait for the compiler."""
-        scorer = self._scorer
-        context, _ = scorer.features.encode(None)
-        user = scorer.user("0", scorer.user("0", None, self._shared).tobytes(), self._shared)
-        scorer.rank(Visit(self._shared, user, context, time=0, key=0), ["0"], [None], exploration=0.0, k=1)
-        if scorer.features.centres is not None:
-            scorer.features.cluster(context)
 
     def _advance(self, run: Snapshot) -> bool:
         for attempts_left in reversed(range(_READ_ATTEMPTS)):
@@ -241,17 +238,20 @@ class Model:
         return False
 
     def _load_changes(self, run: Snapshot, shared_record: bytes | None = None) -> bool:
-        scorer = self._scorer
         known = self._mark
         marks = marks_from(run, run.last_segment if known.segment == BEFORE_ALL else known.segment)
         if known.segment != BEFORE_ALL and marks[:1] != [known]:
             raise BanditError(f"{self._path} was replaced or restored since the model was loaded; load it again")
         if marks[-1] == known:
             return False
-        self._description.check_layout(run)
-        conversion = None if shared_record else read_conversion(run, self._description)
         # No row says that a user or an item is gone, so after a rollback or a retirement all are read again.
         all_users = run.base.first_segment > known.segment
+        description, scorer = self._description, self._scorer
+        if all_users and run.encoding != description.encoding:
+            description = describe(run, scorer.label)
+            scorer = Scorer(description)
+        description.check_layout(run)
+        conversion = None if shared_record else read_conversion(run, description)
         all_items = all_users or run.base.retired_in > known.segment or conversion is not None
         users = read_records(run, "user", scorer.label, BEFORE_ALL if all_users else known.segment)
         if conversion:
@@ -263,7 +263,12 @@ class Model:
         shared = scorer.shared(shared_record or read_shared(run, scorer.label))
         profiles = scorer.profiles(items.values())
         has_other_items = all_items or not items.keys() <= self._items.keys()
+        requests = self._requests
+        if scorer is not self._scorer:
+            _compile(scorer, shared)
+            requests = requests.with_features(scorer.features)
         with _state_lock:
+            self._description, self._scorer, self._requests = description, scorer, requests
             self._catalogue = None if has_other_items else self._catalogue
             self._directions = None
             self._users.update(users, all_users, conversion)
@@ -273,9 +278,19 @@ class Model:
         return True
 
 
+def _compile(scorer: Scorer, shared: np.ndarray) -> None:
+    """Rank once, so that the first visitor does not wait for the compiler."""
+    context, _ = scorer.features.encode(None)
+    offers, _ = scorer.features.encode_candidates({}, 1)
+    user = scorer.user("0", scorer.user("0", None, shared).tobytes(), shared)
+    scorer.rank(Visit(shared, user, context, 0, 0, offers), ["0"], [None], exploration=0.0, k=1)
+    if scorer.features.centres is not None:
+        scorer.features.cluster(context)
+
+
 def checked_request(model: Model, user: Any, candidates: Any, k: Any, features: Any, exclude: Any) -> Request:
     """For those who choose without the model's scores."""
-    return model._request(user, candidates, k, features, exclude)
+    return model._requests.new(user, model._pool(candidates, exclude), k, features)
 
 
 def encoding_of(model: Model) -> Encoding:

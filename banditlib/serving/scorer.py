@@ -16,7 +16,7 @@ from banditlib.policies.recall import recalled_keys, recalls
 from banditlib.serving import kernels
 from banditlib.serving.commits import Description
 from banditlib.serving.decisions import Ranked
-from banditlib.serving.features import Features
+from banditlib.serving.features import NO_OFFERS, Features
 from banditlib.store.layouts import check_size
 
 _PART_BYTES = 2**23  # A large pool is scored in parts, since all its records together could take gigabytes.
@@ -32,6 +32,7 @@ class Visit(NamedTuple):
     context: np.ndarray
     time: int
     key: int
+    offers: np.ndarray = NO_OFFERS  # A row for each item that is scored.
 
 
 class Scorer:
@@ -107,7 +108,8 @@ class Scorer:
             for first in range(0, len(item_ids), self._part_size):
                 part = slice(first, first + self._part_size)
                 items = self.items(item_ids[part], stored_items[part], visit.shared)
-                epsilon = self._rank(*model, items, *event, True, exploration, figures, first, places)
+                offers = visit.offers[part].ravel()
+                epsilon = self._rank(*model, items, *event, offers, True, exploration, figures, first, places)
         except FloatingPointError:
             raise BanditError(f"a score of {self.label} is not a number; scale the features") from None
         return Ranked(places.tolist(), epsilon, figures)
@@ -116,7 +118,7 @@ class Scorer:
         """By the kernel that ranks, which is compiled already. It stops short of ranking while a place is open."""
         figures = kernels.new_figures(len(items) + 1, spreads=False)
         model, event = (self._origin.settings, visit.shared, visit.user), (visit.context, visit.time, visit.key)
-        self._rank(*model, items, *event, explore, 0.0, figures, 0, np.empty(1, np.int64))
+        self._rank(*model, items, *event, visit.offers.ravel(), explore, 0.0, figures, 0, np.empty(1, np.int64))
         return figures[kernels.SCORES, : len(items)]
 
     def without_hidden_features(self, items: np.ndarray) -> np.ndarray:
@@ -135,9 +137,11 @@ class Scorer:
         keys: np.ndarray,
         offsets: np.ndarray,
         pool_items: np.ndarray,
+        offers: np.ndarray,
     ) -> np.ndarray:
         """One score for each entry of `pool_items`, which `offsets` divides among the users."""
-        return self._score(self._origin.settings, shared, users, items, contexts, time, keys, offsets, pool_items)
+        pools = offsets, pool_items, offers.ravel()
+        return self._score(self._origin.settings, shared, users, items, contexts, time, keys, *pools)
 
     def _copy(self, users: bytes) -> np.ndarray:
         return np.frombuffer(bytearray(users), self._origin.records.user)

@@ -82,7 +82,8 @@ def encode_block(events: Events) -> tuple[bytes, bytes]:
         columns["payoffs"] = events.payoffs
     for key, column in sorted(events.extras.items()):
         columns |= {f"{part}/{key}": values for part, values in _parts_of_extra(key, column).items()}
-    return pack(columns), pack({"context": events.context.reshape(-1)})
+    offers = {} if events.offers is None else {"offers": events.offers.reshape(-1)}
+    return pack(columns), pack({"context": events.context.reshape(-1)} | offers)
 
 
 def decode_block(
@@ -97,7 +98,8 @@ def decode_block(
     values = {name: column.to_numpy() for name, column in columns.items()}
     count = len(values["user"])
     offsets = np.concatenate([[0], values["pool_sizes"].cumsum(dtype=np.int64)])
-    features = np.empty(0, np.float32) if context is None else unpack(context)["context"].to_numpy()
+    vectors = {} if context is None else {name: own.to_numpy() for name, own in unpack(context).items()}
+    features = vectors.get("context", np.empty(0, np.float32))
     return Events(
         position=values["position_steps"].cumsum(dtype=np.int64),
         time=values["time_steps"].cumsum(),
@@ -106,6 +108,7 @@ def decode_block(
         context=features.reshape(count, len(features) // count),
         pool_offsets=offsets,
         payoffs=values.get("payoffs"),
+        offers=vectors["offers"].reshape(offsets[-1], -1) if "offers" in vectors else None,
         extras={key: _extra_of_parts(parts) for key, parts in extras.items()},
         **{name: values[name].astype(np.int32) for name in _INDEXES},
         **ids,

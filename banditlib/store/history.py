@@ -8,13 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from banditlib.core.encoding import Encoding
 from banditlib.core.markers import Marker, ProgressMarker, SegmentMarker, Totals
 from banditlib.core.notices import Code
 from banditlib.store.schemas import PROGRESS, SEGMENTS
 from banditlib.store.tables import Tables
 
 _AnyMarker = TypeVar("_AnyMarker", bound=Marker)
-_COLUMNS = ("segment", "format_version", "events", "rejected", "logged_reward", "checksum", "notices", "rollback_to")
+_COLUMNS = ("segment", "format_version", *Totals._fields, "checksum", "notices", "rollback_to")
 
 
 class History(Generic[_AnyMarker]):
@@ -36,7 +37,7 @@ class History(Generic[_AnyMarker]):
 
     @property
     def totals(self) -> Totals:
-        return Totals(*(self.column(name).sum().item() for name in Totals._fields))
+        return Totals(*(np.nansum(self.column(name)).item() for name in Totals._fields))
 
     @property
     def has_late_rewards(self) -> bool:
@@ -54,6 +55,22 @@ class History(Generic[_AnyMarker]):
     def first_with_events(self) -> _AnyMarker | None:
         found = np.flatnonzero(self.column("events"))
         return self.marker(int(found[0])) if len(found) else None
+
+    @cached_property
+    def encoded_in(self) -> np.ndarray:
+        """The segments that bring an encoding."""
+        return np.flatnonzero(self.stored("encoding").is_valid().to_numpy())
+
+    def encoding_at(self, segment: int) -> Encoding:
+        brought_in = int(self.encoded_in[self.encoded_in <= segment][-1])
+        encoding = (self.marker(brought_in) if brought_in else self.first).encoding
+        assert encoding is not None
+        return encoding
+
+    @cached_property
+    def encoding(self) -> Encoding:
+        """The latest."""
+        return self.encoding_at(len(self) - 1)
 
     def marker(self, segment: int) -> _AnyMarker:
         (marker,) = self.markers([segment])

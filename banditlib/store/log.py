@@ -70,6 +70,9 @@ def read_items(log: Tables, last_segment: int, features: int = 1) -> tuple[Items
         last_end = np.full(len(numbered.dictionary), -1)
         np.maximum.at(last_end, item_of_row[ends], ends)
         rows = rows.filter(np.arange(len(rows)) > last_end[item_of_row])
+    if len(rows):  # A segment that changes the width stores every item again.
+        widths = pc.list_value_length(rows["features"])
+        rows = rows.filter(pc.equal(widths, widths[-1]))
     vectors = to_matrix(rows["features"]) if len(rows) else np.empty((0, features))
     return Items(rows["item_id"].combine_chunks(), vectors), rows["segment"].to_numpy()
 

@@ -37,7 +37,7 @@ TASK_SCHEMAS = {
     "item_snapshots": ITEM_STATE,
 }
 # Columns of packed bytes or whole lines, which gain nothing from Parquet's dictionaries and statistics.
-BULKY_COLUMNS = ("state", "block", "context", "text", "tally", "total")
+BULKY_COLUMNS = ("state", "block", "context", "text", "tally", "total", "sample")
 # What names a row of a state table, with its policy.
 STATE_KEYS = {"user_state": "user_id", "item_state": "item_id"}
 # The tables that hold earlier copies of the state tables.

@@ -88,9 +88,9 @@ class Snapshot:
         self.root = root
         self.last_segment = last_segment
         self._tables = tables
-        self._markers: dict[
-            int, ProgressMarker
-        ] = {}  # In Python 3.11 `cached_property` has a lock that a fork may copy.
+        # In Python 3.11 `cached_property` has a lock that a fork may copy.
+        self._markers: dict[int, ProgressMarker] = {}
+        self._encoded_in: int | None = None
 
     @property
     def first(self) -> ProgressMarker:
@@ -106,8 +106,14 @@ class Snapshot:
 
     @property
     def encoding(self) -> Encoding:
-        assert self.first.encoding is not None
-        return self.first.encoding
+        if self._encoded_in is None:
+            self._encoded_in = 0
+            if self.last.state_base.first_segment > 0:  # A later encoding has all state written anew.
+                segments = self.read("progress", ["segment"], pc.field("encoding").is_valid())["segment"]
+                self._encoded_in = pc.max(segments).as_py()
+        encoding = self._marker(self._encoded_in).encoding
+        assert encoding is not None
+        return encoding
 
     @property
     def log_root(self) -> str:

@@ -149,14 +149,14 @@ def records_of(plan: Plan) -> dict[str, Records]:
 def in_commits(markers: Sequence[SegmentMarker], most_events: int) -> Iterator[list[SegmentMarker]]:
     """Whole segments, up to `most_events` in each commit unless one segment has more.
 
-    Items retire only as a commit begins, and a rollback is a commit of its own.
+    Items retire only as a commit begins, and a rollback or a new encoding is a commit of its own.
     """
     segments: list[SegmentMarker] = []
     events = 0
     for marker in markers:
         if segments:
-            has_rollback = marker.rollback_to is not None or segments[-1].rollback_to is not None
-            if has_rollback or marker.retires_items or events + marker.events > most_events:
+            is_apart = marker.rewrites_state or segments[-1].rewrites_state
+            if is_apart or marker.retires_items or events + marker.events > most_events:
                 yield segments
                 segments, events = [], 0
         segments.append(marker)

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
+from banditlib.core.markers import StateBase
 from banditlib.core.tasks import Output
 from banditlib.core.training import learns_from_everything
 from banditlib.engines.base import Engine, StateScan
@@ -19,11 +20,12 @@ from banditlib.store.layouts import check_layout
 from banditlib.store.log import check_learnt_from, count_events, log_is_gone
 from banditlib.store.migrate.markers import outdated
 from banditlib.store.migrate.state import Upgrade
-from banditlib.store.schemas import SNAPSHOTS_OF, STATE_KEYS, TASK_SCHEMAS
+from banditlib.store.schemas import COPIED, SNAPSHOTS_OF, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.state_rows import of_policies
 from banditlib.store.tables import Tables, restored_error
-from banditlib.training.checks import stored_config, updates_in
+from banditlib.training.checks import drop_undone_state, stored_config, updates_in
 from banditlib.training.commit import Commit, for_engine, in_commits, records_of
+from banditlib.training.restating import restate_state
 from banditlib.training.snapshots import copied_rows, count_rows, kept_snapshots
 from banditlib.training.start import copy_model
 from banditlib.training.task import Merged
@@ -53,12 +55,13 @@ def rebuild(engine: Engine, run: Tables, log: Tables, segment: int, labels: Sequ
     if not logged:
         raise log_is_gone(run.root, log.root)
     check_learnt_from(run.root, learnt, log.root, logged)
-    settings, encoding = learnt.last.settings, learnt.first.encoding
-    assert encoding is not None
+    settings, config = learnt.last.settings, stored_config(learnt.last, labels)
     first_segment = for_engine(learnt.first_with_events or learnt.first)
-    plan = Plan(stored_config(learnt.last, labels), encoding.item_features, encoding.user_features, first_segment)
-    records = records_of(plan)
-    for label, own in records.items():
+
+    def plan_at(number: int) -> Plan:
+        return Plan.of(config, learnt.encoding_at(number), first_segment)
+
+    for label, own in records_of(plan_at(len(learnt) - 1)).items():
         check_layout(run.root, learnt.last, label, own)
 
     rollbacks = learnt.rollbacks()
@@ -74,14 +77,20 @@ def rebuild(engine: Engine, run: Tables, log: Tables, segment: int, labels: Sequ
                 "restored or edited, delete snapshots, user_snapshots and item_snapshots"
             )
     else:
-        shared = _from_start(engine, run, plan.config, segment, records, into, learnt)
+        shared = _from_start(engine, run, config, segment, records_of(plan_at(0)), into, learnt)
 
     markers = logged.markers([one for one in ancestors if one > snapshot])
     if events := sum(one.events for one in markers):
         logger.info("Learning %s events again, for segment %d", f"{events:,}", segment)
-    for segments in in_commits(markers, plan.config.commit_events):
-        if segments[0].rollback_to is None:
-            shared = _learn(engine, Commit(plan, log, into, segments, shared, records))
+    for segments in in_commits(markers, config.commit_events):
+        first = segments[0]
+        if first.revises:
+            old = learnt.encoding_at(first.segment - 1)
+            shared = restate_state(engine, into, COPIED, Upgrade(shared, {}), config, old, log, first)
+            drop_undone_state(into, StateBase(first.segment))
+        elif first.rollback_to is None:
+            plan = plan_at(first.segment)
+            shared = _learn(engine, Commit(plan, log, into, segments, shared, records_of(plan)))
 
     marker = learnt.marker(segment)
     converted = outdated(marker.settings)
@@ -99,8 +108,7 @@ def _from_snapshot(
     for copy in SNAPSHOTS_OF.values():
         if not run.exists(copy):
             raise restored_error(run.root, copy, "snapshots")
-    assert learnt.first.encoding is not None
-    upgrade = Upgrade.of(run, SNAPSHOTS_OF["item_state"], snapshot, learnt.marker(snapshot), learnt.first.encoding)
+    upgrade = Upgrade.of(run, SNAPSHOTS_OF["item_state"], snapshot, learnt.marker(snapshot), learnt.encoding_at(0))
     for name, copy in SNAPSHOTS_OF.items():
         task = partial(_rows_of, upgrade, name, snapshot, labels)
         scan = StateScan(run, copy, snapshot, TASK_SCHEMAS[name].names, task, first_segment=snapshot)
@@ -131,8 +139,7 @@ def _from_start(
     starts = learnt.first.starts
     if not starts and learnt.marker(segment).shared_state is None:  # Nothing would show that it has moved on.
         raise _start_is_gone(run, segment)
-    assert learnt.first.encoding is not None
-    copied = copy_model(engine, into, config, learnt.first.encoding, records)
+    copied = copy_model(engine, into, config, learnt.encoding_at(0), records)
     if starts and not copied.digests.items() <= starts.items():
         raise _start_is_gone(run, segment)
     return copied.shared

@@ -96,6 +96,7 @@ class RunWriter:
         self.config = config  # What the markers record.
         self.first = learnt.first if learnt else None
         self.last = learnt.last if learnt else None
+        self.encoding = learnt.encoding if learnt else None
         self.first_with_events = learnt.first_with_events
         self.base = learnt.last.state_base if learnt else StateBase()
         self.starts: dict[str, str] = {}  # The digests of the model that `start_from` brings.
@@ -192,7 +193,7 @@ class RunWriter:
         if self.last and self.last.traits.keys() == self.last.settings["policies"].keys():
             return self.last.traits
         assert first.encoding is not None
-        shape = self.config.shape(first.encoding.item_features, first.encoding.user_features)
+        shape = self.config.shape_of(first.encoding)
         deploys = self.config.learning_share < 1
         return {one.label: traits_of(one.policy, shape, deploys) for one in self.config.variants()}
 
@@ -212,6 +213,7 @@ class RunWriter:
         self.first = self.first or markers[0]
         self.first_with_events = self.first_with_events or next((one for one in markers if one.events), None)
         self.last = markers[-1]
+        self.encoding = markers[0].encoding or self.encoding
         self.base = self.last.state_base
         self.commits += 1
         self.totals = self.totals.plus(markers)

@@ -35,7 +35,7 @@ def copy_model(
     """Fill a new run's state tables from `start_from`."""
     source, markers = starting_run(engine.tables, config.start_from or "")
     last = markers.last
-    if markers.first.encoding != encoding:
+    if markers.encoding != encoding:
         raise BanditError(f"start_from: {source.root} encodes users or items otherwise than this log; ingest with it")
     _check_policies(source.root, upgraded(markers).settings, config)
     for label, own in records.items():

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from banditlib.config import Config
@@ -21,7 +22,7 @@ from banditlib.store.schemas import COPIED, RUN_TABLES, STATE_KEYS
 from banditlib.store.tables import Tables
 from banditlib.training.checks import drop_undone_state, state_total
 from banditlib.training.commit import Commit, for_engine, in_commits, records_of
-from banditlib.training.restore import earlier_version, restore, upgraded_copy, write_with_changes
+from banditlib.training.restore import commit_revision, earlier_version, restore, upgraded_copy, write_with_changes
 from banditlib.training.run import RunWriter
 from banditlib.training.snapshots import keep_for_good
 from banditlib.training.start import CopiedModel, copy_model
@@ -69,10 +70,14 @@ class Trainer:
             for segments in in_commits(pending, self._config.commit_events):
                 if stop is not None and stop.is_set():
                     return
-                if segments[0].rollback_to is None:
-                    self._learn(plan, segments, None, bar, time.monotonic())
-                else:
+                if segments[0].rollback_to is not None:
                     self._roll_back(segments[0], segments[0].rollback_to)
+                elif segments[0].revises:
+                    self._revise(segments[0])
+                else:
+                    self._learn(plan, segments, None, bar, time.monotonic())
+                if segments[0].rewrites_state:
+                    plan = self._plan(pending)
                 done += _events(segments)
                 bar.reach(done)
 
@@ -81,8 +86,10 @@ class Trainer:
 
         `started` is when work on it began, by the monotonic clock.
         """
-        assert marker.segment == self.writer.next_segment
-        self._learn(self._plan([marker]), [marker], touched, None, started)
+        if marker.segment == self.writer.next_segment:
+            self._learn(self._plan([marker]), [marker], touched, None, started)
+        else:  # A new encoding came before it.
+            self.catch_up()
 
     def compact(self) -> None:
         """Leave one row for each user and item."""
@@ -100,25 +107,19 @@ class Trainer:
             self._config = self._settled_for_new_run(encoding, pending[0])
             self.writer.config = self._config
         first = self.writer.first_with_events or next((marker for marker in pending if marker.events), pending[0])
-        return Plan(
-            self._config,
-            encoding.item_features,
-            encoding.user_features,
-            for_engine(first),
-            questions=questions,
-            has_user_ids=encoding.centres is None,
-            features=tuple(encoding.spans()),
-        )
+        plan = Plan.of(self._config, encoding, for_engine(first))
+        has_user_ids = encoding.centres is None
+        return replace(plan, questions=questions, has_user_ids=has_user_ids, features=tuple(encoding.spans()))
 
     def _settled_for_new_run(self, encoding: Encoding, first: SegmentMarker) -> Config:
         config = self._config
         if config.start_from:
             source = starting_run(self._engine.tables, config.start_from)
             return config.inheriting(source.markers.last.settings["policies"])
-        return config.sized(config.shape(encoding.item_features, encoding.user_features), first.items)
+        return config.sized(config.shape_of(encoding), first.items)
 
     def _encoding(self, pending: Sequence[SegmentMarker]) -> Encoding:
-        encoding = (self.writer.first or pending[0]).encoding
+        encoding = self.writer.encoding or pending[0].encoding
         assert encoding is not None
         return encoding
 
@@ -171,6 +172,12 @@ class Trainer:
         assert last is not None
         with earlier_version(self._engine, self._run, self._log, last, target) as version:
             self.writer.remember([restore(self._engine, self._run, last, marker, version)])
+
+    def _revise(self, marker: SegmentMarker) -> None:
+        last, old = self.writer.last, self._encoding([marker])
+        assert last is not None
+        logger.info("Segment %d: restating the model of %s for new features", marker.segment, self._run.root)
+        self.writer.remember([commit_revision(self._engine, self._run, self._log, self._config, last, old, marker)])
 
     def _shared_records(self, segments: Sequence[SegmentMarker], records: dict[str, Records]) -> dict[str, bytes]:
         """By policy, from the last commit or from `start_from`. Empty if the run starts from nothing."""

@@ -217,7 +217,7 @@ def test_a_dataframes_gaps_and_mixed_types_keep_the_ids():
         ("timestamp;item_id;reward\n1;a;1,234\n", "a.csv", {}, "line 2 has the number 1,234.*table.decimal"),
         ("timestamp;item_id;reward\n1;a;950\n1;a;1.234\n", "a.csv", {}, "line 3 has the number 1.234 in 'reward'"),
         ("timestamp,item_id,reward\n45352.5,a,1\n", "a.csv", {}, 'table.time_format to "s" or "excel"'),
-        (HEADER + '1,u,a,1,1,"a\n2,u,a,1,1,a\n', "a.csv", {}, "line 2 opens a quote"),
+        (HEADER + '1,u,a,1,1,"a\nb\n', "a.csv", {}, "line 2 opens a quote"),
         (HEADER.encode("utf-16"), "a.csv", {}, "not utf-8 text.*table.encoding"),
         (gzip.compress(HEADER.encode(), mtime=0)[:-9], "a.csv.gz", {}, "cut short"),
         ('[{"timestamp": 1}', "a.json", {}, "starts as one JSON array"),

@@ -51,7 +51,8 @@ def scores_of(run, user, candidates, context, time=0, key=0, explore=True):
     layout = repr((type(learner.policy), settings.dtype, shared.dtype, learner.users.dtype, items.dtype))
     kind = type(learner.policy)
     score_rows = specialise(_score_rows, layout, score=kind.score, recall_user=kind.recall_user)
-    event = Event(np.array(context, np.float32), int(time), int(key), explore)
+    offers = np.zeros(len(candidates) * run.worker.plan.shape.candidate_features, np.float32)
+    event = Event(np.array(context, np.float32), int(time), int(key), explore, offers)
     scores, row = np.empty(len(candidates) + 2 * LANES), run.worker.user_rows[str(user)]
     epsilon = score_rows(
         settings, shared, learner.users[[row]], learner._known, np.array(candidates, np.uint32), event, scores

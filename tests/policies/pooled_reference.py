@@ -109,6 +109,7 @@ class User:
         self.history, self.updates, self.solved_at = [], 0, 0
         self.gram, self.moment = np.zeros((size, size)), np.zeros(size)
         self.deviation, self.doubt = np.zeros(size), None
+        self.offers = Separate()
         self.taught, self.taught_at, self.taught_penalty = np.zeros((4, size)), 1, 1.0
 
     def entry(self, item):
@@ -138,7 +139,9 @@ class Reference:
 
         user, shared, context = policy.user_spread, policy.shared_spread, policy.context_spread
         spreads = [1, 1, 1, 1, user / 2, user, policy.memory_spread, shared, shared, shared / 2, shared / 2]
-        self.spreads = np.array([*spreads, context, context, context, context / 3, policy.bias_spread])
+        spreads += [context, context, context, context / 3, policy.bias_spread]
+        self.spreads = np.array([*spreads, shared, shared / 2, user / 2])
+        self.offers, self.offer_pairs = Separate(), Separate()
         self.squares, self.rewards, self.penalty_sums = [], [], np.zeros((2, len(self.spreads)))
         self.change = Change(fitted["floor"], len(self.x))
         self.solve_shared()
@@ -197,7 +200,16 @@ class Reference:
             self.v_gram[entry.item] += share * entry.count * np.outer(theta, theta)
             self.v_moment[entry.item] += share * target * theta
 
-    def predict(self, user, item, context):
+    def offer_parts(self, user, u, offer):
+        """By kind, the weights on a candidate's own features, and what they weigh."""
+        offer = np.clip(offer, -8, 8)
+        return {
+            kinds.OFFER: (self.offers, offer),
+            kinds.OFFER_PAIR: (self.offer_pairs, np.outer(u[1 : self.sizes.offer_rows], offer)),
+            kinds.OFFER_USER: (self.users[user].offers, offer),
+        }
+
+    def predict(self, user, item, context, offer):
         """What anyone would give, the user's taste, u, and what the separate weights add."""
         components, landmarks, rest, curves = describe_visit(self.fitted, self.sizes, context)
         u = np.concatenate([[1], components, landmarks])
@@ -210,21 +222,24 @@ class Reference:
             kinds.CURVE: self.curves[item].predict(curves, self.penalty[kinds.CURVE]),
             kinds.MEMORY: memory.predict(1.0, self.penalty[kinds.MEMORY]),
         }
+        for kind, (weights, features) in self.offer_parts(user, u, offer).items():
+            beliefs[kind] = weights.predict(features, self.penalty[kind])
         expected = u[: len(self.matrix)] @ self.matrix @ self.x[item] + self.rest_weights @ self.item_rest[item]
-        expected += u @ self.items[item].deviation + beliefs[kinds.REST][0] + beliefs[kinds.CURVE][0]
+        expected += u @ self.items[item].deviation + sum(beliefs[kind][0] for kind in beliefs if kind != kinds.MEMORY)
         return expected, taste + beliefs[kinds.MEMORY][0], u, beliefs
 
-    def score(self, user, item, context):
-        expected, personal, u, beliefs = self.predict(user, item, context)
+    def score(self, user, item, context, offer=()):
+        expected, personal, u, beliefs = self.predict(user, item, context, offer)
         plays = self.items[item].updates
-        variance = u @ self.items[item].inverse @ u + beliefs[kinds.REST][1] + beliefs[kinds.CURVE][1]
+        variance = u @ self.items[item].inverse @ u
+        variance += sum(beliefs[kind][1] for kind in (kinds.REST, kinds.CURVE, kinds.OFFER, kinds.OFFER_PAIR))
         variance += 1 / (plays + 10) + max(self.context_variance() - self.held_variance[item], 0) / (1 + plays / 100)
         bonus = self.policy.alpha * np.sqrt(
             self.noise * min(self.change.share(item), 1) ** 2 * variance + self.change.items[item].doubt
         )
         return self.fitted["zero"] + self.fitted["unit"] * (self.change.at_present(item, expected + personal) + bonus)
 
-    def update(self, user, item, context, reward):
+    def update(self, user, item, context, reward, offer=()):
         """No reward may be so large that it is clipped."""
         of_user, of_item, x = self.users[user], self.items[item], self.x[item]
         reward = (reward - self.fitted["zero"]) / self.fitted["unit"]
@@ -238,7 +253,7 @@ class Reference:
         if of_item.held_at == of_item.updates or is_turn(of_item.updates):
             of_item.solve(prior)
 
-        expected, personal, u, beliefs = self.predict(user, item, context)
+        expected, personal, u, beliefs = self.predict(user, item, context, offer)
         error, z, item_gain = reward - expected - personal, self.z(item), of_item.inverse @ u
         user_penalty, shared_penalty = self.penalty[self.user_kinds], self.penalty[self.shared_kinds]
         user_gain = z / user_penalty if of_user.doubt is None else z * of_user.doubt
@@ -257,10 +272,12 @@ class Reference:
         doubt = self.noise * u @ item_gain
         self.change.learn(item, reward, expected + personal, prior[0], self.penalty[kinds.BIAS], doubt, self.noise)
         self.remember(user, item, reward - expected)
-        of_item.learn(u, prior, error, 1 / (1 + beliefs[kinds.REST][1] + beliefs[kinds.CURVE][1]))
+        of_item.learn(u, prior, error, 1 / (1 + sum(beliefs[kind][1] for kind in beliefs if kind != kinds.MEMORY)))
         _, _, rest, curves = describe_visit(self.fitted, self.sizes, context)
         self.rests[item].learn(rest, self.penalty[kinds.REST], error, variance)
         self.curves[item].learn(curves, self.penalty[kinds.CURVE], error, variance)
+        for kind, (weights, features) in self.offer_parts(user, u, offer).items():
+            weights.learn(features, self.penalty[kind], error, variance)
         self.shared.learn(pulls, shared_penalty, error, variance)
         if is_turn(of_item.updates):
             penalty = self.penalty[kinds.TASTE]

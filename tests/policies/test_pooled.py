@@ -9,9 +9,10 @@ from banditlib.learning.records import Records
 from banditlib.policies.base import Shape
 from banditlib.policies.hlinucb_pooled import PooledHLinUCB
 from banditlib.policies.pooled import penalties as kinds
+from banditlib.policies.pooled.bases import describe_visits
 from banditlib.store.state_rows import user_rows
 from tests.policies.harness import LABEL, pool_of, scores_of, start, state_of, world
-from tests.policies.pooled_reference import Reference
+from tests.policies.pooled_reference import Reference, describe_visit
 from tests.worlds import FEATURES, local_run, make_events, make_items
 
 NAME = "hlinucb-pooled"
@@ -38,8 +39,10 @@ def simulate(context, payoffs, users=None, settings=None, noise=0.0, **config):
     return payoffs[np.arange(count), choices][count // 2 :].mean()
 
 
-@pytest.mark.parametrize("settings", [{}, pytest.param(UNUSUAL, marks=pytest.mark.slow)], ids=["defaults", "unusual"])
-def test_choices_and_scores_match_the_slow_reference(settings):
+@pytest.mark.parametrize(
+    ("settings", "offered"), [({}, 0), pytest.param(UNUSUAL, 4, marks=pytest.mark.slow)], ids=["defaults", "unusual"]
+)
+def test_choices_and_scores_match_the_slow_reference(settings, offered):
     items, events = world(11, count=1_300, users=3, simulated=True)
     events.user[100:1_200] %= 2  # The third stays away until the items have moved on.
     visits = events.context + np.random.default_rng(11).normal(0, 0.3, events.context.shape)
@@ -48,6 +51,9 @@ def test_choices_and_scores_match_the_slow_reference(settings):
     is_late = np.arange(len(events.payoffs)) >= events.pool_offsets[600]
     events.payoffs[is_late & (events.pool_items % 4 == 0)] += 1.0  # Some items change, and later the level.
     events.reward[1_000:] -= 0.8
+    offers = np.random.default_rng(12).standard_t(3, (len(events.payoffs), offered)).astype(np.float32)
+    events.payoffs[:] += 0.02 * np.tanh(offers.sum(axis=1))
+    events = replace(events, offers=offers if offered else None)
     run = start(NAME, items, settings)
 
     choices = run.feed(events).choice[LABEL]
@@ -58,17 +64,22 @@ def test_choices_and_scores_match_the_slow_reference(settings):
     for position, (user, context) in enumerate(zip(events.user, events.context.astype(float), strict=True)):
         pool, choice = pool_of(events, position), choices[position]
         reference.arrive(user)
-        scores = [reference.score(user, item, context) for item in pool]
+        own = offers[events.pool_offsets[position] :][: len(pool)].astype(float)
+        scores = [reference.score(user, item, context, offer) for item, offer in zip(pool, own, strict=True)]
         assert scores[choice] == pytest.approx(max(scores), abs=1e-7), position
         reward = events.payoffs[events.pool_offsets[position] + choice] + events.reward[position]
-        reference.update(user, pool[choice], context, reward)
+        reference.update(user, pool[choice], context, reward, own[choice])
     for user, context in enumerate(events.context[3:6]):
         reference.arrive(user)
-        expected = [reference.score(user, item, context.astype(float)) for item in range(12)]
+        expected = [reference.score(user, item, context.astype(float), np.zeros(offered)) for item in range(12)]
         np.testing.assert_allclose(scores_of(run, user, range(12), context)[0], expected, rtol=1e-6)
     np.testing.assert_allclose(shared_record(run)["penalty"], reference.penalty, rtol=1e-6)
     assert max(item.updates for item in reference.items.values()) > 140
     assert reference.change.level != 0
+    for context, u, details in zip(visits, *describe_visits(shared_record(run), sizes, visits[:20]), strict=False):
+        expected = np.concatenate([[1], *describe_visit(shared_record(run), sizes, context)])
+        found = np.concatenate([u, details])
+        np.testing.assert_allclose(found[np.abs(found) > 1e-9], expected[np.abs(expected) > 1e-9])
     assert any(item.doubt for item in reference.change.items)
 
 

@@ -50,6 +50,10 @@ class FrameToScore:
     def has_user_ids(self) -> bool:
         return self._user is not None
 
+    @property
+    def has_single_items(self) -> bool:
+        return self._item is not None
+
     def lacks(self, what: str) -> BanditError:
         return BanditError(f"the frame lacks {what}; its columns are {', '.join(self._frame.columns)}")
 
@@ -85,7 +89,7 @@ class FrameToScore:
     def _feature(self, name: str) -> Column:
         column = self._find(name)
         if column is None:
-            raise self.lacks(f"the user feature '{name}'")
+            raise self.lacks(f"the feature '{name}'")
         return column
 
     def _find(self, name: str) -> Column | None:

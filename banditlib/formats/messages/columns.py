@@ -10,10 +10,11 @@ import pyarrow.compute as pc
 from banditlib.core.encoding import Encoding
 from banditlib.core.extras import KEPT, OUTCOME, POSITION
 from banditlib.core.messages import AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, PARSED, SERVED_KEYS
-from banditlib.formats.table.columns import FEATURE
+from banditlib.formats.table.columns import FEATURE, OFFERED
 from banditlib.formats.table.ids import without
 from banditlib.formats.table.kept import kept_text
 from banditlib.formats.table.lists import as_list_text
+from banditlib.formats.table.offers import joined, parted
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.values import as_id_lists
 
@@ -23,7 +24,7 @@ _PREFIXES = {"features": FEATURE, "outcomes": OUTCOME, "kept": KEPT}  # Of their
 class Carried(NamedTuple):
     """The names in each of a message's lists of names and values."""
 
-    features: Sequence[str]
+    features: Sequence[str]  # Those of candidates go by their whole keys.
     outcomes: Sequence[str]
     kept: Sequence[str]
     has_position: bool
@@ -31,6 +32,7 @@ class Carried(NamedTuple):
     @classmethod
     def of(cls, encoding: Encoding, settings: TableSettings) -> Self:
         features = [feature.name for feature in encoding.user_columns]
+        features += [OFFERED + feature.name for feature in encoding.candidate_columns]
         return cls(features, settings.outcomes, settings.keep, bool(settings.position))
 
     def packed(self, rows: pa.Table) -> dict[str, pa.Array]:
@@ -39,7 +41,7 @@ class Carried(NamedTuple):
         for column, prefix in _PREFIXES.items():
             kind = PARSED.field(column).type
             values = {
-                name: _value(rows, prefix + name, kind.value_type["value"].type) for name in getattr(self, column)
+                name: _value(rows, _key(prefix, name), kind.value_type["value"].type) for name in getattr(self, column)
             }
             lists[column] = _side_by_side(values, len(rows), kind)
         return lists
@@ -50,10 +52,20 @@ class Carried(NamedTuple):
         columns |= {"candidates": messages["candidates"], "time": messages["time"].cast(pa.int64())}
         for column, prefix in _PREFIXES.items():
             names = getattr(self, column)
-            columns |= dict(zip([prefix + name for name in names], named(messages[column], names), strict=True))
+            columns |= by_key(messages[column], prefix, names)
         if self.has_position:
             columns[POSITION] = messages[POSITION]
         return pa.table(columns)
+
+
+def by_key(lists: pa.ChunkedArray, prefix: str, names: Sequence[str]) -> dict[str, pa.Array]:
+    """As the columns of checked rows."""
+    columns = {_key(prefix, name): values for name, values in zip(names, named(lists, names), strict=True)}
+    return {key: parted(values) if key.startswith(OFFERED) else values for key, values in columns.items()}
+
+
+def _key(prefix: str, name: str) -> str:
+    return name if prefix == FEATURE and name.startswith(OFFERED) else prefix + name
 
 
 def named(lists: pa.ChunkedArray, names: Sequence[str]) -> list[pa.Array]:
@@ -79,7 +91,8 @@ def served_columns(columns: Mapping[str, pa.Array], count: int) -> dict[str, pa.
 def _value(rows: pa.Table, key: str, kind: pa.DataType) -> pa.Array:
     if key not in rows.column_names:
         return pa.nulls(len(rows), kind)
-    return as_list_text(rows[key].combine_chunks()).cast(kind)
+    as_one_value = joined if key.startswith(OFFERED) else as_list_text
+    return as_one_value(rows[key].combine_chunks()).cast(kind)
 
 
 def _side_by_side(columns: Mapping[str, pa.Array], count: int, kind: pa.ListType) -> pa.Array:

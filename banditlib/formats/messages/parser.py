@@ -8,7 +8,7 @@ import json
 import pickle
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,14 +19,14 @@ import pyarrow.compute as pc
 
 from banditlib.core.encoding import Encoding, Numeric
 from banditlib.core.errors import BanditError, is_passing
-from banditlib.core.extras import KEPT, OUTCOME, conformed
-from banditlib.core.messages import NO_ITEM, PARSED, SERVED_KEYS
+from banditlib.core.extras import KEPT, OUTCOME, POSITION, conformed
+from banditlib.core.messages import NO_ITEM, PARSED, RECORD_KEYS, SERVED_KEYS
 from banditlib.core.notices import Code, Notice
 from banditlib.formats.lines import MAX_LINE_BYTES, open_bytes
 from banditlib.formats.messages.columns import Carried, served_columns
 from banditlib.formats.messages.lines import FRAME_BYTES, Lines, MessageLines, line_chunks, regular_messages, unframed
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Reject
-from banditlib.formats.table.columns import FEATURE, HINT, Raw, Wanted, log_columns
+from banditlib.formats.table.columns import FEATURE, HINT, OFFERED, Raw, Wanted, fold, log_columns
 from banditlib.formats.table.files import is_table, read_file
 from banditlib.formats.table.ids import NO_USER, R_NULL, event_id_text, whole_ids, without
 from banditlib.formats.table.json_lines import read_json_lines, unaltered_columns
@@ -38,6 +38,7 @@ from banditlib.formats.table.spelling import Evidence, Habits, Spelling
 from banditlib.formats.table.values import as_mask, as_numbers, as_text
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_NAMED_FEATURES = 20
 _SPOOL_BYTES = 2**26  # What a file gives beyond this waits on disk.
 
 Message = tuple[int, bytes | None]  # A line number or an offset, and its payload.
@@ -64,6 +65,7 @@ class MessageParser:
     joined: bool  # Whether rewards are a stream of their own.
     encoding: Encoding
     latest_time: int  # A later message would push the clock ahead, and make all that follow it late.
+    sampled_rows: int = 0  # How many impressions' features the driver wants to see.
 
     @property
     def feature_names(self) -> list[str]:
@@ -150,6 +152,9 @@ class MessageParser:
             except (BanditError, ValueError, pa.ArrowException):
                 continue
             is_left[places] = False
+            yield from _unused_features(
+                wanted, {name: len(table) - table[name].null_count for name in table.schema.names}
+            )
             yield from (_with_true_lines(part, lines.numbers) for part in parts)
         if is_left.any():
             left = zip(lines.numbers[is_left].tolist(), lines.payloads.filter(is_left).to_pylist(), strict=True)
@@ -171,6 +176,7 @@ class MessageParser:
                 texts_by_keys[keys].append(text)
         for keys, texts in texts_by_keys.items():
             lines = np.array(lines_by_keys[keys])
+            yield from _unused_features(self._wanted(is_reward), dict.fromkeys(keys, len(texts)))
             for part in self._parse_alike(file, texts, is_reward):
                 yield _with_true_lines(part, lines)
 
@@ -222,10 +228,13 @@ class MessageParser:
         if is_reward:
             optional = {"timestamp": settings.timestamp, "item_id": settings.item_id} | outcomes
             return Wanted(identity | {"reward": settings.reward}, optional, "")
-        in_a_log = log_columns(settings.model_copy(update={"user_features": (), "event_id": ""}))
+        in_a_log = log_columns(
+            settings.model_copy(update={"user_features": (), "candidate_features": (), "event_id": ""})
+        )
         required = dict(in_a_log.required)
         # As in a table, a feature without a value counts as its mean.
         optional = in_a_log.optional | {FEATURE + name: name for name in self.feature_names}
+        optional |= {OFFERED + feature.name: feature.name for feature in self.encoding.candidate_columns}
         optional |= {key: key for key in SERVED_KEYS}
         if not has_header:  # A message leaves out the keys for which it has no value.
             optional |= {key: required.pop(key) for key in list(required) if key.startswith((KEPT, OUTCOME))}
@@ -315,6 +324,8 @@ class MessageParser:
         }
         if self.encoding.centres is None and not is_reward:
             roles["user_id"] = pa.nulls(count, pa.string())
+        if not is_reward:
+            roles |= {OFFERED + feature.name: pa.nulls(count) for feature in self.encoding.candidate_columns}
         return roles | {FEATURE + name: pa.nulls(count) for name in self.feature_names}
 
     def _unless_features(self, ids: pa.Array, rows: pa.Table) -> pa.Array:
@@ -329,6 +340,16 @@ class MessageParser:
 def holds_json(name: str) -> bool:
     """A file that is named as no other kind of table is taken for JSON Lines."""
     return name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) or not is_table(name)
+
+
+def _unused_features(wanted: Wanted, counts: Mapping[str, int]) -> Iterator[Notice]:
+    """`counts` are by key. In a decision's record, every key that is not the record's own was sent as a feature."""
+    if counts.get("model_version"):
+        read = [name for key, name in (wanted.required | wanted.optional).items() if not key.startswith(HINT)]
+        used = {fold(name.partition(".")[0]) for name in (*read, *RECORD_KEYS, "policy", POSITION, "context")}
+        unused = [key for key, count in counts.items() if count and fold(key) not in used]
+        for key in sorted(unused)[:_NAMED_FEATURES]:
+            yield Notice(Code.UNUSED_FEATURE, key[:100], counts[key])
 
 
 def _is_framed(payload: bytes) -> bool:

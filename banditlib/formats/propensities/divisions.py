@@ -35,6 +35,9 @@ def sampled_rows(events: Events, encoding: Encoding) -> np.ndarray:
         if encoding.centres is None:
             turns = np.where(_is_anonymous(events), draws, uniforms(text_keys(events.user_ids), 1)[events.user, 0])
         rows = np.sort(np.argpartition(turns, int(wanted))[: int(wanted)])
+    if events.weights is not None:  # Which rows were kept may have depended on their items.
+        weights = events.weights[rows]
+        rows = rows[uniforms(events.position[rows], 2)[:, 1] * weights.max() <= weights]
     has_ties = (np.diff(events.time[rows]) <= 0).any()
     return rows[np.lexsort((draws[rows], events.time[rows]))] if has_ties else rows
 

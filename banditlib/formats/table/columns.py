@@ -1,7 +1,7 @@
 """Which of a table's columns hold what."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.errors import BanditError
-from banditlib.core.extras import KEPT, OUTCOME, POSITION
+from banditlib.core.extras import KEPT, OUTCOME, POSITION, WEIGHT
 from banditlib.core.messages import CATALOGUE_DIGEST
 from banditlib.formats.table.settings import EVERY_COLUMN, TableSettings
 from banditlib.formats.table.text import BlockLines
@@ -17,6 +17,7 @@ from banditlib.formats.table.values import Fault
 
 # A column's key is its role, such as "reward", or this prefix and the name of a feature.
 FEATURE = "feature:"
+OFFERED = "offered:"  # Before the name of a candidate feature. Each row has a list of its values.
 # Columns that are read only to say that they look like a position. Their keys are this prefix and the name.
 HINT = "hint:"
 _POSITION_NAMES = ("position", "pos", "slot", "rank", "position_index", "slot_index", "item_position", "list_position")
@@ -35,6 +36,7 @@ class Raw(NamedTuple):
     text: BlockLines | None = None  # Of a text file.
     delimiter: str | None = None  # Of a CSV file.
     faults: tuple[Fault, ...] = ()  # Of rows that are already known to be bad.
+    omitted: Mapping[str, str] = {}  # By key, the error for a feature that is null because JSON has left it out.
 
 
 def fold(name: str) -> str:
@@ -56,6 +58,14 @@ class Wanted(NamedTuple):
     def is_nested(self) -> bool:
         """Whether a name may reach into a column of objects."""
         return any("." in name for name in (self.required | self.optional).values())
+
+    def omitted_features(self, found: Sequence[str], path: str) -> dict[str, str]:
+        """By key, the error that each missing user feature would be."""
+        keys = [key for key in self.missing(found) if key.startswith(FEATURE)]
+        return {key: str(self._no_column(key, found, path)) for key in keys if self.features_setting == "user_features"}
+
+    def without(self, keys: Container[str]) -> "Wanted":
+        return self._replace(required={key: name for key, name in self.required.items() if key not in keys})
 
     def missing(self, found: Sequence[str]) -> list[str]:
         folded = set(map(fold, found))
@@ -85,7 +95,8 @@ class Wanted(NamedTuple):
         return {key: place for key, place in places.items() if place is not None}
 
     def _no_column(self, key: str, found: Sequence[str], path: str) -> BanditError:
-        setting = {FEATURE: self.features_setting, OUTCOME: "outcomes"}.get(key[: key.find(":") + 1], key)
+        settings = {FEATURE: self.features_setting, OFFERED: "candidate_features", OUTCOME: "outcomes"}
+        setting = settings.get(key[: key.find(":") + 1], key)
         asker = (
             "slices, a fixed policy or table.keep names it"
             if key.startswith(KEPT)
@@ -126,6 +137,11 @@ def log_columns(settings: TableSettings) -> Wanted:
         elif name:  # "" ignores the column.
             required[role] = name
     required |= {FEATURE + name: name for name in settings.user_features}
+    required |= {OFFERED + name: name for name in settings.candidate_features}
+    if settings.candidate_features and "candidates" in optional:
+        required["candidates"] = optional.pop("candidates")
+    if settings.weight:
+        required[WEIGHT] = settings.weight
     required |= {OUTCOME + name: name for name in settings.outcomes}
     required |= {KEPT + name: name for name in settings.keep if name != EVERY_COLUMN}
     if settings.combine_rewards and "event_id" in optional:
@@ -149,13 +165,22 @@ def is_categorical(key: str, settings: TableSettings) -> bool:
     return key.startswith(FEATURE) and fold(key.removeprefix(FEATURE)) in map(fold, settings.categorical)
 
 
+def is_words(key: str, settings: TableSettings) -> bool:
+    """Whether the settings say that this feature is."""
+    return key.startswith(FEATURE) and fold(key.removeprefix(FEATURE)) in map(fold, settings.words)
+
+
+def is_numberless(key: str, settings: TableSettings) -> bool:
+    return is_categorical(key, settings) or is_words(key, settings)
+
+
 def holds_numbers(key: str, settings: TableSettings) -> bool:
     """Whether a column may."""
     if key == "timestamp":
-        return settings.time_format in ("s", "ms", "excel")
+        return settings.time_format in ("s", "ms", "days", "excel")
     if key.startswith(OUTCOME):
         return True
-    return key in ("reward", "propensity") or (key.startswith(FEATURE) and not is_categorical(key, settings))
+    return key in ("reward", "propensity", WEIGHT) or (key.startswith(FEATURE) and not is_numberless(key, settings))
 
 
 def names_a_frame(key: str) -> bool:

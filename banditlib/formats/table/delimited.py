@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ from banditlib.formats.table.text import MAX_LINE_CHARACTERS, BlockLines
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20
+_MOST_LINES = 0.75  # Some rows may be faulty anyway.
+_ESCAPE = re.compile(r"\\.")
 
 
 class _Header(NamedTuple):
@@ -67,6 +70,7 @@ class DelimitedReader:
         upcoming: tuple[int, str] | None = (header_line + 1, below_header)
         while upcoming is not None:
             first_line, block = upcoming
+            block = self._with_doubled_quotes(block)
             rows = self._one_row_a_line(first_line, block)
             if rows is None:
                 rows = self._rows_across_lines(first_line, block, blocks)
@@ -108,6 +112,14 @@ class DelimitedReader:
 
     def _is_blank(self, line: str) -> bool:
         return not line.replace(self._delimiter, "").strip(' \t"\x1a')
+
+    def _with_doubled_quotes(self, block: str) -> str:
+        """Spark escapes a quote with a backslash. A reader's option for that would also eat those of other values."""
+        if "\\" not in block or '\\"' not in block:
+            return block
+        inside = f"[^{re.escape(self._delimiter)}\\n]"
+        quoted = re.compile(rf'(?<!{inside})"(?:[^"\\\n]++|\\.)*+"(?!{inside})')
+        return quoted.sub(lambda value: _ESCAPE.sub(lambda pair: pair[0].replace('\\"', '""'), value[0]), block)
 
     def _one_row_a_line(self, first_line: int, block: str) -> _Rows | None:
         """The quick way, by Arrow. None unless each line is one row."""
@@ -154,34 +166,50 @@ class DelimitedReader:
         available = block.count("\n")
         current = io.StringIO(block)
 
+        taken: list[str] = []  # The lines of the row in hand.
+
         def lines() -> Iterator[str]:
             nonlocal current
-            yield from iter(current.readline, "")
-            for _, more in blocks:
-                texts.append(more)
-                current = io.StringIO(more)
-                yield from iter(current.readline, "")
+            while True:
+                for line in iter(current.readline, ""):
+                    taken.append(line)
+                    yield line
+                if (following := next(blocks, None)) is None:
+                    return
+                texts.append(self._with_doubled_quotes(following[1]))
+                current = io.StringIO(texts[-1])
 
         reader = csv.reader(lines(), delimiter=self._delimiter, skipinitialspace=self._delimiter != " ", strict=True)
         numbers = []
         misfits = []
         values: dict[int, list[str]] = {place: [] for place in self._places.values()}
         while reader.line_num < available:
-            number = first_line + reader.line_num
+            first = first_line + reader.line_num
+            taken.clear()
             try:
-                row = next(reader)
+                rows = [next(reader)]
             except csv.Error:
-                if first_line + reader.line_num > number + 1:
-                    raise BanditError(f"{self._path}: line {number} opens a quote that is never closed") from None
-                row = []
-            if len(row) != self._width:
-                misfits.append(_Misfit(number, len(row)))
-                continue
-            numbers.append(number)
-            for place, column in values.items():
-                column.append(row[place])
+                rows = [[]]
+            if len(taken) > 1 and (unquoted := self._as_whole_rows(taken)):
+                rows = unquoted
+            elif len(taken) > 1 and rows == [[]]:
+                raise BanditError(f"{self._path}: line {first} opens a quote that is never closed")
+            for number, row in enumerate(rows, first):
+                if len(row) != self._width:
+                    misfits.append(_Misfit(number, len(row)))
+                    continue
+                numbers.append(number)
+                for place, column in values.items():
+                    column.append(row[place])
         columns = {place: pa.array(column, pa.string()) for place, column in values.items()}
         # Going on until a row ends with a block would hold most of a file whose rows have many lines, as NumPy's do.
         rest = current.read()
         unread = (first_line + reader.line_num, rest) if rest else None
         return _Rows(np.array(numbers, np.int64), columns, misfits, "".join(texts), unread)
+
+    def _as_whole_rows(self, lines: list[str]) -> list[list[str]] | None:
+        """If the lines of a quoted value are whole rows by themselves, the file was written without quoting."""
+        rows = [line.removesuffix("\n").split(self._delimiter) for line in lines]
+        fitting = sum(len(row) == self._width for row in rows)
+        are_rows = self._width > 1 and len(rows[0]) == self._width and fitting > _MOST_LINES * len(rows)
+        return rows if are_rows else None

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts
 from banditlib.core.markers import DUPLICATE_ROW
+from banditlib.core.times import HOUR
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Duplicates
 from banditlib.formats.table.columns import FEATURE, Raw
 from banditlib.formats.table.files import Read
@@ -23,6 +24,7 @@ from banditlib.formats.table.ids import event_id_text, whole_ids
 from banditlib.formats.table.values import as_mask, is_text, lengths_of
 
 _SUSPICIOUS_SHARE = 0.01
+RESENT_WITHIN = HOUR  # After a longer gap an id may have been given out again.
 
 
 class SurveyedFile(NamedTuple):
@@ -35,10 +37,14 @@ class SurveyedFile(NamedTuple):
 STORED = SurveyedFile(-1, "")  # Of the keys that the log already holds.
 
 
-def row_keys(rows: pa.Table) -> pa.Table:
-    """For checked rows: `key` tells events of one time apart. `user` and `content` show if two versions differ."""
+def row_keys(rows: pa.Table, finds_resent: bool = False) -> pa.Table:
+    """For checked rows: `key` tells events apart. `user` and `content` show if two versions differ.
+
+    If it `finds_resent` rows, none of the three depends on the time of a row that has an id.
+    """
     time, reward = rows["time"].to_numpy(), rows["reward"].to_numpy()
-    user = mixed_with_texts(time, rows["user_id"].combine_chunks())
+    has_id = as_mask(rows["event_key"].combine_chunks().is_valid())
+    user = mixed_with_texts(np.where(has_id & finds_resent, 0, time), rows["user_id"].combine_chunks())
     propensity = np.nan_to_num(rows["propensity"].to_numpy()).astype(np.float32)  # Exports differ in their last digits.
     content = mixed_with_numbers(mixed_with_numbers(user, reward), propensity.astype(np.float64))
     content = mixed_with_numbers(content, lengths_of(rows["candidates"]).astype(np.int64))
@@ -46,18 +52,17 @@ def row_keys(rows: pa.Table) -> pa.Table:
         if name.startswith(FEATURE) and is_text(rows[name]):
             content = mixed_with_texts(content, whole_ids(rows[name].combine_chunks()))
 
-    keys = rows["event_key"].fill_null(0).to_numpy()
-    has_id = as_mask(rows["event_key"].combine_chunks().is_valid())
+    keys = rows["id_key" if finds_resent else "event_key"].fill_null(0).to_numpy()
     if not has_id.all():
         keys = np.where(has_id, keys, mixed_with_texts(content, rows["item_id"].combine_chunks()))
     facts = {"reward": reward, "line": rows["line"], "has_id": has_id, "user": user.astype(np.int8)}
     return pa.table({"time": time, "key": keys, "content": content.astype(np.int16)} | facts)
 
 
-def keys_to_store(rows: pa.Table) -> pa.Table:
+def keys_to_store(rows: pa.Table, finds_resent: bool) -> pa.Table:
     """What later commands need, to know these rows again."""
     with_ids = rows.filter(rows["event_key"].is_valid()) if rows["event_key"].null_count else rows
-    return row_keys(with_ids).select(["time", "key", "content"])
+    return row_keys(with_ids, finds_resent).select(["time", "key", "content"])
 
 
 def restored_keys(stored: pa.Table) -> pa.Table:
@@ -146,6 +151,7 @@ def find_repeats(parts: Sequence[tuple[SurveyedFile, pa.Table]]) -> dict[Surveye
     """Of the rows with one key and time, a stored one is kept, or else the one with the highest reward.
 
     That choice does not depend on the order of files or rows, and a later export has seen more of the rewards.
+    A row that differs from the one before it only in a slightly later time was sent again.
     """
     suspects = repeated_rows(parts)
     if suspects is None:
@@ -154,14 +160,19 @@ def find_repeats(parts: Sequence[tuple[SurveyedFile, pa.Table]]) -> dict[Surveye
     names = ("time", "key", "content", "reward", "line", "has_id", "user")
     time, key, content, reward, line, has_id, user = (keys[name].to_numpy() for name in names)
     is_new = np.array([one != STORED for one in origins])[origin]
-    order = np.lexsort((line, origin, content, -reward, is_new, key))
+    order = np.lexsort((line, origin, content, -reward, is_new, time, key))
     time, key, content, reward, line, has_id, user, origin, is_new = (
         column[order] for column in (time, key, content, reward, line, has_id, user, origin, is_new)
     )
 
     starts_event = np.append(True, (key[1:] != key[:-1]) | (time[1:] != time[:-1]))
     kept_row = np.flatnonzero(starts_event)[starts_event.cumsum() - 1]
-    repeats = ~starts_event & is_new
+    kept = np.flatnonzero(starts_event)
+    before, after = kept[:-1], kept[1:]
+    is_alike = (key[after] == key[before]) & (content[after] == content[before])
+    is_resent = np.zeros(len(key), bool)
+    is_resent[after] = is_alike & (time[after] - time[before] <= RESENT_WITHIN)
+    repeats = (~starts_event | is_resent) & is_new
     kinds = {
         "duplicate": repeats & has_id,
         "conflicting": repeats & has_id & (content != content[kept_row]),

@@ -80,8 +80,9 @@ class EmbeddingRules:
 
     def write_column(self, matrix: np.ndarray, column: pa.Array) -> None:
         lists = as_lists(column)
-        for rows, numbers in slices(lists, as_mask(lists.is_valid()), self._length):
-            matrix[rows, self._places] = self._standardised(numbers)
+        for rows, numbers in slices(lists, lengths_of(lists) == self._length, self._length):
+            usable = self._usable(numbers).all(axis=1)
+            matrix[rows[usable], self._places] = self._standardised(numbers[usable])
 
     def write_value(self, vector: np.ndarray, value: Any) -> None:
         numbers = plain_numbers(value)
@@ -111,7 +112,7 @@ def fit_embedding(name: str, column: pa.Array) -> Embedding:
     if counts[length] < counts.total() / 2:
         raise BanditError(
             f"the feature '{name}' holds lists of different lengths, from {min(counts):,} to {max(counts):,}; "
-            "they must all have one length"
+            "they must all have one length, unless table.words names it as tags"
         )
 
     usable = lengths_of(lists) == length
@@ -147,7 +148,7 @@ def checked_length(name: str, counts: Counter[int]) -> int:
 
 def not_numbers_error(name: str) -> BanditError:
     return BanditError(
-        f"the feature '{name}' holds lists or objects that are not flat lists of numbers; "
+        f"the feature '{name}' holds lists or objects that are not flat lists of numbers or of tags; "
         "give each value a column of its own"
     )
 

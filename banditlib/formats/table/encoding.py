@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from banditlib.core.encoding import Embedding, Encoding, Feature
 from banditlib.core.errors import BanditError
-from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE, Events, Items
-from banditlib.core.extras import FILE, KEPT, LINE, LISTED, OUTCOME, POSITION, Extras, names_after
+from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE, Events, Items, select_pools
+from banditlib.core.extras import FILE, KEPT, LINE, LISTED, OUTCOME, POSITION, WEIGHT, Extras, names_after
 from banditlib.core.notices import Code, Notice
 from banditlib.core.times import MICROSECONDS
 from banditlib.formats.clusters import assign_clusters, fit_centres
@@ -20,10 +20,11 @@ from banditlib.formats.propensities.check import check_propensities
 from banditlib.formats.propensities.estimate import estimate_propensities
 from banditlib.formats.records import Parsed
 from banditlib.formats.table.catalogue import ListedItems
-from banditlib.formats.table.columns import FEATURE, is_categorical
+from banditlib.formats.table.columns import FEATURE, fold
 from banditlib.formats.table.features import Encoder, fit_features, width
 from banditlib.formats.table.ids import whole_ids
 from banditlib.formats.table.kept import may_hold_lists
+from banditlib.formats.table.offers import encode_offers, entries_of, fit_offers, offer_width, offers_in
 from banditlib.formats.table.rewards import reward_sizes
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.values import as_mask, lengths_of, offsets_of, with_entries
@@ -32,8 +33,8 @@ _PLACEHOLDERS = ("na", "-1", "anon", "anonymous", "guest", "unknown", "00000000-
 _BUSY_TIMES = 5
 _NAMED_ITEMS = 20
 _CENTRE_DECIMALS = 4
-# As days since 1900 these are the years 2000 to 2050; as seconds they are a few hours of 1 January 1970.
-_SPREADSHEET_DAYS = (36_526 * MICROSECONDS, 55_153 * MICROSECONDS)
+# By unit, the numbers that are the years 2000 to 2050. As seconds they are a few hours of 1 January 1970.
+_COUNTS_OF_DAYS = {"days": (10_957, 29_584, "days since 1970"), "excel": (36_526, 55_153, "a spreadsheet's days")}
 
 
 def fit_encoding(
@@ -48,14 +49,16 @@ def fit_encoding(
 
     Its survey found the `list_lengths`, and the keys of the features whose type says that they are `categories`.
     """
-    item_columns = fit_features(catalogue.columns, _also(settings, catalogue.categories)) if catalogue else ()
+    item_columns = fit_features(catalogue.columns, with_categories(settings, catalogue.categories)) if catalogue else ()
     user_columns: tuple[Feature, ...] = ()
+    candidate_columns: tuple[Feature, ...] = ()
     centres = None
+    check_named_features(settings, catalogue)
     if start is not None:
-        columns = _feature_columns(start)
-        _check_categorical([*columns, *(catalogue.columns if catalogue else ())], settings)
+        columns = feature_columns_in(start)
+        candidate_columns = fit_offers(entries_of(offers_in(start)), settings)
         _check_time_unit(start, settings)
-        user_columns = fit_features(columns, _also(settings, categories), list_lengths)
+        user_columns = fit_features(columns, with_categories(settings, categories), list_lengths)
         if start["user_id"].null_count:
             centres = _fit_user_centres(start, user_columns, clusters).tolist()
     return Encoding(
@@ -65,37 +68,44 @@ def fit_encoding(
         item_columns=item_columns,
         user_columns=user_columns,
         whole_ids=True,
+        candidate_features=offer_width(candidate_columns),
+        candidate_columns=candidate_columns,
+        listed_items=len(catalogue.ids) if catalogue else None,
     )
 
 
-def _also(settings: TableSettings, categories: Set[str]) -> TableSettings:
+def with_categories(settings: TableSettings, categories: Set[str]) -> TableSettings:
     names = [key.removeprefix(FEATURE) for key in categories]
     return settings.model_copy(update={"categorical": (*settings.categorical, *names)})
 
 
-def _check_categorical(keys: Sequence[str], settings: TableSettings) -> None:
-    for name in settings.categorical:
-        alone = settings.model_copy(update={"categorical": (name,)})
-        if not any(is_categorical(key, alone) for key in keys):
-            raise BanditError(f"table.categorical: '{name}' is not one of the user or item features")
+def check_named_features(settings: TableSettings, catalogue: ListedItems | None) -> None:
+    """Refuse a setting that would have no effect."""
+    if settings.item_features and catalogue is None:
+        raise BanditError("table.item_features names columns of the items table, and none is given; see table.items")
+    of_items = names_after(FEATURE, list(catalogue.columns)) if catalogue else []
+    features = set(map(fold, [*settings.user_features, *settings.candidate_features, *of_items]))
+    for setting in ("categorical", "words"):
+        for name in getattr(settings, setting):
+            if fold(name) not in features:
+                raise BanditError(f"table.{setting}: '{name}' is not one of the user, item or candidate features")
 
 
 def _check_time_unit(start: pa.Table, settings: TableSettings) -> None:
-    times = start["time"].to_numpy()
-    if (
-        settings.timestamp
-        and not settings.time_format
-        and _SPREADSHEET_DAYS[0] <= times[0] <= times[-1] < _SPREADSHEET_DAYS[1]
-    ):
-        raise BanditError(
-            f"{start['file'][0]}: the timestamp {times[0] / MICROSECONDS} may count seconds or a spreadsheet's days; "
-            'set table.time_format to "s" or "excel"'
-        )
+    if not settings.timestamp or settings.time_format:
+        return
+    first, last = start["time"].to_numpy()[[0, -1]] / MICROSECONDS
+    for unit, (least, most, meaning) in _COUNTS_OF_DAYS.items():
+        if least <= first <= last < most:
+            raise BanditError(
+                f"{start['file'][0]}: the timestamp {first} may count seconds or {meaning}; "
+                f'set table.time_format to "s" or "{unit}"'
+            )
 
 
 def _fit_user_centres(start: pa.Table, features: Sequence[Feature], clusters: int) -> np.ndarray:
     encoder = Encoder(features)
-    columns, faults = encoder.read(_feature_columns(start))
+    columns, faults = encoder.read(feature_columns_in(start))
     good = np.ones(len(start), bool)
     for fault in faults:
         good &= ~fault.rows
@@ -133,6 +143,10 @@ def to_events(
     """
     count = len(rows)
     pools = _pools(rows["candidates"].combine_chunks(), everything)
+    offers = None
+    if encoding.candidate_columns:
+        pools, offers, notices = _with_offers(pools, rows, encoding)
+        yield from notices
     shown_items = _places(rows["item_id"].combine_chunks(), pools.ids)
     times_shown = np.bincount(shown_items[shown_items >= 0], minlength=len(pools.ids))
     yield from described_items(pools.ids, times_shown, listed, width(encoding.item_columns))
@@ -141,8 +155,8 @@ def to_events(
     assumed = np.isnan(propensity)
     if encoding.centres is not None and not encoding.user_columns:
         yield Notice(Code.ONE_USER, "", count)
-    encoder = Encoder(encoding.user_columns)
-    columns = _feature_columns(rows)
+    encoder = Encoder.of(encoding, "user")
+    columns = feature_columns_in(rows)
     yield from encoder.notices(columns)
 
     user_ids = rows["user_id"].combine_chunks()
@@ -171,6 +185,7 @@ def to_events(
         item_ids=pools.ids,
         pool_offsets=pools.offsets,
         pool_items=pools.items,
+        offers=offers,
         extras=_extras(rows, pools),
     )
     if (events.shown < 0).any():
@@ -213,7 +228,7 @@ def _user_notices(users: pa.DictionaryArray) -> Iterator[Notice]:
             yield Notice(Code.PLACEHOLDER_USER, user_id, int(visits[user]))
 
 
-def _feature_columns(rows: pa.Table) -> dict[str, pa.Array]:
+def feature_columns_in(rows: pa.Table) -> dict[str, pa.Array]:
     return {key: rows[key].combine_chunks() for key in rows.column_names if key.startswith(FEATURE)}
 
 
@@ -253,7 +268,7 @@ def _extras(rows: pa.Table, pools: _Pools) -> Extras:
     for key in sorted(rows.column_names):
         if key.startswith(KEPT):
             extras[key] = rows[key].combine_chunks().fill_null("").dictionary_encode()
-        elif key.startswith(OUTCOME) or key == POSITION:
+        elif key.startswith(OUTCOME) or key in (POSITION, WEIGHT):
             extras[key] = rows[key].combine_chunks().fill_null(0)
     kept = [column for key, column in extras.items() if key.startswith(KEPT)]
     if kept:
@@ -261,10 +276,28 @@ def _extras(rows: pa.Table, pools: _Pools) -> Extras:
         extras[LINE] = rows["line"].combine_chunks()
     if not rows["candidates"].null_count and any(map(may_hold_lists, kept)):  # Scores follow the row's own order.
         candidates = rows["candidates"].combine_chunks()
-        pool_of_entry = np.repeat(pools.of_row, lengths_of(candidates))
-        places = places_in_pools(pools.offsets, pools.items, pool_of_entry, _places(candidates.flatten(), pools.ids))
-        extras[LISTED] = with_entries(candidates, pa.array(places))
+        extras[LISTED] = with_entries(candidates, pa.array(_listed_places(candidates, pools)))
     return extras
+
+
+def _listed_places(candidates: pa.Array, pools: _Pools) -> np.ndarray:
+    """For each candidate as its row lists them, the place in the sorted pool."""
+    pool_of_entry = np.repeat(pools.of_row, lengths_of(candidates))
+    places = places_in_pools(pools.offsets, pools.items, pool_of_entry, _places(candidates.flatten(), pools.ids))
+    return np.asarray(places)
+
+
+def _with_offers(pools: _Pools, rows: pa.Table, encoding: Encoding) -> tuple[_Pools, np.ndarray | None, list[Notice]]:
+    """Each row gets a pool of its own, with a vector for each entry."""
+    candidates = rows["candidates"].combine_chunks()
+    sizes = lengths_of(candidates)
+    as_listed, notices = encode_offers(offers_in(rows), sizes, encoding)
+    if not encoding.candidate_features:
+        return pools, None, notices
+    offsets, entries = select_pools(pools.offsets, pools.of_row)
+    offers = np.empty(as_listed.shape, np.float32)
+    offers[np.repeat(offsets[:-1], sizes) + _listed_places(candidates, pools)] = as_listed
+    return _Pools(pools.ids, offsets, pools.items[entries], np.arange(len(rows), dtype=np.int32)), offers, notices
 
 
 def described_items(

@@ -1,4 +1,4 @@
-"""Features as vectors: a constant 1, then numbers and lists of numbers standardised, and categories one-hot.
+"""Features as vectors: a constant 1, then numbers and their lists standardised, categories one-hot, and words hashed.
 
 A log is encoded a column at a time, and a visitor who waits for a ranking a value at a time, because one call to
 Arrow costs more than a whole visitor may. Both go through one class of rules for each kind of feature.
@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.encoding import Categorical, Embedding, Feature, Numeric, places_taken
+from banditlib.core.encoding import Categorical, Embedding, Encoding, Feature, Numeric, Side, Words, places_taken
 from banditlib.core.errors import BanditError
 from banditlib.core.notices import Code, Notice
 from banditlib.formats.records import MAX_FEATURE
-from banditlib.formats.table.columns import FEATURE, is_categorical
+from banditlib.formats.table.columns import FEATURE, is_categorical, is_words
 from banditlib.formats.table.embeddings import (
     MAX_LIST_LENGTH,
     EmbeddingRules,
@@ -40,8 +40,9 @@ from banditlib.formats.table.values import (
     python_text,
     refuse_faults,
 )
+from banditlib.formats.table.words import PLACES, WordRules, are_words
 
-# Of the constant and all features but lists. Most policies keep a square matrix of this side for each user or item.
+# Of the constant and all numbers and categories. Most policies keep a square matrix of this side for each user or item.
 MAX_WIDTH = 1_024
 MAX_TOTAL_WIDTH = MAX_WIDTH + 2 * MAX_LIST_LENGTH
 
@@ -56,18 +57,28 @@ _LIST_OR_OBJECT = r"^[\[{].*[\]}]$"
 class Encoder:
     """Makes vectors of fitted features. A missing value leaves zeros, which stand for the mean or for no category."""
 
-    def __init__(self, features: Sequence[Feature]) -> None:
-        self._rules: list[_NumericRules | _CategoricalRules | EmbeddingRules] = []
+    def __init__(self, features: Sequence[Feature], least_width: int = 1, is_lenient: bool = False) -> None:
+        """If it `is_lenient`, a value with a fault counts as missing."""
+        self._is_lenient = is_lenient
+        self._rules: list[_NumericRules | _CategoricalRules | EmbeddingRules | WordRules] = []
         place = 1  # After the constant.
         for feature in features:
             if isinstance(feature, Numeric):
                 self._rules.append(_NumericRules(feature, place))
             elif isinstance(feature, Embedding):
                 self._rules.append(EmbeddingRules(feature, place))
+            elif isinstance(feature, Words):
+                self._rules.append(WordRules(feature, place))
             else:
                 self._rules.append(_CategoricalRules(feature, place))
             place += places_taken(feature)
-        self._all_missing = np.eye(1, place, dtype=np.float32)[0]
+        self._all_missing = np.eye(1, max(place, least_width), dtype=np.float32)[0]
+
+    @classmethod
+    def of(cls, encoding: Encoding, side: Side) -> "Encoder":
+        """An encoding that is yet to settle may have mistaken a feature's kind, so it refuses no value."""
+        with_constant = encoding.width_of(side) + (side == "candidate")
+        return cls(encoding.columns_of(side), with_constant, side != "item" and encoding.refit_after is not None)
 
     def read(self, given: Columns) -> tuple[dict[str, pa.Array], list[Fault]]:
         """The columns in the one type that each feature has, and the faults that some row has."""
@@ -77,7 +88,7 @@ class Encoder:
             key = FEATURE + rules.name
             columns[key], own_faults = rules.read(given[key])
             faults += own_faults
-        return columns, faults
+        return columns, [] if self._is_lenient else faults
 
     def notices(self, columns: Columns) -> Iterator[Notice]:
         """What is odd about rows that were read without faults."""
@@ -94,13 +105,24 @@ class Encoder:
             rules.write_column(matrix, columns[FEATURE + rules.name])
         return matrix
 
+    def take_missed(self) -> list[str]:
+        """The features for which `encode_values` has met a value that is no category, since the last call."""
+        missed = [rules for rules in self._rules if isinstance(rules, _CategoricalRules) and rules.has_missed]
+        for rules in missed:
+            rules.has_missed = False
+        return [rules.name for rules in missed]
+
     def encode_values(self, values: Mapping[str, Any]) -> np.ndarray:
         """The context of a row with these Python values, one for each feature's name. A fault is an error."""
         vector = self._all_missing.copy()
         for rules in self._rules:
             value = values[rules.name]
-            if value is not None:
-                rules.write_value(vector, value)
+            try:
+                if value is not None:
+                    rules.write_value(vector, value)
+            except BanditError:
+                if not self._is_lenient:
+                    raise
         return vector
 
 
@@ -136,12 +158,12 @@ class _NumericRules:
             yield Fault(too_large, f"the feature '{self.name}' is too large", text)
 
     def notices(self, text: pa.Array) -> Iterator[Notice]:
-        missing = np.isnan(as_numbers(text))
+        missing = np.isnan(as_numbers(as_list_text(text)))
         yield Notice(Code.MISSING_FEATURE, self.name, int(missing.sum()))
 
     def write_column(self, matrix: np.ndarray, text: pa.Array) -> None:
-        standardised = self._standardised(as_numbers(text))
-        matrix[:, self._place] = np.nan_to_num(standardised)
+        numbers = as_numbers(as_list_text(text))
+        matrix[:, self._place] = np.where(self._too_large(numbers), 0.0, np.nan_to_num(self._standardised(numbers)))
 
     def write_value(self, vector: np.ndarray, value: Any) -> None:
         is_plain_number = type(value) in (int, float) and abs(value) < EXACT_FLOATS
@@ -157,16 +179,23 @@ class _NumericRules:
 class _CategoricalRules:
     def __init__(self, feature: Categorical, first_place: int) -> None:
         self.name = feature.name
+        self.has_missed = False  # Whether `write_value` has met a value that is no category.
         self._places = {category: place for place, category in enumerate(feature.categories, first_place)}
+        forms = list(map(_loose_form, feature.categories))
+        counts = Counter(forms)
+        self._loose_places = {form: place for place, form in enumerate(forms, first_place) if counts[form] == 1}
 
     def _place_of(self, value: Any) -> int:
         if type(value) is str and value in self._places:
             return self._places[value]
         category = category_form(python_text(value) or "")
-        return self._places.get(category, self._places.get(whole_id(category), _NO_PLACE))
+        for spelling in (category, whole_id(category)):
+            if spelling in self._places:
+                return self._places[spelling]
+        return self._loose_places.get(_loose_form(category), _NO_PLACE)
 
     def _places_of(self, text: pa.Array) -> np.ndarray:
-        distinct = text.dictionary_encode(null_encoding="encode")
+        distinct = as_list_text(text).dictionary_encode(null_encoding="encode")
         places = [self._place_of(value) for value in distinct.dictionary.to_pylist()]
         return np.array(places, np.int32).take(distinct.indices.to_numpy())
 
@@ -196,11 +225,19 @@ class _CategoricalRules:
         place = self._place_of(value)
         if place != _NO_PLACE:
             vector[place] = 1.0
+        else:
+            self.has_missed = True
 
 
 def category_form(text: str) -> str:
     """Texts that read the same are one category, whatever their spacing or Unicode form. "" is no category."""
     return " ".join(unicodedata.normalize("NFKC", text).split())
+
+
+def _loose_form(category: str) -> str:
+    """A value that is no category stands for the only one that it is like, as ios for iOS, and True for t."""
+    folded = category.casefold()
+    return {"true": "t", "false": "f"}.get(folded, folded)
 
 
 def width(features: Sequence[Feature]) -> int:
@@ -217,10 +254,14 @@ def fit_features(
     """
     keys = [key for key in columns if key.startswith(FEATURE)]
     features = tuple(_fit(key, columns[key], settings, (list_lengths or {}).get(key)) for key in keys)
-    others = [feature for feature in features if not isinstance(feature, Embedding)]
+    check_widths_of(features)
+    return features
+
+
+def check_widths_of(features: Sequence[Feature]) -> None:
+    others = [feature for feature in features if not isinstance(feature, Embedding | Words)]
     _check_width(others, MAX_WIDTH, "name fewer, or lower table.max_categories")
     _check_width(features, MAX_TOTAL_WIDTH, "name fewer, or shorten the lists")
-    return features
 
 
 def _check_width(features: Sequence[Feature], limit: int, advice: str) -> None:
@@ -232,12 +273,21 @@ def _check_width(features: Sequence[Feature], limit: int, advice: str) -> None:
 
 def _fit(key: str, column: pa.Array, settings: TableSettings, list_length: int | None) -> Feature:
     name = key.removeprefix(FEATURE)
+    if is_words(key, settings) or (not is_categorical(key, settings) and _holds_words(column, settings)):
+        return Words(name=name, places=PLACES)
     if not is_categorical(key, settings):
         if mostly_lists([column]):
             return fit_embedding(name, column)
         if list_length and (holds_lists(column) or lacks_number(column).all()):
             return unscaled_embedding(name, list_length)
     return _fit_text(key, as_list_text(column), settings)
+
+
+def _holds_words(column: pa.Array, settings: TableSettings) -> bool:
+    if holds_lists(column):
+        return False
+    tally = pc.value_counts(column.drop_null())
+    return are_words(tally.field("values"), tally.field("counts").to_numpy(), settings.max_categories)
 
 
 def _fit_text(key: str, text: pa.Array, settings: TableSettings) -> Feature:
@@ -251,6 +301,9 @@ def _fit_text(key: str, text: pa.Array, settings: TableSettings) -> Feature:
         if counts[matching(values, _LIST_OR_OBJECT)].sum() > half_of_given:
             raise not_numbers_error(name)
         like_a_number = np.isfinite(as_numbers(values)) | matching(values, _LIKE_A_NUMBER)
+        is_letter = matching(values, "(?i)^[tf]$")
+        if (~is_letter & ~lacks_number(values)).any():  # As among f and m.
+            like_a_number &= ~is_letter
         if counts[like_a_number].sum() > half_of_given:
             return _fit_numeric(name, as_numbers(text))
     return _fit_categorical(name, values.to_pylist(), counts.tolist(), settings.max_categories)

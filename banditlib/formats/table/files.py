@@ -23,6 +23,8 @@ from banditlib.formats.table.lists import count_lengths, from_arrays, plain_numb
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.text import BLOCK_CHARACTERS, text_blocks
 from banditlib.formats.table.values import python_text
+from banditlib.formats.vw.dsjson import is_dsjson, read_dsjson
+from banditlib.formats.vw.text import is_cb_adf, read_cb_adf
 
 Read = Iterator[Raw | Reject | Duplicates | Notice]
 
@@ -59,7 +61,11 @@ def read_text(
     if not start.strip():
         return
     blocks = itertools.chain([(1, start)], blocks)
-    if re.match(r"\s*\[\s*[{\]]", start):
+    if is_dsjson(start):
+        yield from read_dsjson(blocks, path, name, wanted)
+    elif is_cb_adf(start):
+        yield from read_cb_adf(blocks, path, name, wanted)
+    elif re.match(r"\s*\[\s*[{\]]", start):
         yield from read_json_lines([(1, array_as_lines(blocks, path))], path, name, wanted, settings)
     elif re.match(r"\s*\{", start) or name.lower().endswith((".jsonl", ".ndjson")):
         yield from read_json_lines(blocks, path, name, wanted, settings)

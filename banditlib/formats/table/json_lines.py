@@ -9,12 +9,13 @@ import pyarrow.compute as pc
 import pyarrow.json as arrow_json
 
 from banditlib.core.errors import BanditError
-from banditlib.core.extras import KEPT, OUTCOME, POSITION
+from banditlib.core.extras import KEPT, OUTCOME, POSITION, WEIGHT
 from banditlib.core.messages import CATALOGUE_EXCLUDED
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Reject
 from banditlib.formats.table.columns import (
     FEATURE,
     HINT,
+    OFFERED,
     Raw,
     Wanted,
     fold,
@@ -26,28 +27,32 @@ from banditlib.formats.table.columns import (
 from banditlib.formats.table.lists import holds_lists
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.text import MAX_LINE_CHARACTERS, BlockLines, split_lines
-from banditlib.formats.table.values import EXACT_FLOATS, python_text
+from banditlib.formats.table.values import EXACT_FLOATS, ID_LISTS, python_text
 
 
 def read_json_lines(
     blocks: Iterable[tuple[int, str]], path: str, name: str, wanted: Wanted, settings: TableSettings
 ) -> Iterator[Raw | Reject]:
-    """A key that an earlier block had is a column of the later ones too."""
+    """A key that an earlier block had is a column of the later ones too. Exports leave out keys that are null."""
     keys: list[str] = []
     for first_line, block in blocks:
         lines = {number: line for number, line in enumerate(split_lines(block), first_line) if line.strip()}
         table = _regular_lines(list(lines.values()))
         if table is not None and wanted.is_nested:
             table = with_inner_columns(table)
-        if table is None or _may_be_altered(table, keys, wanted, path, settings):
+        present = wanted if table is None else wanted.without(wanted.omitted_features(_all_keys(keys, table), path))
+        if table is None or _may_be_altered(table, keys, present, path, settings):
             table = yield from _line_by_line(lines, path, wanted, settings)
         if lines:
             keys = _all_keys(keys, table)
+            omitted = wanted.omitted_features(keys, path)
             columns = {}
-            for key, place in wanted.locate(keys, path).items():
+            for key, place in wanted.without(omitted).locate(keys, path).items():
                 in_block = keys[place] in table.column_names
                 columns[key] = table[keys[place]].combine_chunks() if in_block else pa.nulls(len(lines))
-            yield Raw(path, name, np.array(list(lines)), columns, BlockLines(first_line, block))
+            columns |= dict.fromkeys(omitted, pa.nulls(len(lines)))
+            in_order = {key: columns[key] for key in [*wanted.required, *columns]}
+            yield Raw(path, name, np.array(list(lines)), in_order, BlockLines(first_line, block), omitted=omitted)
 
 
 def unaltered_columns(table: pa.Table, wanted: Wanted, settings: TableSettings) -> dict[str, pa.Array] | None:
@@ -114,6 +119,10 @@ def _type_is_safe(key: str, column: pa.ChunkedArray, settings: TableSettings) ->
     if key.startswith((FEATURE, KEPT)) and holds_lists(column):
         return not is_categorical(key, settings)  # A category is its spelling.
     kind = column.type
+    if key.startswith(OFFERED) and pa.types.is_list(kind):
+        return "timestamp" not in str(kind) and "struct" not in str(kind)
+    if key.startswith(FEATURE) and kind == ID_LISTS:
+        return not is_categorical(key, settings)
     if key in ("candidates", CATALOGUE_EXCLUDED) and pa.types.is_list(kind):
         kind = kind.value_type
     if kind != pa.float64():
@@ -121,7 +130,7 @@ def _type_is_safe(key: str, column: pa.ChunkedArray, settings: TableSettings) ->
     if key == "timestamp":
         is_exact = pc.less(pc.abs(column), EXACT_FLOATS)
         return bool(pc.all(is_exact).as_py())
-    return key in ("reward", "propensity", POSITION) or key.startswith((FEATURE, KEPT, OUTCOME))
+    return key in ("reward", "propensity", POSITION, WEIGHT) or key.startswith((FEATURE, KEPT, OUTCOME))
 
 
 def _line_by_line(

@@ -28,7 +28,7 @@ from banditlib.formats.table.values import (
 NUMBER_LISTS = pa.list_(pa.float32())
 
 _SLICE_VALUES = 2**18  # Arithmetic in float64 takes this many at a time, so that its copies stay small.
-_OPENS_LIST = r"^\s*(array\()?\["
+_OPENS_LIST = r"^\s*((array\()?\[|\{(?:[-+.\d]|NULL|NaN))"  # PostgreSQL's arrays are in braces.
 _NUMPY_ARRAY = r"^array\((\[[^\]]*\])[^\]]*\)$"  # As in array([1., 2.], dtype=float32).
 _NUMPY_SCALAR = r"np\.\w+\(([^()]*)\)"  # As in [np.float32(1.0), np.float32(2.0)].
 _ENTRY = r"(?i)^[-+]?(nan|inf|infinity|(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)$"
@@ -44,7 +44,18 @@ def holds_lists(column: pa.Array | pa.ChunkedArray) -> bool:
 
 def as_feature(column: pa.Array) -> pa.Array:
     """NUMBER_LISTS if its type is a list of numbers, and otherwise text."""
-    return as_lists(column) if holds_lists(column) else as_text(column)
+    if holds_lists(column):
+        return as_lists(column)
+    return as_tags(column) if isinstance(column.type, _LIST_TYPES) else as_text(column)
+
+
+def as_tags(column: pa.Array) -> pa.Array:
+    """Text, with a flat list of any type written as JSON writes a list of text."""
+    if not isinstance(column.type, _LIST_TYPES):
+        return as_text(column)
+    escaped = pc.replace_substring_regex(as_text(column.flatten()).fill_null(""), r'(["\\])', r"\\\1")
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring_regex(escaped, r"[\x00-\x1f]", " "), '"', "")
+    return pc.binary_join_element_wise("[", pc.binary_join(with_entries(column, quoted), ", "), "]", "")
 
 
 def as_lists(column: pa.Array) -> pa.Array:
@@ -179,7 +190,8 @@ def _is_written_as_list(text: pa.Array) -> np.ndarray:
     opens = matching(text, _OPENS_LIST)
     if not opens.any():
         return opens
-    closes = as_mask(pc.ends_with(pc.ascii_rtrim_whitespace(text), "]"))
+    text = pc.ascii_rtrim_whitespace(text)
+    closes = as_mask(pc.or_(pc.ends_with(text, "]"), pc.ends_with(text, "}")))
     return opens & (closes | matching(text, r"^\s*array\("))
 
 
@@ -191,13 +203,14 @@ def _lists_of(entries: pa.Array, lengths: np.ndarray, missing: np.ndarray) -> pa
 
 
 def _split(text: pa.Array) -> pa.Array:
-    """The entries of each text that is in square brackets and has any. Null for the others."""
+    """The entries of each text that is in square brackets or braces and has any. Null for the others."""
     text = pc.ascii_trim_whitespace(text)
     if as_mask(pc.starts_with(text, "array(")).any():
         text = pc.replace_substring_regex(text, _NUMPY_ARRAY, r"\1")
     if matching(text, r"\(").any():
         text = pc.replace_substring_regex(text, _NUMPY_SCALAR, r"\1")
     bracketed = pc.and_(pc.starts_with(text, "["), pc.ends_with(text, "]"))
+    bracketed = pc.or_(bracketed, pc.and_(pc.starts_with(text, "{"), pc.ends_with(text, "}")))
     text = pc.if_else(bracketed, text, None)
     # By bytes, which is far quicker than by characters, and safe since a bracket is one byte.
     inside = pc.binary_slice(text.view(pa.binary()), 1, -1).view(pa.string())

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from banditlib.core.times import DAY, HOUR, MICROSECONDS
 from banditlib.formats.clusters import FIT_EVENTS
 from banditlib.formats.records import Reject
-from banditlib.formats.table.columns import FEATURE, Raw, is_categorical
+from banditlib.formats.table.columns import FEATURE, Raw, is_numberless
 from banditlib.formats.table.duplicates import DuplicateLines
 from banditlib.formats.table.embeddings import checked_length
 from banditlib.formats.table.encoding import every_item
@@ -102,11 +102,11 @@ class Survey:
         is_crowded = self.rows > 10 * (1 + (self.last_time - self.first_time) // _ROUND_STEP)
         return is_round and is_crowded and self.first_time > _MODERN
 
-    def splits(self, context_width: int) -> list[Key]:
+    def splits(self, context_width: int, candidate_width: int = 0) -> list[Key]:
         """The first key of each range but the first."""
         mean_pool_size = self.entries // max(self.rows, 1)
-        values = _RANGE_LIST_VALUES if self.lists else _RANGE_VALUES
-        rows = min(RANGE_ROWS, values // (context_width + mean_pool_size))
+        values = _RANGE_LIST_VALUES if self.lists or candidate_width else _RANGE_VALUES
+        rows = min(RANGE_ROWS, values // (context_width + mean_pool_size * (1 + candidate_width)))
         step = max(1, rows // _STRIDE)
         return self.sample[step::step]
 
@@ -170,7 +170,7 @@ def _survey_rows(rows: pa.Table, name: str, settings: TableSettings) -> Survey:
 
 
 def _count_lists(rows: pa.Table, settings: TableSettings) -> dict[str, Counter[int]]:
-    keys = [key for key in rows.column_names if key.startswith(FEATURE) and not is_categorical(key, settings)]
+    keys = [key for key in rows.column_names if key.startswith(FEATURE) and not is_numberless(key, settings)]
     counted = {key: count_lengths(rows[key].combine_chunks()) for key in keys}
     return {key: counts for key, counts in counted.items() if counts}
 

@@ -11,13 +11,14 @@ from banditlib.compiled.hashes import counter_order, mixed_with_texts
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE
-from banditlib.core.extras import KEPT, OUTCOME, POSITION
+from banditlib.core.extras import KEPT, OUTCOME, POSITION, WEIGHT
 from banditlib.formats.pools import check_pools
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Reject
-from banditlib.formats.table.columns import FEATURE, Raw, is_categorical
+from banditlib.formats.table.columns import FEATURE, OFFERED, Raw, is_categorical, is_numberless, is_words
 from banditlib.formats.table.features import Encoder
 from banditlib.formats.table.kept import is_position, kept_text
-from banditlib.formats.table.lists import as_feature, compact
+from banditlib.formats.table.lists import as_feature, as_tags, compact
+from banditlib.formats.table.offers import as_offered, offer_faults
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.values import (
     ID_LISTS,
@@ -37,15 +38,16 @@ from banditlib.formats.table.values import (
 # Within these, sums of squared weighted rewards stay far from overflow.
 MAX_REWARD = 1e12
 MIN_PROPENSITY = 1e-12
+MAX_WEIGHT = 10_000  # A policy may learn from a row so many times.
 
 _ROUNDED_ID = r"^\d\.\d+[eE]\+\d+$"
 
 
 class Checked(NamedTuple):
-    """`rows` has file, line, time, user_id, item_id, reward, propensity, candidates, event_key, id_order and features.
+    """`rows` has file, line, time, user_id, item_id, reward, propensity, candidates, the `_identities` and features.
 
     A feature is text or lists of numbers. An optional column that the file lacks is all null, and the user of an
-    anonymous visit is ANONYMOUS. Any position, outcomes and kept columns follow, under the keys of `core.extras`.
+    anonymous visit is ANONYMOUS. Any candidate features follow, and then the extras under their keys.
     """
 
     rows: pa.Table
@@ -72,10 +74,15 @@ def check_rows(raw: Raw, settings: TableSettings, encoding: Encoding | None = No
     extras = {key: _outcomes(raw, key, faults) for key in raw.columns if key.startswith(OUTCOME)}
     if POSITION in raw.columns:
         extras[POSITION] = _positions(raw, candidates, faults)
+    if WEIGHT in raw.columns:
+        extras[WEIGHT] = _weights(raw, faults)
+    offers = {key: convert(raw, key, as_offered) for key in raw.columns if key.startswith(OFFERED)}
+    for fault in offer_faults(offers, lengths_of(candidates), encoding) if offers else ():
+        faults.add(*fault)
     features = feature_columns(raw, settings)
     if encoding is not None:
         extras |= {key: kept_text(column) for key, column in raw.columns.items() if key.startswith(KEPT)}
-        features, feature_faults = Encoder(encoding.user_columns).read(features)
+        features, feature_faults = Encoder.of(encoding, "user").read(features)
         for fault in feature_faults:
             faults.add(fault.rows, fault.reason, fault.text)
 
@@ -90,19 +97,23 @@ def check_rows(raw: Raw, settings: TableSettings, encoding: Encoding | None = No
         "candidates": candidates,
     }
     key_times = np.zeros_like(time) if settings.combining else time
-    rows = pa.table(columns | _identities(raw, key_times, item) | features | extras)
+    rows = pa.table(columns | _identities(raw, key_times, item) | features | offers | extras)
     good_rows = rows.filter(~faults.bad) if faults.bad.any() else rows
     return Checked(good_rows, faults.rejects())
 
 
 def _identities(raw: Raw, times: np.ndarray, items: pa.Array) -> dict[str, pa.Array]:
-    """Two numbers stand for an event id, which is often longer than the rest of its row."""
+    """Numbers stand for an event id, which is often longer than the rest of its row. Only `id_key` ignores the time."""
     if "event_id" not in raw.columns:
-        return dict.fromkeys(("event_key", "id_order"), pa.nulls(len(times), pa.int64()))
+        return dict.fromkeys(("event_key", "id_key", "id_order"), pa.nulls(len(times), pa.int64()))
     ids = convert(raw, "event_id", as_text)
-    keys = mixed_with_texts(mixed_with_texts(times, items), ids)
+    numbers = {
+        "event_key": mixed_with_texts(mixed_with_texts(times, items), ids),
+        "id_key": mixed_with_texts(mixed_with_texts(np.zeros_like(times), items), ids),
+        "id_order": counter_order(ids),
+    }
     missing = as_mask(ids.is_null())
-    return {"event_key": pa.array(keys, mask=missing), "id_order": pa.array(counter_order(ids), mask=missing)}
+    return {name: pa.array(values, mask=missing) for name, values in numbers.items()}
 
 
 def _check_user_ids(raw: Raw, encoding: Encoding) -> None:
@@ -125,14 +136,15 @@ def feature_columns(raw: Raw, settings: TableSettings) -> dict[str, pa.Array]:
     columns = {}
     for key in raw.columns:
         if key.startswith(FEATURE):
-            columns[key] = convert(raw, key, as_text if is_categorical(key, settings) else as_feature)
+            as_named = as_tags if is_words(key, settings) else as_text if is_categorical(key, settings) else None
+            columns[key] = convert(raw, key, as_named or as_feature)
     return columns
 
 
 def compacted(rows: pa.Table, settings: TableSettings) -> pa.Table:
     """For rows that wait on the driver for an encoding: lists that are written as text become typed."""
     for place, key in enumerate(rows.column_names):
-        if key.startswith(FEATURE) and not is_categorical(key, settings):
+        if key.startswith(FEATURE) and not is_numberless(key, settings):
             rows = rows.set_column(place, key, compact(rows[key].combine_chunks()))
     return rows
 
@@ -231,6 +243,13 @@ def _positions(raw: Raw, candidates: pa.Array, faults: Faults) -> pa.Array:
         too_late = numbers > lengths_of(candidates)
         faults.add(too_late, "the position is beyond the number of candidates, which must be the whole page's", given)
     return pa.array(np.where(usable, numbers, 0).astype(np.int32))
+
+
+def _weights(raw: Raw, faults: Faults) -> pa.Array:
+    weights = _numbers(raw, WEIGHT, faults)
+    reason = f"the weight is not a number of events from 1 to {MAX_WEIGHT:,}"
+    faults.add((weights < 1) | (weights > MAX_WEIGHT), reason, raw.columns[WEIGHT])
+    return pa.array(weights)
 
 
 def _propensities(raw: Raw, faults: Faults) -> np.ndarray:

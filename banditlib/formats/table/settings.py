@@ -7,15 +7,17 @@ from pydantic import Field, field_validator, model_validator
 from banditlib.core.settings import Settings
 
 # Microseconds in each unit that `time_format` may name.
-TIME_UNITS = {"s": 1_000_000, "ms": 1_000, "us": 1, "ns": 0.001, "excel": 86_400_000_000}
+TIME_UNITS = {"s": 1_000_000, "ms": 1_000, "us": 1, "ns": 0.001, "days": 86_400_000_000, "excel": 86_400_000_000}
 OPEN_BANDIT_ITEMS = "item_context.csv"
 EVERY_COLUMN = "*"  # In `keep`.
 # These change what a log stores of each event.
 EVENT_SETTINGS = (
-    *("position", "keep", "outcomes", "estimate_propensities"),
+    *("weight", "position", "keep", "outcomes", "estimate_propensities"),
     *("reward_min", "reward_max", "beyond_limits", "combine_rewards"),
 )
 LATER_SETTINGS = ("uniform", "reward_min", "reward_max")  # A replay can apply these to a log that is stored already.
+_LISTS_OF_FEATURES = ("user_features", "candidate_features", "item_features", "categorical", "words")
+FEATURE_SETTINGS = (*_LISTS_OF_FEATURES, "max_categories")  # A live run may change these.
 
 
 class TableSettings(Settings):
@@ -38,6 +40,8 @@ class TableSettings(Settings):
     """Whether to [estimate them](estimates.md#estimated-propensities), in a log that has none."""
     event_id: str | None = None
     """The column of event ids. By default it is read if it has the key's name. `""` ignores it."""
+    weight: str | None = Field(None, min_length=1)
+    """The column that says how many events each row of a [sampled log](#sampled-logs) stands for."""
     position: str | None = None
     """The column with the row's slot in a [carousel](carousels.md)."""
     anonymous: tuple[str, ...] = ()
@@ -58,12 +62,16 @@ class TableSettings(Settings):
 
     user_features: tuple[str, ...] = ()
     """The columns that describe the user."""
+    candidate_features: tuple[str, ...] = ()
+    """The columns with a list that has [a value for each candidate](features.md#a-candidates-own-features)."""
     items: str | None = None
     """The items table, relative to the working folder. `--items` overrides it."""
     item_features: tuple[str, ...] | None = None
     """The columns of the items table to use. By default all but `item_id`."""
     categorical: tuple[str, ...] = ()
-    """User or item features to treat as categories although they look like numbers."""
+    """Features to treat as categories although they look like numbers."""
+    words: tuple[str, ...] = ()
+    """Features to treat as [tags or text](features.md#tags-and-text), whatever they look like."""
     max_categories: int = Field(20, ge=1)
     """How many of a feature's commonest values get a column."""
 
@@ -76,11 +84,12 @@ class TableSettings(Settings):
     list_separator: str | None = Field(None, min_length=1)
     """What separates candidates written as text, if the [values](#values) do not show it."""
     time_format: str | None = None
-    """`"s"`, `"ms"`, `"us"`, `"ns"`, `"excel"` (days), or a pattern such as `"%d/%m/%Y %H:%M"`."""
+    """`"s"`, `"ms"`, `"us"`, `"ns"` or `"days"` since 1970, `"excel"` (a spreadsheet's days), or a pattern
+    such as `"%d/%m/%Y %H:%M"`."""
     encoding: str = "utf-8-sig"
     """A Python codec, such as `"cp1252"` or `"utf-16"`. The default is UTF-8, with or without a BOM."""
 
-    @field_validator("user_features", "item_features", "categorical", "keep", "outcomes", mode="before")
+    @field_validator(*_LISTS_OF_FEATURES, "keep", "outcomes", mode="before")
     @classmethod
     def _list_one_name(cls, names: object) -> object:
         return [names] if isinstance(names, str) else names
@@ -111,6 +120,19 @@ class TableSettings(Settings):
         for name in (self.reward, self.item_id, *self.outcomes):
             if name in self.user_features:
                 raise ValueError(f"'{name}' cannot be a user feature: it is not known before the item is chosen")
+        if both := {*self.user_features} & {*self.candidate_features}:
+            raise ValueError(f"'{min(both)}' cannot be both a user feature and a candidate feature")
+        if both := {*self.categorical} & {*self.words}:
+            raise ValueError(f"'{min(both)}' cannot be both categorical and words")
+        if self.candidate_features and self.candidates == "":
+            raise ValueError('candidate_features follow the column of candidates, so candidates cannot be ""')
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_what_ignores_weights(self) -> Self:
+        for name in ("position", "estimate_propensities") if self.weight else ():
+            if getattr(self, name):
+                raise ValueError(f"{name} needs every event of a log, so it cannot be used with weight")
         return self
 
     @model_validator(mode="after")
@@ -140,7 +162,7 @@ class TableSettings(Settings):
     @property
     def needs_columns(self) -> bool:
         has_limits = self.reward_min is not None or self.reward_max is not None
-        return bool(self.position or self.keep or self.outcomes or self.combining or has_limits)
+        return bool(self.weight or self.position or self.keep or self.outcomes or self.combining or has_limits)
 
     @property
     def has_time_pattern(self) -> bool:

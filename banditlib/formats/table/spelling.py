@@ -81,6 +81,8 @@ class Evidence:
     categories: set[str] = field(default_factory=set)  # The keys of the features whose type says that they are.
     kept: set[str] = field(default_factory=set)  # The names of the kept columns.
     kinds: set[tuple[str, Kind]] = field(default_factory=set)  # By key, of the ids and kept columns that have a type.
+    given: set[str] = field(default_factory=set)  # The keys of the columns that some rows have.
+    omitted: dict[str, str] = field(default_factory=dict)  # As in `Raw`.
 
     def add(self, other: "Evidence") -> None:
         self.counts.update(other.counts)
@@ -90,9 +92,19 @@ class Evidence:
         self.categories |= other.categories
         self.kept |= other.kept
         self.kinds |= other.kinds
+        self.given |= other.given
+        self.omitted = other.omitted | self.omitted
+
+    def refuse_absent_features(self) -> None:
+        """A name that no row has is a slip, and not a value that is null."""
+        for key, error in self.omitted.items():
+            if key not in self.given:
+                raise BanditError(error)
 
     def observe(self, raw: Raw, settings: TableSettings) -> None:
         self.delimiter = raw.delimiter
+        self.given |= raw.columns.keys() - raw.omitted.keys()
+        self.omitted = {**raw.omitted, **self.omitted}
         for key, column in raw.columns.items():
             if key.startswith(FEATURE) and pa.types.is_dictionary(column.type):
                 self.categories.add(key)

@@ -18,7 +18,7 @@ _TELLING_ROWS = 20
 _NEARLY_A_YEAR = 300
 _SPANS = 10
 _MONTH = 30
-_TWENTY_YEARS = 7_300
+UNSET_CLOCK_DAYS = 7_300  # Twenty years.
 
 
 class Period(NamedTuple):
@@ -47,7 +47,7 @@ def believable_period(rows_by_day: Counter[int], today: int, whole_log: Counter[
         return None
     gaps = _gaps(rows_by_day)
     # An unset clock says 1970 or 1900. Any later time may be true, and keeps no file out.
-    starts = gaps.after[(gaps.days > _TWENTY_YEARS) & (gaps.rows_before < gaps.rows_after)]
+    starts = gaps.after[(gaps.days > UNSET_CLOCK_DAYS) & (gaps.rows_before < gaps.rows_after)]
     ends = [*_before_stragglers(gaps, rows_by_day), *_before_the_future(gaps, today)]
     ends += _before_the_future(_gaps(whole_log or rows_by_day), today).tolist()
 

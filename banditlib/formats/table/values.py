@@ -21,7 +21,7 @@ ISO_TYPES = (pa.timestamp("us", "UTC"), pa.timestamp("us"))
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _NO_NUMBER = r"(?i)^\s*(na|n/a|#n/a|nan|null|none|\\n|-|)\s*$"
-_TRUTHS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+_TRUTHS = {"true": "1", "yes": "1", "t": "1", "false": "0", "no": "0", "f": "0"}
 EXACT_FLOATS = 2.0**53
 _LATEST_TIME = 9e15  # Microseconds, in 2255: pandas goes little further.
 _EXCEL_EPOCH = 25_569 * TIME_UNITS["excel"]
@@ -97,7 +97,7 @@ def python_text(value: Any) -> str | None:
 
 
 def as_numbers(column: pa.Array) -> np.ndarray:
-    """True and yes are 1; false and no are 0."""
+    """True, yes and PostgreSQL's t are 1; false, no and f are 0."""
     column = _plain(column)
     if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
         column = as_text(column)

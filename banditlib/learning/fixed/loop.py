@@ -58,7 +58,7 @@ def run_given(
 @kernel
 def _evaluate(sums: Record, user: Record, visit: Arrival, rules: Rules, importance: float, robust: float) -> Match:
     """Every event that the policy might have matched counts with its probability, so no estimate rests on a draw."""
-    add_event(sums, user, visit.event.time, visit.reward)
+    add_event(sums, user, visit.event.time, visit.weight, visit.reward)
     if rules.doubly_robust:
         add_robust(sums, robust, visit.reward)
     kept = False
@@ -81,4 +81,4 @@ def _robust_value(predict: Any, model: EventRecords, visit: Arrival, choice: int
         for place in range(len(visit.pool)):
             expected += expected_reward(predict, model, visit, place)
         expected /= len(visit.pool)
-    return expected + importance * (visit.reward - expected)
+    return visit.weight * expected + importance * (visit.reward - expected)

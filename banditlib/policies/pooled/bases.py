@@ -1,4 +1,4 @@
-"""Fitting the bases in which items and visits are described. That is done once, and reads no reward."""
+"""Fitting the bases in which items and visits are described. That reads no reward."""
 
 import math
 from typing import NamedTuple
@@ -71,6 +71,38 @@ def fit_context_basis(shared: np.void, sizes: Sizes, contexts: np.ndarray) -> No
     _fit_curves(shared, sizes.curves, contexts)
 
 
+def describe_visits(shared: np.void, sizes: Sizes, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`describe_visit` for use outside the loop: a row of u and a row of details for each context."""
+    u, details = np.zeros((len(contexts), sizes.item_side)), np.zeros((len(contexts), sizes.details))
+    u[:, 0] = 1.0
+    if not sizes.context:
+        return u, details
+    centred = contexts - shared["context_mean"]
+    projected = centred @ shared["context_axes"].T
+    if sizes.context_rest:
+        rest = (centred - projected @ shared["context_axes"]) * shared["rest_scale"]
+        details[:, : sizes.context] = rest / _excess_length(rest)[:, np.newaxis]
+    points = projected * shared["context_scales"]
+    points /= _excess_length(points)[:, np.newaxis]
+    near = closeness(_squared_distances(points, shared["landmarks"].T / -2.0))
+    u[:, 1 : 1 + sizes.context_components + sizes.landmarks] = np.hstack([points, near @ shared["whitening"]])
+
+    count, first = int(shared["curve_count"]), sizes.details - sizes.curves * KNOTS
+    for curve in range(count):
+        shares = _knot_shares(shared["knots"][curve], contexts[:, int(shared["curve_columns"][curve])])
+        details[:, first + curve * KNOTS :][:, :KNOTS] = (shares - shared["knot_means"][curve]) / math.sqrt(count)
+    return u, details
+
+
+def _knot_shares(knots: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A row for each value, which it shares between the two knots around it."""
+    lower = (np.searchsorted(knots, values, side="right") - 1).clip(min=0)
+    upper = np.minimum(lower + 1, KNOTS - 1)
+    gaps = knots[upper] - knots[lower]
+    upper_share = ((values - knots[lower]) / np.where(gaps > 0, gaps, np.inf)).clip(min=0.0)[:, np.newaxis]
+    return np.asarray(np.eye(KNOTS)[lower] * (1.0 - upper_share) + np.eye(KNOTS)[upper] * upper_share)
+
+
 def _principal_components(rows: np.ndarray, count: int) -> _Components:
     """By subspace iteration, which needs no square matrix as wide as an embedding."""
     mean = rows.mean(axis=0)
@@ -118,11 +150,6 @@ def _fit_curves(shared: np.void, limit: int, contexts: np.ndarray) -> None:
     for curve, column in enumerate(columns):
         values = contexts[:, column]
         knots = np.quantile(values, np.linspace(0, 1, KNOTS))
-        lower = np.searchsorted(knots, values, side="right") - 1
-        upper = np.minimum(lower + 1, KNOTS - 1)
-        gaps = knots[upper] - knots[lower]
-        upper_share = (values - knots[lower]) / np.where(gaps > 0, gaps, 1.0)
-        totals = np.bincount(lower, 1.0 - upper_share, KNOTS) + np.bincount(upper, upper_share, KNOTS)
         shared["curve_columns"][curve] = column
         shared["knots"][curve] = knots
-        shared["knot_means"][curve] = totals / len(values)
+        shared["knot_means"][curve] = _knot_shares(knots, values).mean(axis=0)

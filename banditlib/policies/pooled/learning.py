@@ -4,7 +4,7 @@ from banditlib.compiled.jit import Record, kernel, rare_kernel
 from banditlib.compiled.lanes import scratch_like
 from banditlib.compiled.vectors import flat, inner, scale
 from banditlib.policies.base import Event
-from banditlib.policies.pooled import change, common, details, hidden, history, joint, level, users
+from banditlib.policies.pooled import change, common, details, hidden, history, joint, level, offers, users
 from banditlib.policies.pooled.penalties import CURVE, MEMORY, REST, learn_penalties, solve_penalties
 from banditlib.policies.pooled.rewards import believe, in_units
 from banditlib.policies.pooled.visit import describe_visit
@@ -25,22 +25,27 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
     if is_due or _is_turn(item):  # It was last solved under older priors.
         joint.solve(item, prior)
 
-    # r̂ = what anyone would give + zᵀδ + m
+    slopes = flat(scratch_like(shared.penalty))  # Of r̂ in each ln λ.
+    for kind in range(len(slopes)):
+        slopes[kind] = 0.0
+
+    # r̂ = what anyone would give + what the offer adds + zᵀδ + m
     u, d = flat(scratch_like(item.weights)), flat(scratch_like(item.detail_gram))
     describe_visit(shared, event.context, u, d)
     rest, curves = details.predict(shared, item, d)
     expected = inner(u, prior) + inner(u, flat(item.weights)) + rest.mean + curves.mean
+    offer_doubt = 0.0
+    if len(shared.offer):
+        of_offer, offer_doubt = offers.weigh(offers.sums_of(shared, user), u, event.offers, slopes)
+        expected += of_offer
     taste = users.taste(user, item)
     memory = history.memory_of(user, item, taste, shared.penalty[MEMORY])
     error = reward - (expected + taste + memory.mean)
 
-    # The variance of that error, over σ², and the slope of r̂ in each ln λ.
-    slopes = flat(scratch_like(shared.penalty))
-    for kind in range(len(slopes)):
-        slopes[kind] = 0.0
+    # The variance of that error, over σ².
     slopes[REST], slopes[CURVE], slopes[MEMORY] = rest.slope, curves.slope, memory.slope
     gain, pulls = flat(scratch_like(item.weights)), flat(scratch_like(shared.weights))
-    item_noise = 1.0 + rest.variance + curves.variance  # To the item's regression, doubt about its details is noise.
+    item_noise = 1.0 + rest.variance + curves.variance + offer_doubt  # To the item's regression, these are noise.
     variance = item_noise + memory.variance
     variance += users.weigh(shared, user, item, slopes)
     item_doubt = joint.weigh(shared, item, u, gain, slopes)
@@ -64,6 +69,8 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
     joint.learn(item, u, prior, gain, error, 1.0 / item_noise)
     details.learn(shared, item, d, error, variance)
     common.learn(shared, pulls, error, variance)
+    if len(shared.offer):
+        offers.learn(offers.sums_of(shared, user), u, event.offers, error, variance)
     learn_penalties(shared, slopes, reward, present_error, variance)
     if _is_turn(item):
         hidden.solve_item(shared, item)
@@ -85,6 +92,8 @@ def amend(
     joint.amend(item, u, gain, rise / item_noise)
     common.find_pulls(shared, item, gain, pulls)
     common.amend(shared, pulls, rise / item_noise)
+    if len(shared.offer):
+        offers.amend(offers.sums_of(shared, user), u, event.offers, rise / item_noise)
     if history.find(user, item) != history.NO_ENTRY:
         hidden.remember(user, item, 0.0, rise)
         user.fresh_until = 0.0
@@ -152,6 +161,8 @@ def forget_user(settings: Record, user: Record, keep: float) -> None:
     """`recall_user` then solves them."""
     scale(flat(user.gram), keep)
     scale(flat(user.moment), keep)
+    scale(flat(user.offer_gram), keep)
+    scale(flat(user.offer_moment), keep)
     scale(flat(user.counts), keep)
     scale(flat(user.residuals), keep)
     user.taught_at *= keep
@@ -175,3 +186,5 @@ def forget_shared(settings: Record, shared: Record, keep: float) -> None:
     # σ² and the penalties are the prior that the rest fades to, and already favour late events.
     scale(flat(shared.gram), keep)
     scale(flat(shared.moment), keep)
+    scale(flat(shared.offer_gram), keep)
+    scale(flat(shared.offer_moment), keep)

@@ -16,7 +16,9 @@ USER_HIDDEN, USER_BIAS, USER_OBSERVED, MEMORY = range(3, 7)
 SHARED_ITEM, SHARED_CONTEXT, SHARED_PAIR, SHARED_REST = range(7, 11)
 # An item's own weights on the parts of the context, and its bias.
 LINEAR, LANDMARK, REST, CURVE, BIAS = range(11, 16)
-KINDS = 16
+# On a candidate's own features: for everyone, together with the context, and a user's own.
+OFFER, OFFER_PAIR, OFFER_USER = range(16, 19)
+KINDS = 19
 
 MIN_LOG_PENALTY, MAX_LOG_PENALTY = -5.0, 14.0
 
@@ -35,6 +37,14 @@ def assign_kinds(shared: np.void, hidden: int) -> None:
     shared["item_kinds"][: len(of_item)] = of_item
     shared["weight_kinds"] = SHARED_REST
     shared["weight_kinds"][: len(of_matrix)] = of_matrix
+
+
+def guess_again(shared: np.void, kinds: list[int]) -> None:
+    """Forget what was learnt of these penalties."""
+    shared["penalty_gram"][kinds] = shared["penalty_moment"][kinds] = 0.0
+    size = (1.0 + shared["size_sum"]) / (1.0 + shared["late_count"])
+    guess = np.log(shared["noise"]) - 2.0 * (shared["log_spread"][kinds] + np.log(size))
+    shared["penalty"][kinds] = np.exp(guess.clip(MIN_LOG_PENALTY, MAX_LOG_PENALTY))
 
 
 @rare_kernel

@@ -5,10 +5,10 @@ from typing import Any
 
 from banditlib.compiled import tiles
 from banditlib.compiled.jit import Record, kernel, rare_kernel
-from banditlib.compiled.lanes import scratch_like
+from banditlib.compiled.lanes import scratch_like, stretch
 from banditlib.compiled.vectors import flat, inner
 from banditlib.policies.base import BEATEN, UNBEATEN, Event
-from banditlib.policies.pooled import change, common, details, history, joint, users
+from banditlib.policies.pooled import change, common, details, history, joint, offers, users
 from banditlib.policies.pooled.penalties import MEMORY
 from banditlib.policies.pooled.visit import describe_visit
 
@@ -44,14 +44,22 @@ def _score(
     on_features = flat(scratch_like(any_item.summary))
     common.visit_weights(shared, u, on_features)
     baseline = common.rest_baseline(shared)
+    on_offer, offer_doubts = flat(scratch_like(shared.offer)), flat(scratch_like(shared.offer))
+    if len(on_offer):
+        offers.visit_weights(offers.sums_of(shared, user), u, on_offer, offer_doubts)
 
     width = settings.alpha * math.sqrt(shared.noise) if event.explore else 0.0
     for place in range(len(candidates)):
         item = items[candidates[place]]
-        # r̂ = what anyone would give + zᵀδ + m
+        # r̂ = what anyone would give + what the offer adds + zᵀδ + m
         rest, curves = details.predict(shared, item, d)
         value = inner(flat(item.summary), on_features) + common.rest_effect(shared, item, baseline)
         value += inner(u, flat(item.weights)) + rest.mean + curves.mean
+        offer_doubt = 0.0
+        if len(on_offer):
+            offer = stretch(event.offers, place * len(on_offer), len(on_offer))
+            of_offer, offer_doubt = offers.effect(on_offer, offer_doubts, offer)
+            value += of_offer
         taste = users.taste(user, item)
         value += taste + history.memory_of(user, item, taste, shared.penalty[MEMORY]).mean
         share = change.present_share(shared, item)
@@ -60,7 +68,7 @@ def _score(
         may_stop = stops == _UNTIL_BEATEN and place > 0
         if width > 0.0 and not (may_stop and shared.zero + shared.unit * value > scores[0]):
             # The bonus is ασ √(uᵀC⁻¹u + Σ d²/(g + λ) + novelty), and some more if the item may have changed.
-            variance = tiles.quadratic(flat(item.inverse), u) + rest.variance + curves.variance
+            variance = tiles.quadratic(flat(item.inverse), u) + rest.variance + curves.variance + offer_doubt
             variance = min(share, 1.0) ** 2 * (max(variance, 0.0) + _novelty(shared, item))
             value += width * math.sqrt(variance + item.change_doubt / shared.noise)
         scores[place] = shared.zero + shared.unit * value

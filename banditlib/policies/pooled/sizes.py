@@ -12,6 +12,8 @@ from banditlib.policies.pooled.penalties import KINDS
 from banditlib.policies.pooled.rewards import OCTAVES, ZERO_WITNESSES
 
 KNOTS = 12  # Of each curve. A multiple of the lanes.
+_PAIRED_COMPONENTS, _MOST_PAIRS = 16, 8_192
+_MOST_OWN_OFFERS = 512  # Users have no weights on wider candidate features.
 
 
 class Sizes(NamedTuple):
@@ -24,6 +26,7 @@ class Sizes(NamedTuple):
     curves: int
     full_width: bool
     memory: int
+    offers: int = 0  # A candidate's own features. A multiple of the lanes.
 
     @property
     def summary(self) -> int:
@@ -53,6 +56,15 @@ class Sizes(NamedTuple):
         return padded(self.context_rest) + self.curves * KNOTS
 
     @property
+    def offer_rows(self) -> int:
+        """A candidate's features have weights alone, and together with each of the context's first components."""
+        return 1 + min(self.context_components, _PAIRED_COMPONENTS, _MOST_PAIRS // max(self.offers, 1))
+
+    @property
+    def own_offers(self) -> int:
+        return self.offers if self.offers <= _MOST_OWN_OFFERS else 0
+
+    @property
     def shared_weights(self) -> int:
         return (1 + self.context_components) * self.summary + self.item_rest
 
@@ -68,6 +80,7 @@ def layout_of(sizes: Sizes) -> Layout:
             "taught": (FOLDS, sizes.user_side),
             "shared_weights": (sizes.summary,),
             **_sums(sizes.user_side),
+            **dict.fromkeys(("offer_gram", "offer_moment"), (sizes.own_offers,)),
         },
         item={
             **dict.fromkeys(("key", "generation", "feature_change"), ()),  # The number of its latest, among all.
@@ -98,20 +111,12 @@ def layout_of(sizes: Sizes) -> Layout:
             "weight_kinds": (sizes.shared_weights,),
             "user_kinds": (sizes.user_side,),
             "item_kinds": (sizes.item_side,),
+            "offer": (sizes.offers,),  # Only its shape is used.
             **_calibration(sizes),
         },
         shared_sums={
-            **dict.fromkeys(
-                (
-                    "late_count",
-                    "noise_sum",
-                    "size_sum",
-                    "clipped",
-                    "height_sum",
-                    "late_sum",
-                ),
-                (),
-            ),
+            **dict.fromkeys(("late_count", "noise_sum", "size_sum", "clipped", "height_sum", "late_sum"), ()),
+            **dict.fromkeys(("offer_gram", "offer_moment"), (sizes.offer_rows, sizes.offers)),
             **dict.fromkeys(("penalty_gram", "penalty_moment"), (KINDS,)),
             **dict.fromkeys(("gram", "moment"), (sizes.shared_weights,)),
             "octaves": (OCTAVES,),
@@ -124,7 +129,7 @@ def _sums(side: int) -> Fields:
 
 
 def _calibration(sizes: Sizes) -> Fields:
-    """What is fitted once, to the first events."""
+    """What is fitted to a sample of events."""
     components = sizes.context_components
     return {
         **dict.fromkeys(("fitted", "item_scale", "rest_scale", "curve_count"), ()),

@@ -19,7 +19,9 @@ class RankRequest(_Request):
     user: Any = Field(None, description="Text or a whole number. Leave it out for an anonymous visitor.")
     # `rank` checks each one. Pydantic would name every faulty entry of a large pool.
     candidates: list[Any] | None = Field(
-        None, description="Item ids, as text or whole numbers. Leave it out to rank all items that the model knows."
+        None,
+        description="Item ids, as text or whole numbers, or objects with an `item_id` and that candidate's own "
+        "features. Leave it out to rank all items that the model knows.",
     )
     exclude: list[Any] | None = Field(None, description="Item ids that must not be chosen.")
     k: int = Field(1, description="How many items to return.")

@@ -151,7 +151,8 @@ def _read_second(
     of_weights = {"weights", "gram", "moment", "item_axes"}
     _copy(shared, old_shared, set(shared.dtype.names or ()) - by_kind - numbered - of_weights)
     for name in ("penalty_gram", "penalty_moment"):
-        shared[name][kinds.USER_BIAS :] = old_shared[name][_SECOND_USER_BIAS:][: kinds.KINDS - kinds.USER_BIAS]
+        count = kinds.BIAS + 1 - kinds.USER_BIAS
+        shared[name][kinds.USER_BIAS : kinds.BIAS + 1] = old_shared[name][_SECOND_USER_BIAS:][:count]
     shared["item_axes"] = old_shared["item_axes"][: sizes.item_components]
 
     # It gave items without features one component, which was always zero.

@@ -21,6 +21,7 @@ _DEFAULT_POLICY = "hlinucb-pooled"
 _OF_A_RUN = {"reward_model": "means", "minimise": False, "slices": [], "max_slice_values": 20}
 _OF_A_TABLE: Row = {"keep": [], "outcomes": [], "reward_min": None, "reward_max": None, "beyond_limits": "clip"}
 _OF_A_TABLE |= {"combine_rewards": None, "uniform": False, "estimate_propensities": False}
+_OF_A_TABLE |= {"weight": None, "candidate_features": [], "words": []}
 _OLD_TYPES = {
     "notices": pa.list_(pa.struct({"message": pa.string(), "subject": pa.string(), "events": pa.int64()})),
     "files": pa.list_(pa.struct({"name": pa.string(), "size": pa.int64(), "modified": pa.int64()})),
@@ -28,7 +29,7 @@ _OLD_TYPES = {
     "stream": pa.string(),
     "format_version": pa.int64(),
 }
-_LATER_COLUMNS = ("late_rewards", "reward_flow", "min_reward", "checked", "tally", "total")
+_LATER_COLUMNS = ("late_rewards", "reward_flow", "min_reward", "checked", "tally", "total", "event_weight", "sample")
 _IN_SETTINGS = ("profile", "layouts", "traits", "recipes", "models", "starts", "carousel", "state_base")
 
 # How each sentence began.

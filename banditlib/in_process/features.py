@@ -1,0 +1,87 @@
+"""A Bandit's features. It takes their names from what it is sent, and fits them on its latest lessons."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from banditlib.config import Variant
+from banditlib.core.carrying import Revision
+from banditlib.core.encoding import Encoding, Side
+from banditlib.core.errors import BanditError
+from banditlib.core.messages import RECORD_KEYS
+from banditlib.formats.table.columns import FEATURE, fold
+from banditlib.formats.table.ids import NULLS, without
+from banditlib.formats.table.revising import (
+    SAMPLE_ROWS,
+    Sample,
+    is_refit_due,
+    revise,
+    rows_needed,
+    with_named,
+    with_room,
+)
+from banditlib.formats.table.settings import TableSettings
+from banditlib.formats.table.values import as_text, python_text
+from banditlib.learning.restating import SIDES, fixed_sides, refuse_fixed_side
+from banditlib.serving.features import Features
+
+_MOST_FEATURES = 1_000
+_OF_A_RECORD = frozenset(map(fold, (*RECORD_KEYS, "policy", "position")))
+
+
+class GrowingFeatures:
+    def __init__(self, variant: Variant, encoding: Encoding, settings: TableSettings) -> None:
+        self._variant = variant
+        self._settings = settings
+        self.begin_with(encoding)
+
+    def begin_with(self, encoding: Encoding) -> None:
+        self.encoding = encoding
+        self.features = Features.of(encoding)
+        self.names = frozenset((*self.features.names, *self.features.candidate_names))
+        self._records: deque[Mapping[str, Any]] = deque(maxlen=SAMPLE_ROWS)
+        self._lessons = 0
+
+    def gain(self, users: Iterable[Any], candidates: Iterable[str]) -> bool:
+        """Take these names as features. Say whether any is new."""
+        taken = _OF_A_RECORD | set(map(fold, self.names))
+        named: dict[Side, Iterable[Any]] = {"user": users, "candidate": candidates}
+        new = {side: [name for name in map(str, own) if fold(name) not in taken] for side, own in named.items()}
+        if self.encoding.dialect or not any(new.values()):
+            return False
+        if not self._variant.policy.uses_context:
+            raise BanditError(f"{self._variant.label} reads no features; the default policy does")
+        for side, names in new.items():
+            refuse_fixed_side(self._variant, side, names)
+        if len(self.names) + sum(map(len, new.values())) > _MOST_FEATURES:
+            raise BanditError(f"a Bandit takes at most {_MOST_FEATURES:,} features; send words as one list of tags")
+        self.begin_with(with_named(self.encoding, new["user"], new["candidate"]))
+        return True
+
+    def revision(self, record: Mapping[str, Any]) -> Revision | None:
+        """Before the lesson of this record."""
+        self._records.append(dict(record))
+        self._lessons += 1
+        is_due = is_refit_due(self.encoding, self._lessons) and self._lessons % (self.encoding.refit_after or 1) == 0
+        if not is_due and (self._lessons % rows_needed(self.encoding) or not self._has_news()):
+            return None
+        users = {FEATURE + name: _column(own.get(name) for own in self._records) for name in self.features.names}
+        candidates = {
+            FEATURE + name: _column(value for own in self._records for value in own.get(name) or ())
+            for name in self.features.candidate_names
+        }
+        sample = Sample(len(self._records), users, candidates)
+        return revise(self.encoding, sample, self._settings, self._lessons, self._open_sides())
+
+    def _has_news(self) -> bool:
+        missed = set(self.features.take_missed())
+        return bool(missed and missed & with_room(self.encoding, self._settings, self._open_sides() - {"item"}))
+
+    def _open_sides(self) -> set[Side]:
+        return set(SIDES) - fixed_sides(self._variant)
+
+
+def _column(values: Iterable[Any]) -> pa.Array:
+    return without(as_text(pa.array(map(python_text, values), pa.string())), NULLS)

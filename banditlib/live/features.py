@@ -1,0 +1,121 @@
+"""When a live run revises its encoding. All of it follows from the markers, so a restart changes nothing."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import pyarrow as pa
+
+from banditlib.config import Config
+from banditlib.core.carrying import Revision
+from banditlib.core.encoding import Encoding, Side, places_taken
+from banditlib.core.notices import Code, Notice
+from banditlib.formats.messages.columns import Carried, by_key
+from banditlib.formats.table.columns import FEATURE, OFFERED
+from banditlib.formats.table.offers import entries_of
+from banditlib.formats.table.revising import SAMPLE_ROWS, Sample, is_refit_due, revise, rows_needed, with_room
+from banditlib.formats.table.settings import TableSettings
+from banditlib.ingestion.needs import named_encoding
+from banditlib.learning.restating import open_sides
+from banditlib.live import samples
+from banditlib.live.lanes import Lane
+from banditlib.store.arrays import from_bytes, to_bytes
+from banditlib.store.history import LogHistory
+
+_LEAST_UNPLACED = 20  # Values that are no category, among about the last SAMPLE_ROWS events.
+_MOST_SAMPLED_VALUES = 2**22
+
+
+class LiveFeatures:
+    def __init__(self, config: Config, table: TableSettings, stored: Encoding, history: LogHistory) -> None:
+        self._config = config
+        self._table = table
+        self.begin_with(stored)
+        if history and (self.encoding.user_columns or self.encoding.candidate_columns):
+            first = int(history.encoded_in[-1]) + 1
+            recent = max(first, len(history) - SAMPLE_ROWS)
+            self._events = int(history.column("events")[first:recent].sum())
+            rows = history.rows.select(["events", "notices"])[recent:].to_pylist()
+            for row, sample in zip(rows, history.stored("sample", recent).to_pylist(), strict=True):
+                self.follow(row["events"], [Notice(**notice) for notice in row["notices"]], sample)
+
+    def begin_with(self, stored: Encoding) -> None:
+        self.stored = stored
+        self.encoding = named_encoding(stored, self._config, self._table)  # It gives the same vectors.
+        self._events = 0
+        self._sample = samples.NO_SAMPLE
+        self._recent: deque[tuple[int, list[Notice]]] = deque()  # The events of each segment, and its unplaced values.
+        self._recent_events = 0
+        self._unplaced: Counter[str] = Counter()
+
+    @cached_property
+    def sides(self) -> set[Side]:
+        return open_sides(self._config)
+
+    def follow(self, events: int, notices: Iterable[Notice], sample: bytes | None) -> None:
+        """Take note of a segment."""
+        self._events += events
+        if sample:
+            self._sample = self._latest(from_bytes(sample))
+        if events:
+            self._recent.append((events, [notice for notice in notices if notice.code == Code.RARE_CATEGORY]))
+            self._count(*self._recent[-1], 1)
+            while self._recent_events - self._recent[0][0] >= SAMPLE_ROWS:
+                self._count(*self._recent.popleft(), -1)
+
+    def _count(self, events: int, notices: Sequence[Notice], sign: int) -> None:
+        self._recent_events += sign * events
+        self._unplaced.update({notice.subject: sign * notice.events for notice in notices})
+
+    def sampled_rows(self) -> int:
+        """Of the next micro-batch."""
+        if not (self._is_changing() or self._unfitted()):
+            return 0
+        return min(
+            SAMPLE_ROWS, _MOST_SAMPLED_VALUES // (self.encoding.user_features + self.encoding.candidate_features)
+        )
+
+    def sample_of(self, lanes: Sequence[Lane]) -> pa.Table:
+        """Empty unless it may change something."""
+        sample = samples.lowest(
+            (samples.from_note(note) for lane in lanes for note in lane.samples), self.sampled_rows()
+        )
+        if len(sample) and not self._is_changing():
+            _, users, candidates = self._columns(sample)
+            given = {key for key, values in {**users, **candidates}.items() if values.null_count < len(values)}
+            return sample if given & {FEATURE + name for name in self._unfitted()} else samples.NO_SAMPLE
+        return sample
+
+    def revision(self, new: pa.Table, impressions: int) -> Revision | None:
+        """Before a micro-batch that has this sample, and so many `impressions`."""
+        sample, events = self._latest(new), self._events + impressions
+        is_due = is_refit_due(self.encoding, events)
+        has_news = self._has_new_categories() or self._unfitted()
+        if not len(new) or not (is_due or (has_news and len(sample) >= rows_needed(self.encoding))):
+            return None
+        revision = revise(self.encoding, self._columns(sample), self._table, events, self.sides)
+        return revision and revision._replace(old=self.stored)
+
+    def _latest(self, new: pa.Table) -> pa.Table:
+        together = pa.concat_tables([self._sample, new])
+        return together[max(len(together) - SAMPLE_ROWS, 0) :]
+
+    def _columns(self, sample: pa.Table) -> Sample:
+        columns = by_key(sample["features"], FEATURE, Carried.of(self.encoding, self._table).features)
+        offers = {key: columns.pop(key) for key in list(columns) if key.startswith(OFFERED)}
+        return Sample(len(sample), columns, entries_of(offers))
+
+    def _is_changing(self) -> bool:
+        return self.encoding.refit_after is not None or self._has_new_categories()
+
+    def _has_new_categories(self) -> bool:
+        often = {name for name, count in self._unplaced.items() if count >= _LEAST_UNPLACED}
+        return bool(often and often & with_room(self.encoding, self._table, self.sides - {"item"}))
+
+    def _unfitted(self) -> list[str]:
+        features = (*self.encoding.user_columns, *self.encoding.candidate_columns)
+        return [feature.name for feature in features if not places_taken(feature)]
+
+
+def to_store(sample: pa.Table) -> bytes | None:
+    return to_bytes(sample) if len(sample) else None

@@ -1,0 +1,99 @@
+"""Vowpal Wabbit's DSJSON and its text for --cb_adf."""
+
+import json
+
+import numpy as np
+import pytest
+
+import banditlib
+from banditlib.core.markers import NEVER_SHOWN
+from banditlib.formats.vw import dsjson
+from banditlib.formats.vw.decisions import Decisions
+
+CONFIG = {"policies": {"random": {}}}
+
+
+def decision(number, **more):
+    visit = {"User": [{"plan": ["free", "pro"][number % 2]}, {"geo": {"floor": number % 5}}], "_private": 1}
+    candidates = [{"_tag": name, "i": {"constant": 1, "id": name}, "j": [{"price": number % 7}]} for name in "abc"]
+    if number % 3 == 0:
+        candidates[0]["j"].append({"sale": 1, "genres": ["jazz", "folk"]})
+    label = {"_label_cost": -float(number % 4 == 0), "_label_probability": 1 / 3, "_labelIndex": number % 3}
+    place = {"Timestamp": f"2024-03-01T00:{number // 60:02}:{number % 60:02}.1234567Z", "EventId": f"e{number}"}
+    return label | place | {"a": [number % 3 + 1], "c": visit | {"_multi": candidates}} | more
+
+
+def replayed(path, lines, **table):
+    path.write_text("".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines))
+    return banditlib.replay(path, config=CONFIG | {"table": table, "max_reject_share": 0.2}, engine="embedded")
+
+
+def names(run):
+    return run.features.groupby("side")["feature"].unique().map(list).to_dict()
+
+
+def test_arrow_reads_what_a_line_by_line_reading_does():
+    block = "".join(f"{json.dumps(decision(number))}\n" for number in range(12))
+    quick, slow = dsjson.in_columns(5, block), Decisions.of(list(dsjson.line_by_line(5, block, "")))
+    assert (quick.lines.tolist(), quick.sizes.tolist()) == (slow.lines.tolist(), slow.sizes.tolist())
+    assert quick.ids.equals(slow.ids)
+    for one, other in ((quick.fields, slow.fields), (quick.shared, slow.shared), (quick.candidates, slow.candidates)):
+        assert one.keys() == other.keys()
+        for name, column in other.items():
+            values = [json.loads(text) if text else None for text in column.to_pylist()] if "genres" in name else None
+            assert one[name].to_pylist() == (values or column.to_pylist()), name
+
+
+def test_personalizers_json_is_known_by_its_content_and_names_its_nested_features(tmp_path):
+    run = replayed(tmp_path / "01_0000000000.json", map(decision, range(60)))
+    assert names(run) == {"candidate": ["price", "sale", "genres"], "user": ["plan", "floor"]}
+    assert run.events["item_id"].tolist() == list("abc") * 20
+
+
+def test_a_number_that_a_line_leaves_out_is_zero(tmp_path):
+    run = replayed(tmp_path / "log.dsjson", map(decision, range(90)))
+    (sale,) = [one for one in run._snapshot.encoding.candidate_columns if one.name == "sale"]
+    assert sale.mean == pytest.approx(1 / 9)
+
+
+def test_pdrop_weighs_a_line_and_one_that_was_never_shown_is_counted_apart(tmp_path):
+    lines = [decision(number, pdrop=0.6 * (number % 4 > 0), _skipLearn=number >= 100) for number in range(160)]
+    run = replayed(tmp_path / "log.dsjson", lines)
+    summary = banditlib.report(run)
+    assert summary["logged_ctr"] == pytest.approx(25 / (25 + 75 * 2.5))
+    assert run.rejects["reason"].tolist() == [NEVER_SHOWN] * 60
+    assert {"never_shown"} == {one["code"] for one in summary["findings"]} & {"never_shown", "many_rejects"}
+
+
+def test_bad_lines_are_rejected_and_the_ranking_stands_in_for_the_index(tmp_path):
+    lines = [decision(number) for number in range(30)]
+    del lines[1]["_labelIndex"], lines[2]["_label_cost"]
+    lines[3:6] = ['{"RewardValue": 1, "EventId": "e0"}', "{cut", lines[5] | {"_labelIndex": 3}]
+    run = replayed(tmp_path / "log.dsjson", lines)
+    assert run.events["item_id"][1] == "b"
+    assert run.rejects["line"].tolist() == [3, 4, 5, 6]
+
+
+def test_a_later_file_keeps_the_features_of_the_first_and_says_what_it_adds(tmp_path):
+    later = [decision(number) for number in range(30, 60)]
+    for line in later:
+        line["c"]["Device"] = {"system": "iOS"}
+    for name, lines in (("1.dsjson", map(decision, range(30))), ("2.dsjson", later)):
+        (tmp_path / name).write_text("\n".join(map(json.dumps, lines)))
+        run = banditlib.replay(tmp_path / name, tmp_path / "run", config=CONFIG, engine="embedded")
+    assert any("Device.system (seen 30 times)" in text for text in banditlib.report(run)["warnings"])
+
+
+def test_a_feature_can_be_the_users_id(tmp_path):
+    run = replayed(tmp_path / "log.dsjson", map(decision, range(30)), user_id="floor")
+    assert (names(run)["user"], sorted(set(run.events["user_id"]))) == (["plan"], list("01234"))
+
+
+def test_text_has_tags_numbers_categories_and_words(tmp_path):
+    event = ["shared |User plan={} age:3{} |Query red shoes", "{}'hat |Item age:1", "{}|Item colour=blue age:2", ""]
+    labels = [("0:-1:0.25 ", ""), ("", "0:0:0.75 ")]
+    text = ["\n".join(event).format(number % 2 * "x" + "y", number % 9, *labels[number % 2]) for number in range(40)]
+    run = replayed(tmp_path / "log.vw", text)
+    assert names(run) == {"candidate": ["Item.age", "colour"], "user": ["plan", "User.age", "Query"]}
+    assert run.events["item_id"][:2].tolist() == ["hat", "Item.age=2 Item.colour=blue"]
+    assert np.array_equal(run.events[["reward", "propensity"]][:2], [[1, 0.25], [0, 0.75]])
