@@ -86,6 +86,8 @@ bench: java install ## Replay a small log on both engines, and one of Yahoo's si
 	set -e; for name in small full breakdown habits duplicates questions; do $(BIN)/python benchmarks/$$name.py $(OUT)/bench; done
 	$(BIN)/python benchmarks/peer_ctr.py
 	$(BIN)/python benchmarks/closed_loop.py
+	$(BIN)/python benchmarks/verdicts.py
+	$(BIN)/python benchmarks/dsjson.py $(OUT)/bench
 	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/loop.py --policy hlinucb --instructions
 

@@ -12,12 +12,12 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import BUCKETS
 from banditlib.core.live_settings import LiveSettings
-from banditlib.core.markers import FIXED
+from banditlib.core.markers import DEFAULT_POLICY, FIXED
 from banditlib.core.profile import MAX_TRACKED_VALUES
 from banditlib.core.settings import REMOVED_SETTINGS, Settings, grid, label
 from banditlib.formats.table.settings import TableSettings
 from banditlib.policies.base import Policy, Shape
-from banditlib.policies.registry import DEFAULT_POLICY, find_policy
+from banditlib.policies.registry import find_policy
 
 MAX_VARIANTS = 256
 MIN_HALF_LIFE_HOURS = 1e-6

@@ -127,7 +127,7 @@ TABLES: dict[str, Columns] = {
     "position_sums": _SEGMENT | {"block": (_BYTES, "Sums by item and position, through the row's segment")},
     "items": {
         **_SEGMENT,
-        "item_id": (_TEXT, "An item that first appeared, or [got other features](formats.md#features-that-change)"),
+        "item_id": (_TEXT, "An item that first appeared, or [got other features](features.md#items-that-change)"),
         "features": (_VECTOR, "The single feature 1 if it has none. Null if it retired, or a rollback undid it"),
     },
     "rejects": {

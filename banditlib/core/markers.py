@@ -21,6 +21,7 @@ DELAY_EDGES = np.round(1_000_000 * 2 ** np.arange(0, 25.5, 0.5)).astype(np.int64
 _LONG_STALL = 600_000_000  # Ten minutes.
 
 FIXED = "fixed"  # The type of a policy that the user already has.
+DEFAULT_POLICY = "hlinucb-pooled"
 
 FORMAT_VERSION = 5
 LIVE_START = "start"  # The name of a live run's first segment, which is empty.

@@ -11,6 +11,7 @@ import numpy as np
 from banditlib.config import Config, load_config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
+from banditlib.core.markers import DEFAULT_POLICY
 from banditlib.core.messages import RECORD_KEYS
 from banditlib.core.times import MICROSECONDS
 from banditlib.engines.opening import open_stored_run
@@ -20,7 +21,6 @@ from banditlib.in_process import kernels
 from banditlib.in_process.features import GrowingFeatures
 from banditlib.in_process.memory import Memory
 from banditlib.policies.fixed import FixedPolicy
-from banditlib.policies.registry import DEFAULT_POLICY
 from banditlib.serving.candidates import Catalogue, catalogue_pool, id_text, listed_pool
 from banditlib.serving.commits import Description, describe, read_whole
 from banditlib.serving.decisions import Decision, ExplainedDecision, Ranked

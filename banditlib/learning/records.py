@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from banditlib.core.errors import BanditError
+from banditlib.core.markers import DEFAULT_POLICY
 from banditlib.policies.base import Fields, Policy, Shape
-from banditlib.policies.registry import DEFAULT_POLICY
 
 MAX_RECORD_VALUES = 200_000
 _OWNERS = {"user": "each user's", "item": "each item's", "shared": "the shared"}

@@ -11,10 +11,11 @@ from banditlib.core.carrying import Revision
 from banditlib.core.encoding import Side
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
+from banditlib.core.markers import DEFAULT_POLICY
 from banditlib.learning.loop import refresh_merged
 from banditlib.learning.origin import Origin
 from banditlib.policies.base import Model, Restates, Shape, UserRestater
-from banditlib.policies.registry import DEFAULT_POLICY, traits_of
+from banditlib.policies.registry import traits_of
 
 SIDES: tuple[Side, ...] = ("user", "item", "candidate")
 

@@ -13,8 +13,6 @@ from banditlib.core.settings import suggestion
 from banditlib.policies.base import Layout, Policy, Shape
 from banditlib.policies.fixed import FixedPolicy
 
-DEFAULT_POLICY = "hlinucb-pooled"
-
 _COUNTS = {"updates", "evidence"}  # The engine advances these, even for a policy that has no `update`.
 
 

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from banditlib.core.encoding import Feature
-from banditlib.core.markers import DUPLICATE_MESSAGE, DUPLICATE_ROW, FIXED, FURTHER_REWARD, NEVER_SHOWN
+from banditlib.core.markers import DEFAULT_POLICY, DUPLICATE_MESSAGE, DUPLICATE_ROW, FIXED, FURTHER_REWARD, NEVER_SHOWN
 from banditlib.core.notices import DOMINANT_SHARE, FEW_REWARDS, Code, Flaw, Flawed, Notice, added_up
 from banditlib.evaluation import findings
 from banditlib.evaluation.estimates import weights
 from banditlib.evaluation.findings import Finding, listing
 from banditlib.evaluation.totals import Sums
 from banditlib.evaluation.verdict import MAX_WEIGHT_DRIFT
-from banditlib.policies.registry import DEFAULT_POLICY
 from banditlib.reporting import trust
 from banditlib.reporting.tables import RunTables, notices_of, reject_reasons
 from banditlib.store.snapshot import Snapshot

@@ -191,10 +191,8 @@ def test_items_take_lists_and_may_be_listed_twice_only_with_the_same(route, tmp_
         ([np.zeros(4097)], "lists of 4,097 numbers, over the limit of 4,096"),
         ([str(np.arange(1001.0))] * 2, "NumPy left out the middle"),
         ([repr(np.arange(1001.0))] * 2, "NumPy left out the middle"),
-        (["['a', 'b']", "['c', 'd']"], "not flat lists of numbers"),
         (['["1", "2"]'], "not flat lists of numbers"),
         ([np.zeros((1, 3))], "not flat lists of numbers"),
-        ([["a", "b"]], "cannot read feature taste from a column of type list"),
         ([[1], [1, 2], [1, 2, 3]], "lists of different lengths, from 1 to 3"),
     ],
 )

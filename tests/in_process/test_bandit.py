@@ -99,7 +99,7 @@ def test_a_half_life_goes_by_the_wall_clock(monkeypatch):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda bandit: bandit.rank("u", ["a"], features={"age": 3}), "this Bandit has no features"),
+        (lambda bandit: bandit.rank("u", ["a"], features={"age": 3}), "ucb1 reads no features"),
         (lambda bandit: bandit.rank("u", []), "there must be from 1 to"),
         (lambda bandit: bandit.learn("a", 1), "learn takes a decision"),
         (lambda bandit: bandit.learn({"item_id": "a"}, float("nan")), "reward must be a number"),

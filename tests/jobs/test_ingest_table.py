@@ -180,7 +180,7 @@ def test_a_dataframe_is_never_ingested_twice(ingest, tmp_path):
     assert len(stored(tmp_path, "segments")) == 1
 
 
-def test_a_snapshot_may_be_touched_but_not_changed(ingest, tmp_path):
+def test_a_snapshot_may_be_touched_and_grow_but_not_change(ingest, tmp_path):
     rows, folder, log = clicks(), tmp_path / "clicks", tmp_path / "log"
     folder.mkdir()
     rows[:100].to_parquet(folder / "0.parquet")
@@ -188,6 +188,8 @@ def test_a_snapshot_may_be_touched_but_not_changed(ingest, tmp_path):
     os.utime(folder / "0.parquet", (0, 0))
     assert ingest(folder, log)["events"] == 100
     rows[100:].to_parquet(folder / "1.parquet")
+    assert ingest(folder, log)["events"] == 200
+    rows[:99].to_parquet(folder / "0.parquet")
     with pytest.raises(BanditError, match="differs from the clicks that"):
         ingest(folder, log)
 

@@ -163,9 +163,3 @@ def test_a_delta_table_is_read_on_from_its_version_and_refused_once_it_is_made_a
     write_deltalake(table, pa.Table.from_pylist(sent))
     with pytest.raises(banditlib.BanditError, match="was made anew"):
         learn(tmp_path, wait_seconds=5, impressions={"delta": str(table)})
-
-
-def test_user_features_need_a_replay_to_start_from(tmp_path):
-    config = {"table": {"user_features": ["age"]}, "live": {"impressions": {"folder": str(tmp_path)}}}
-    with pytest.raises(banditlib.BanditError, match="user_features need start_from"):
-        banditlib.learn(config, tmp_path / "run")

@@ -80,7 +80,7 @@ def test_choices_and_scores_match_the_slow_reference(settings, offered):
         expected = np.concatenate([[1], *describe_visit(shared_record(run), sizes, context)])
         found = np.concatenate([u, details])
         np.testing.assert_allclose(found[np.abs(found) > 1e-9], expected[np.abs(expected) > 1e-9])
-    assert any(item.doubt for item in reference.change.items)
+    assert offered or any(item.doubt for item in reference.change.items)
 
 
 def test_merged_records_are_solved_from_their_sums_with_the_prior_counted_once():

@@ -156,8 +156,10 @@ def without_upgrade(rows, name):
 def assert_upgraded_whole(before, after):
     """The earlier rows of metrics and progress are as they were, and no user, item or count of theirs is lost."""
     old, new = banditlib.open_run(before), banditlib.open_run(after)
-    metrics = stored(after, "metrics")
-    assert metrics.filter(metrics["segment"].to_numpy() < len(old.progress)).equals(stored(before, "metrics"))
+    metrics, earlier = stored(after, "metrics"), stored(before, "metrics")
+    assert (
+        metrics.filter(metrics["segment"].to_numpy() < len(old.progress)).select(earlier.column_names).equals(earlier)
+    )
     markers = [LocalTables(str(run.path)).marker_rows("progress", PROGRESS) for run in (old, new)]
     assert markers[1][: len(old.progress)].equals(markers[0])
     assert stored(after, "progress")["format_version"][-1].as_py() == 5

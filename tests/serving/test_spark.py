@@ -47,7 +47,7 @@ def test_visitors_without_ids_and_lists_of_candidates(spark, tmp_path):
     [
         ("user_id string", "lacks a column 'item_id' or 'candidates'"),
         ("user_id string, candidates string", "must be an array"),
-        ("item_id string", "lacks the user feature 'context'"),
+        ("item_id string", "lacks the feature 'context'"),
         ("userId string, UserID string, item_id string", "2 columns that could be 'user_id'"),
     ],
 )

@@ -14,7 +14,7 @@ _WORDS = "words"  # The name of the features without a value, if their namespace
 
 
 def is_cb_adf(start: str) -> bool:
-    return bool(re.match(r"\s*(shared\s+\S*\||(\S+:\S+:\S+\s+\S*)?\|\S*\s)", start))
+    return bool(re.match(r"\s*+(shared\s++[^\s|]*+\||(\d++:[^\s:]++:[^\s:]++\s++[^\s|]*+)?\|\S*+\s)", start))
 
 
 def read_cb_adf(
