@@ -42,6 +42,7 @@ class Words(Stored):
 
 
 Feature = Numeric | Categorical | Embedding | Words
+Centres = tuple[tuple[float, ...], ...]
 Side = Literal["user", "item", "candidate"]
 
 
@@ -85,7 +86,7 @@ def spans_of(side: Side, features: Sequence[Feature], width: int) -> list[Span]:
 class Encoding(Stored):
     item_features: int  # The lengths of the two vectors.
     user_features: int
-    centres: tuple[tuple[float, ...], ...] | None = None  # Of the user clusters, in a log without user ids.
+    centres: Centres | None = None  # Of the user clusters, in a log without user ids.
     dialect: str | None = None  # Of a Yahoo log. The fields below are those of a table.
     item_columns: tuple[Feature, ...] = ()
     user_columns: tuple[Feature, ...] = ()

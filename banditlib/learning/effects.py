@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from banditlib.core.encoding import Span
+from banditlib.core.encoding import Centres, Encoding, Span
 from banditlib.core.tally import EFFECT_EVENTS, Effects
 from banditlib.learning.learner import Learner
 from banditlib.learning.loop import NO_ROW, Columns, Rules
@@ -14,6 +14,7 @@ from banditlib.policies.fixed import FixedPolicy
 
 _CANDIDATES = 16  # Of each pool.
 _LEAST_OF_A_SHARD = 8  # A shard shuffles only its own events.
+_CENTRES = 32
 _OF_EACH_EVENT = ("time", "reward", "propensity", "context", "user")
 
 
@@ -21,6 +22,12 @@ def sampled_positions(events: int, shards: int) -> np.ndarray:
     """Spread over a segment of so many events, so the sample does not depend on how its files were cut."""
     count = max(EFFECT_EVENTS, _LEAST_OF_A_SHARD * shards)
     return np.unique(np.linspace(0, events - 1, count).astype(np.int64))
+
+
+def some_centres(encoding: Encoding) -> Centres:
+    """A shard's own clusters are alike, so a user feature takes its other values from these."""
+    centres = encoding.centres or ()
+    return centres[:: len(centres) // _CENTRES + 1]
 
 
 def events_at(events: Columns, positions: np.ndarray) -> Columns:
@@ -44,7 +51,7 @@ def events_at(events: Columns, positions: np.ndarray) -> Columns:
 
 
 def measure_effects(
-    learners: Sequence[Learner], rules: Rules, parts: Sequence[Columns], features: Sequence[Span]
+    learners: Sequence[Learner], rules: Rules, parts: Sequence[Columns], features: Sequence[Span], centres: Centres
 ) -> Effects:
     """On what `events_at` took from one shard. The policies are in order of label, and none is changed."""
     count = sum(len(part.time) for part in parts)
@@ -63,7 +70,9 @@ def measure_effects(
             if feature.side == "item":
                 scores = learner.trial_scores(rules, sample, user_rows, item_rows, _shuffled(described, feature))
             elif learner.policy.uses_context:
-                scores = learner.trial_scores(rules, _with_shuffled(sample, feature), user_rows, item_rows, described)
+                scores = learner.trial_scores(
+                    rules, _with_shuffled(sample, feature, centres), user_rows, item_rows, described
+                )
             else:
                 continue
             own[number] = _moves(usual, scores, offered)
@@ -99,18 +108,21 @@ def _offer_rows(events: Columns) -> np.ndarray:
     return np.asarray(events.offers.reshape(len(events.pool_items), events.offer_width))
 
 
-def _with_shuffled(events: Columns, feature: Span) -> Columns:
+def _with_shuffled(events: Columns, feature: Span, centres: Centres) -> Columns:
     if feature.side == "user":
-        return events._replace(context=_shuffled(events.context, feature))
+        others = np.resize(centres, events.context.shape) if centres else None
+        return events._replace(context=_shuffled(events.context, feature, others))
     offers = _offer_rows(events).copy()
     places = slice(feature.start, feature.stop)
     offers[:, places] = np.random.default_rng(0).permutation(offers[:, places])  # A roll would keep each pool whole.
     return events._replace(offers=offers.reshape(-1))
 
 
-def _shuffled(vectors: np.ndarray, feature: Span) -> np.ndarray:
+def _shuffled(vectors: np.ndarray, feature: Span, others: np.ndarray | None = None) -> np.ndarray:
+    if others is None:
+        others = np.roll(vectors, len(vectors) // 2, 0)
     shuffled = vectors.copy()
-    shuffled[:, feature.start : feature.stop] = np.roll(vectors[:, feature.start : feature.stop], len(vectors) // 2, 0)
+    shuffled[:, feature.start : feature.stop] = others[:, feature.start : feature.stop]
     return shuffled
 
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from banditlib.compiled.draws import text_key
 from banditlib.config import Config, Variant
-from banditlib.core.encoding import Encoding, Span
+from banditlib.core.encoding import Centres, Encoding, Span
 from banditlib.core.events import Events
 from banditlib.core.extras import EARLIER, KEPT, LISTED, OUTCOME, POSITION, WEIGHT
 from banditlib.core.profile import LAST_POSITION, Attention, Cut
@@ -118,6 +118,7 @@ class Plan:
     questions: Questions = field(default_factory=Questions)
     has_user_ids: bool = False  # Otherwise users are clusters, and each visit is another person's.
     features: tuple[Span, ...] = ()  # Those whose effects are measured.
+    centres: Centres = ()  # Some of the clusters', for the same purpose.
     candidate_features: int = 0
 
     @classmethod

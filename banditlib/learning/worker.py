@@ -106,7 +106,9 @@ class Worker:
                 learner.item_changed_in[learner.items.take_touched()] = segment.number
         for shard, parts in held.sampled.items():
             rules = self.plan.rules(0, segment)
-            run.talliers[shard].effects = measure_effects(self.learners, rules, parts, self.plan.features)
+            run.talliers[shard].effects = measure_effects(
+                self.learners, rules, parts, self.plan.features, self.plan.centres
+            )
         self._unshared = run.talliers
         return run
 

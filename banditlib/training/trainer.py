@@ -13,6 +13,7 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.markers import FORMAT_VERSION, SegmentMarker, Totals
 from banditlib.engines.base import Engine
 from banditlib.ingestion.needs import check_reward_model
+from banditlib.learning.effects import some_centres
 from banditlib.learning.plan import Plan
 from banditlib.learning.records import Records
 from banditlib.store.layouts import check_layout
@@ -108,8 +109,8 @@ class Trainer:
             self.writer.config = self._config
         first = self.writer.first_with_events or next((marker for marker in pending if marker.events), pending[0])
         plan = Plan.of(self._config, encoding, for_engine(first))
-        has_user_ids = encoding.centres is None
-        return replace(plan, questions=questions, has_user_ids=has_user_ids, features=tuple(encoding.spans()))
+        plan = replace(plan, questions=questions, has_user_ids=encoding.centres is None)
+        return replace(plan, features=tuple(encoding.spans()), centres=some_centres(encoding))
 
     def _settled_for_new_run(self, encoding: Encoding, first: SegmentMarker) -> Config:
         config = self._config

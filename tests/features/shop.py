@@ -43,5 +43,11 @@ def scores(model, user=None, price=20, **features):
     return np.array([decision.scores[decision.items.index(item)] for item in ITEMS])
 
 
+def means(model, user, candidates, **features):
+    """The scores without the bonus for exploring, by item."""
+    decision = model.rank(user, candidates, len(candidates), features=features, explain=True)
+    return {item: sum(own.values()) - own["bonus"] for item, own in zip(decision.items, decision.parts, strict=True)}
+
+
 def favourite(model, **features):
     return ITEMS[scores(model, **features).argmax()]

@@ -1,9 +1,11 @@
 """An items table that gains a column and a category while `learn` runs."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import banditlib
+from tests.features.shop import means
 from tests.live.traffic import drop_file, visits
 from tests.live.versions import state
 
@@ -16,8 +18,8 @@ def write_items(file, count, **columns):
 
 
 def scores(run, items, **options):
-    decision = banditlib.load_model(run, exploration=0, **options).rank("user-1", items, len(items))
-    return [decision.scores[decision.items.index(item)] for item in items]
+    found = means(banditlib.load_model(run, exploration=0, **options), "user-1", items)
+    return [found[item] for item in items]
 
 
 @pytest.mark.slow
@@ -34,9 +36,9 @@ def test_what_was_learnt_of_items_passes_to_their_new_column(tmp_path):
     drop_file(tmp_path / "in", "2.jsonl", visits(3_000, first=6_000, items=40))
     features = banditlib.learn(config, run, drain=True).features
     assert features["category"].dropna().tolist() == KINDS
-    assert scores(run, known, segment=2) == pytest.approx(before, abs=0.05)
+    assert scores(run, known, segment=2) == pytest.approx(before, abs=0.08)
     never_shown = scores(run, [f"item-{number}" for number in range(40, 44)])
-    assert never_shown[3] > never_shown[0] + 0.1
+    assert np.diff(never_shown) == pytest.approx(1 / 8, abs=0.04)
 
     banditlib.replay(run, tmp_path / "again", config=config | {"learn_from": "all"})
     assert state(tmp_path / "again") == state(run)

@@ -12,7 +12,7 @@ from banditlib.core.notices import Code
 from banditlib.engines.opening import open_stored_run
 from banditlib.live.log import LiveLog
 from banditlib.serving.commits import describe
-from tests.features.shop import ITEMS, PLANS, REGIONS, favourite, learn, scores, settings, visits
+from tests.features.shop import ITEMS, PLANS, REGIONS, favourite, learn, means, scores, settings, visits
 from tests.live.versions import notices, state
 from tests.questions.reference import finding
 
@@ -65,7 +65,8 @@ def test_what_was_learnt_is_kept(history):
     assert scores(after, plan="free", region="north").tolist() != scores(before, plan="free").tolist()
     for user in (None, "u1", "u2"):
         for plan in PLANS[:2]:
-            assert scores(after, user, plan=plan) == pytest.approx(scores(before, user, plan=plan), abs=0.06)
+            expected = means(before, user, ITEMS, plan=plan, age=40)
+            assert means(after, user, ITEMS, plan=plan, age=40) == pytest.approx(expected, abs=0.06)
 
 
 def test_a_feature_that_is_sent_and_not_used_is_counted(history):

@@ -33,6 +33,15 @@ def test_the_single_item_is_chosen_from_earlier_events_alone(shop_log, minimise,
     assert single["item"] == item
 
 
+def test_a_feature_matters_though_each_shard_sees_one_value_of_it():
+    rng = np.random.default_rng(0)
+    log = pd.DataFrame({"timestamp": range(4_000), "item_id": rng.integers(2, size=4_000), "propensity": 0.5})
+    log["device"] = rng.integers(2, size=len(log))
+    config = {"policies": {"linucb-disjoint": {}}, "table": {"user_features": ["device"]}, "learn_from": "all"}
+    run = banditlib.replay(log.assign(reward=log["item_id"] == log["device"]), config=config)
+    assert run.importance["effect"].tolist() == [pytest.approx(0.5, abs=0.1)]
+
+
 def test_among_many_equal_items_luck_is_not_credited_to_it():
     rng = np.random.default_rng(0)
     log = pd.DataFrame({"timestamp": range(40_000), "item_id": rng.integers(40, size=40_000)})
