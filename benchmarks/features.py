@@ -5,44 +5,61 @@ python benchmarks/features.py [day-one|candidates|tags]... [--seeds N...] [--set
 
 import argparse
 import json
-import resource
+import sys
 import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from common import measure
 from real_sets import real_sets
 from sklearn.metrics import mutual_info_score
 
 import banditlib
 
 DECISIONS, BATCH, FIRST_BATCH = 6_000, 100, 3
-SETS = ("penbased", "segment", "splice")
+SETS = ("segment", "spambase", "splice")
 
 
-def play(folder, labels, seed, names_at, start_from=None):
+@contextmanager
+def learning(folder, names, start_from):
+    """A running `learn`, with its first commit made."""
+    config = {"table": {"user_features": names}, "live": {"impressions": {"folder": str(folder / "in")}}}
+    config |= {"start_from": start_from, "poll_seconds": 0.02}
+    banditlib.learn(config, folder / "run", drain=True)
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(banditlib.learn, config, folder / "run", stop=stop)
+        try:
+            yield job
+        finally:
+            stop.set()
+
+
+def play(folder, labels, seed, names_by_half, start_from=None):
     """The mean reward over the second half, through `learn` and a served model. The first batch has one class."""
     (folder / "in").mkdir(parents=True)
-    rng = np.random.default_rng(seed)
-    rows = rng.integers(len(labels.contexts), size=DECISIONS)
+    rows = np.random.default_rng(seed).integers(len(labels.contexts), size=DECISIONS)
     rows[:FIRST_BATCH] = np.flatnonzero(labels.rewards[:, 0])[:FIRST_BATCH]
-    contexts, arms = labels.contexts.to_dict("records"), list(range(labels.rewards.shape[1]))
-
-    def learn(done):
-        config = {"table": {"user_features": names_at(done)}, "live": {"impressions": {"folder": str(folder / "in")}}}
-        banditlib.learn(config | {"start_from": start_from}, folder / "run", drain=True)
-
-    learn(0)
-    model, earned = banditlib.load_model(folder / "run", seed=seed), []
-    for batch in np.split(rows, [FIRST_BATCH, *range(BATCH, DECISIONS, BATCH)]):
-        records = []
-        for row in batch:
-            decision = model.rank(None, arms, features={name: contexts[row][name] for name in names_at(len(earned))})
-            records.append(decision.record | {"reward": float(labels.rewards[row, decision.items[0]])})
-        (folder / "in" / f"{len(earned)}.jsonl").write_text("\n".join(map(json.dumps, records)))
-        learn(len(earned))
-        earned += [record["reward"] for record in records]
-        model.refresh()
+    contexts, arms, earned = labels.contexts.to_dict("records"), list(range(labels.rewards.shape[1])), []
+    for half, names in zip(np.split(rows, 2), names_by_half, strict=True):
+        with learning(folder, names, start_from) as job:
+            model = banditlib.load_model(folder / "run", seed=seed + len(earned))
+            for batch in np.split(half, [FIRST_BATCH, *range(BATCH, len(half), BATCH)]):
+                records = []
+                for row in batch:
+                    decision = model.rank(None, arms, features={name: contexts[row][name] for name in names})
+                    records.append(decision.record | {"reward": float(labels.rewards[row, decision.items[0]])})
+                (folder / "next").write_text("\n".join(map(json.dumps, records)))
+                (folder / "next").rename(folder / "in" / f"{len(earned)}.jsonl")
+                earned += [record["reward"] for record in records]
+                while not (model.refresh() or job.done()):
+                    time.sleep(0.02)
+    assert banditlib.open_run(folder / "run").progress["events"].sum() == DECISIONS
     return np.mean(earned[DECISIONS // 2 :])
 
 
@@ -65,11 +82,9 @@ def day_one_of(log, seed):
         settings = {"table": {"user_features": names}, "learning_share": 1e-12}
         calibrated = banditlib.replay(log.rows.assign(user_id=None), folder / "calibrated", config=settings)
         return {
-            "calibrated": play(folder / "1", log.labels, seed, lambda _: names, calibrated.path),
-            "from nothing": play(folder / "2", log.labels, seed, lambda _: names),
-            "column added": play(
-                folder / "3", log.labels, seed, lambda done: fewer if done < DECISIONS // 2 else names
-            ),
+            "calibrated": play(folder / "1", log.labels, seed, [names, names], calibrated.path),
+            "from nothing": play(folder / "2", log.labels, seed, [names, names]),
+            "column added": play(folder / "3", log.labels, seed, [fewer, names]),
         }
 
 
@@ -104,15 +119,17 @@ def candidates(options):
 
 
 def tags(options):
-    """The process's peak, after ever more distinct tags in a log of one size."""
+    """A whole replay's peak memory, with ever more distinct tags in a log of one size."""
     events, rng = 250_000, np.random.default_rng(0)
-    for distinct in (1_000, 1_000_000):
+    for distinct in (1_000, 1_000, 1_000_000):  # The first one compiles.
         words = np.char.add("tag", (rng.permutation(4 * events) % distinct).astype(str)).reshape(events, 4)
         columns = {"timestamp": np.arange(events), "user_id": rng.integers(1_000, size=events), "tags": words.tolist()}
         log = pd.DataFrame(columns | {"item_id": rng.integers(5, size=events), "reward": rng.integers(2, size=events)})
-        run = banditlib.replay(log, config={"table": {"user_features": ["tags"]}})
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
-        print(f"{distinct:,} tags: {len(run.features)} places, and a peak of {peak:,.0f} MB")
+        with tempfile.TemporaryDirectory() as folder:
+            log.to_parquet(f"{folder}/log.parquet")
+            command = "replay", f"{folder}/log.parquet", "--out", f"{folder}/run", "--set", "table.user_features=tags"
+            cost = measure(sys.executable, "-m", "banditlib", *command, watch_memory=True)
+        print(f"{distinct:,} tags: {cost.seconds:.0f} s, and a peak of {cost.peak_bytes / 2**20:,.0f} MB")
 
 
 PARTS = {"day-one": day_one, "candidates": candidates, "tags": tags}

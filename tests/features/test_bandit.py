@@ -36,6 +36,16 @@ def test_it_starts_from_nothing_gains_a_feature_and_is_taken_up(tmp_path):
     assert run.item_state["updates"].sum() == 3_710
 
 
+def test_a_feature_is_soon_used_after_a_long_time_with_useless_ones():
+    bandit, rng, suited = banditlib.Bandit(seed=0), np.random.default_rng(0), []
+    for number, visit in enumerate(visits(12_000)):
+        features = {"age": visit["age"]} | ({"plan": visit["plan"]} if number >= 10_000 else {})
+        decision = bandit.rank(None, [{"item_id": plan, "price": rng.random()} for plan in PLANS], features=features)
+        suited.append(decision.items[0] == visit["plan"])
+        bandit.learn(decision, rng.random() < 0.1 + 0.2 * suited[-1])
+    assert np.mean(suited[-500:]) > 0.85
+
+
 @pytest.mark.parametrize(
     ("policy", "cause"), [("ucb1", "ucb1 reads no features"), ("linucb-disjoint", "cannot gain or refit the user")]
 )

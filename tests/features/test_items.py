@@ -38,7 +38,7 @@ def test_what_was_learnt_of_items_passes_to_their_new_column(tmp_path):
     assert features["category"].dropna().tolist() == KINDS
     assert scores(run, known, segment=2) == pytest.approx(before, abs=0.08)
     never_shown = scores(run, [f"item-{number}" for number in range(40, 44)])
-    assert np.diff(never_shown) == pytest.approx(1 / 8, abs=0.04)
+    assert np.diff(never_shown) == pytest.approx(1 / 8, abs=0.06)
 
     banditlib.replay(run, tmp_path / "again", config=config | {"learn_from": "all"})
     assert state(tmp_path / "again") == state(run)

@@ -40,11 +40,14 @@ def assign_kinds(shared: np.void, hidden: int) -> None:
 
 
 def guess_again(shared: np.void, kinds: list[int]) -> None:
-    """Forget what was learnt of these penalties."""
-    shared["penalty_gram"][kinds] = shared["penalty_moment"][kinds] = 0.0
+    """Forget what was learnt of those of these penalties that have grown beyond their first guess."""
     size = (1.0 + shared["size_sum"]) / (1.0 + shared["late_count"])
-    guess = np.log(shared["noise"]) - 2.0 * (shared["log_spread"][kinds] + np.log(size))
-    shared["penalty"][kinds] = np.exp(guess.clip(MIN_LOG_PENALTY, MAX_LOG_PENALTY))
+    logarithms = np.log(shared["noise"]) - 2.0 * (shared["log_spread"] + np.log(size))
+    guesses = np.exp(logarithms.clip(MIN_LOG_PENALTY, MAX_LOG_PENALTY))
+    for kind in kinds:
+        if shared["penalty"][kind] > guesses[kind]:
+            shared["penalty_gram"][kind] = shared["penalty_moment"][kind] = 0.0
+            shared["penalty"][kind] = guesses[kind]
 
 
 @rare_kernel

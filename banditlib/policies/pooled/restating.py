@@ -25,7 +25,7 @@ _ROUNDING = 1e-6
 _MOST_ITEM_VALUES = 2**24
 # That the old features mattered little says nothing of a new one.
 _KINDS_BY_SIDE: dict[Side, list[int]] = {
-    "user": [kinds.LINEAR, kinds.LANDMARK, kinds.REST, kinds.CURVE, kinds.SHARED_CONTEXT, kinds.SHARED_PAIR],
+    "user": [kinds.LINEAR, kinds.REST],
     "item": [kinds.USER_OBSERVED, kinds.SHARED_ITEM, kinds.SHARED_PAIR, kinds.SHARED_REST],
     "candidate": [kinds.OFFER, kinds.OFFER_PAIR, kinds.OFFER_USER],
 }
