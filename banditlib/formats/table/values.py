@@ -181,7 +181,7 @@ def _units_by_size(values: np.ndarray) -> np.ndarray:
 
 
 def _iso_times(text: pa.Array) -> np.ndarray:
-    times = cast_whole(text, *ISO_TYPES)
+    times = cast_whole(text, *ISO_TYPES, pa.timestamp("ns", "UTC"))  # .NET writes seven decimals.
     if times is not None:
         return _microseconds(times)
     text = pc.replace_substring_regex(text, r" ?(UTC|GMT)$", "Z")

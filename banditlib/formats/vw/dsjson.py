@@ -4,7 +4,9 @@ Arrow reads a block whose lines are alike. Any other is read line by line, with 
 """
 
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from banditlib.formats.table.values import as_text, lengths_of
 from banditlib.formats.vw.decisions import FIELDS, INDEX, TAG, Decision, Decisions, Values, as_rows, id_names
 
 _CONTEXT, _CANDIDATES, _RANKING = "c", "_multi", "a"
+_BLOCKS_AHEAD = 2
 _READ_ANYWAY = (TAG, "_text")  # Other keys that start with an underscore are not features.
 
 
@@ -30,14 +33,25 @@ def is_dsjson(start: str) -> bool:
 def read_dsjson(
     blocks: Iterable[tuple[int, str]], path: str, name: str, wanted: Wanted
 ) -> Iterator[Raw | Reject | Duplicates | Notice]:
-    for first_line, block in blocks:
-        found = in_columns(first_line, block)
+    for (first_line, block), found in _read_ahead(blocks):
         if found is None:
             records = list(line_by_line(first_line, block, path))
             yield from (record for record in records if isinstance(record, Reject))
             found = Decisions.of([record for record in records if isinstance(record, Decision)])
         if len(found.lines):
             yield from as_rows(found, path, name, wanted, BlockLines(first_line, block))
+
+
+def _read_ahead(blocks: Iterable[tuple[int, str]]) -> Iterator[tuple[tuple[int, str], Decisions | None]]:
+    """Parsing is most of the work, so other threads parse the next blocks while one is in use."""
+    with ThreadPoolExecutor(_BLOCKS_AHEAD) as pool:
+        waiting: deque[tuple[tuple[int, str], Future[Decisions | None]]] = deque()
+        for block in blocks:
+            waiting.append((block, pool.submit(in_columns, *block)))
+            if len(waiting) > _BLOCKS_AHEAD:
+                earliest, parsing = waiting.popleft()
+                yield earliest, parsing.result()
+        yield from ((block, parsing.result()) for block, parsing in waiting)
 
 
 def line_by_line(first_line: int, block: str, path: str) -> Iterator[Decision | Reject]:
@@ -79,8 +93,9 @@ def _within(name: str, key: str) -> str:
 
 def in_columns(first_line: int, block: str) -> Decisions | None:
     """None unless every line is a decision with ids and an index, and Arrow's types change no value."""
-    count = block.count("\n")
-    table = read_objects(pa.py_buffer(block.encode()), block[: block.index("\n")], count)
+    data = block.encode()
+    count = data.count(b"\n")
+    table = read_objects(pa.py_buffer(data), block[: block.index("\n")], count)
     if table is None:
         return None
     try:
