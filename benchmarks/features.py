@@ -68,7 +68,9 @@ def most_telling(labels):
 
     def information(name):
         column = labels.contexts[name]
-        return mutual_info_score(classes, pd.qcut(column, 8, duplicates="drop") if column.nunique() > 8 else column)
+        return mutual_info_score(
+            classes, pd.qcut(column, 8, labels=False, duplicates="drop") if column.nunique() > 8 else column.astype(str)
+        )
 
     return max(labels.contexts, key=information)
 

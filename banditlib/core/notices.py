@@ -26,6 +26,7 @@ class Code(StrEnum):
     DOMINANT_REWARDS = auto()
     DUPLICATES = auto()
     ESTIMATED_PROPENSITIES = auto()
+    FAR_FEATURE = auto()
     FIRST_FEATURES_KEPT = auto()
     FLAWED_CHOICES = auto()
     FLOAT_IDS = auto()

@@ -384,6 +384,12 @@ _OF_NOTICES = [
     Kind(Code.SKIPPED_LINES, "info", "Lines above a file's header were skipped"),
     Kind(Code.MISSING_FEATURE, "info", "A feature had no value, and counted as its mean or as no category"),
     Kind(
+        Code.FAR_FEATURE,
+        "info",
+        "A feature was over 8 standard deviations from its mean, where the default policy cuts it off",
+        "Send its logarithm",
+    ),
+    Kind(
         Code.RARE_CATEGORY,
         "info",
         "A value was not among its feature's commonest, and counted as no category",

@@ -16,11 +16,11 @@ from banditlib.formats.table.ids import NULLS, without
 from banditlib.formats.table.revising import (
     SAMPLE_ROWS,
     Sample,
+    adaptable,
     is_refit_due,
     revise,
     rows_needed,
     with_named,
-    with_room,
 )
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.values import as_text, python_text
@@ -43,6 +43,7 @@ class GrowingFeatures:
         self.names = frozenset((*self.features.names, *self.features.candidate_names))
         self._records: deque[Mapping[str, Any]] = deque(maxlen=SAMPLE_ROWS)
         self._lessons = 0
+        self._last_try = 0  # A fit that is due finds nothing while no feature has a value.
 
     def gain(self, users: Iterable[Any], candidates: Iterable[str]) -> bool:
         """Take these names as features. Say whether any is new."""
@@ -64,9 +65,10 @@ class GrowingFeatures:
         """Before the lesson of this record."""
         self._records.append(dict(record))
         self._lessons += 1
-        is_due = is_refit_due(self.encoding, self._lessons) and self._lessons % (self.encoding.refit_after or 1) == 0
+        is_due = is_refit_due(self.encoding, self._lessons) and self._lessons >= 2 * self._last_try
         if not is_due and (self._lessons % rows_needed(self.encoding) or not self._has_news()):
             return None
+        self._last_try = self._lessons if is_due else self._last_try
         users = {FEATURE + name: _column(own.get(name) for own in self._records) for name in self.features.names}
         candidates = {
             FEATURE + name: _column(value for own in self._records for value in own.get(name) or ())
@@ -77,7 +79,7 @@ class GrowingFeatures:
 
     def _has_news(self) -> bool:
         missed = set(self.features.take_missed())
-        return bool(missed and missed & with_room(self.encoding, self._settings, self._open_sides() - {"item"}))
+        return bool(missed and missed & adaptable(self.encoding, self._settings, self._open_sides() - {"item"}))
 
     def _open_sides(self) -> set[Side]:
         return set(SIDES) - fixed_sides(self._variant)

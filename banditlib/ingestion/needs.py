@@ -5,7 +5,7 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.extras import POSITION
 from banditlib.formats.table.columns import fold
-from banditlib.formats.table.revising import with_named
+from banditlib.formats.table.revising import of_other_kind, with_named, with_refit_soon
 from banditlib.formats.table.settings import EVERY_COLUMN, TableSettings
 from banditlib.learning.fixed.model import ITEM, TIME, USER
 from banditlib.learning.records import Records
@@ -100,8 +100,11 @@ def named_encoding(encoding: Encoding, config: Config, table: TableSettings) -> 
     named = table.user_features, table.item_features or (), table.candidate_features
     for side, names in zip(SIDES, named, strict=True):
         known = {fold(feature.name) for feature in encoding.columns_of(side)}
-        for variant in config.variants() if (new := [name for name in names if fold(name) not in known]) else ():
-            refuse_fixed_side(variant, side, new)
+        changed = [name for name in names if fold(name) not in known] + of_other_kind(encoding.columns_of(side), table)
+        for variant in config.variants() if changed else ():
+            refuse_fixed_side(variant, side, changed)
+    if of_other_kind((*encoding.user_columns, *encoding.candidate_columns), table):
+        encoding = with_refit_soon(encoding)
     return with_named(encoding, table.user_features, table.candidate_features)
 
 

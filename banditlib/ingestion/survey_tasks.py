@@ -10,7 +10,6 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.core.tasks import Output, Parcel, TaskResult
-from banditlib.core.times import DAY
 from banditlib.formats.table.columns import Raw
 from banditlib.formats.table.combining import combine_repeats, combining_keys
 from banditlib.formats.table.duplicates import STORED, Repeats, SurveyedFile, find_repeats, row_keys
@@ -21,7 +20,6 @@ from banditlib.formats.table.order import Survey, surveyed_rows
 from banditlib.formats.table.rows import check_rows
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.spelling import Evidence, Spelling
-from banditlib.formats.table.strays import UNSET_CLOCK_DAYS
 from banditlib.ingestion.event_keys import stored_keys
 from banditlib.store.arrays import from_bytes, to_bytes
 
@@ -73,7 +71,6 @@ def survey_rows(source: int, how: Surveying, spelling: Spelling, taken: Taken | 
             if taken and isinstance(record, Raw):
                 record, others = divided(record, settings, taken)
                 rows = check_rows(others, settings).rows
-                rows = rows.filter(rows["time"].to_numpy() >= taken.first - UNSET_CLOCK_DAYS * DAY)  # No strays.
                 if len(rows):
                     found.earlier_sums[record.name] += digest(how.keys_of(rows))
             yield record

@@ -67,6 +67,10 @@ class SourceStudy:
         """Those that have nothing new."""
         return frozenset(self.earlier_sums.keys() - self.key_sums.keys())
 
+    def rows_by_day(self) -> Counter[int]:
+        earlier = self.taken.rows_by_day(self.survey.rows) if self.taken else Counter()
+        return self.survey.rows_by_day + earlier
+
     def stored_form(self, source: Source) -> StoredFile:
         """With what a later command needs, to tell what a folder has gained."""
         stored = StoredFile(source.name, source.size, source.modified)
@@ -106,14 +110,22 @@ class Surveyor:
         self.finds_resent = RESENT_ROWS in log.first_settings and not settings.combining
 
     def study(self, sources: Sequence[Source], segment: int) -> dict[Source, SourceStudy]:
-        """For sources that are to follow the segments before this one.
+        """For sources that are to follow the segments before this one."""
+        taken = {source: self._taken(source, segment) for source in sources}
+        studies = self._study(taken, segment)
+        by_file = {source: self._taken_by_file(source, study) for source, study in studies.items()}
+        if by_file != taken:
+            studies = self._study(by_file, segment)
+        for source, study in studies.items():
+            self._refuse_changed_rows(source, study)
+        return studies
 
-        One pass is enough, unless it finds unusual spellings, stray times, or an overlap with the log.
-        """
+    def _study(self, taken: Mapping[Source, Taken | None], segment: int) -> dict[Source, SourceStudy]:
+        """One pass is enough, unless it finds unusual spellings, stray times, or an overlap with the log."""
         habits = self._stored_habits()
         end = self._end_of_log(segment)
-        survey = partial(self._survey, {source: self._taken(source, segment) for source in sources})
-        studies = survey(dict.fromkeys(sources, Spelling(habits.whole_ids)), end)
+        survey = partial(self._survey, taken)
+        studies = survey(dict.fromkeys(taken, Spelling(habits.whole_ids)), end)
 
         is_stored = segment < len(self._log.segments)
         noticed = self._log.segments[segment].notices if is_stored else []
@@ -130,8 +142,6 @@ class Surveyor:
         if not is_covered or any(periods.values()):
             studies = survey(spellings, stored)
 
-        for source, study in studies.items():
-            self._refuse_changed_rows(source, study)
         _mark_copies(list(studies.values()))
         for study in studies.values():
             study.copies |= _noticed_copies(study, noticed)
@@ -152,6 +162,14 @@ class Surveyor:
                 times = as_microseconds(marker.first_time), as_microseconds(marker.last_time)
                 return Taken(*times, only_these=segment == marker.segment)
         return None
+
+    def _taken_by_file(self, source: Source, study: SourceStudy) -> Taken | None:
+        """If the files with nothing new hold all that was taken, the others are new as a whole. They may overlap it."""
+        in_old_files = sum(study.earlier_sums[name] for name in study.old_files)
+        for _, file in self._earlier_forms(source)[-1:]:
+            if study.taken and in_old_files != study.earlier_sums.total() and file.checksum == in_old_files % MODULUS:
+                return study.taken._replace(new_files=frozenset(study.key_sums))
+        return study.taken
 
     def _refuse_changed_rows(self, source: Source, study: SourceStudy) -> None:
         for _, file in self._earlier_forms(source)[-1:]:
@@ -196,9 +214,7 @@ class Surveyor:
         for marker in self._log.segments[:segment]:
             if marker.last_time:
                 whole_log[as_microseconds(marker.last_time) // DAY] += marker.events
-        return {
-            source: believable_period(study.survey.rows_by_day, today, whole_log) for source, study in studies.items()
-        }
+        return {source: believable_period(study.rows_by_day(), today, whole_log) for source, study in studies.items()}
 
     def notices(self, studies: Sequence[SourceStudy]) -> Iterator[Notice]:
         """Of the sources of one segment."""

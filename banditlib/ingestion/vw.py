@@ -16,7 +16,7 @@ from banditlib.formats.lines import READING_ERRORS, open_bytes
 from banditlib.formats.table.columns import FEATURE, OFFERED, Raw, Wanted, fold
 from banditlib.formats.table.files import Read
 from banditlib.formats.table.settings import TableSettings
-from banditlib.formats.vw.decisions import short_names
+from banditlib.formats.vw.decisions import OF_CANDIDATE, short_names
 from banditlib.formats.vw.dsjson import is_dsjson
 from banditlib.store.history import LogHistory
 from banditlib.store.listing import Source
@@ -74,7 +74,8 @@ def _found(engine: Engine, given: TableSettings, first: Sequence[Source]) -> dic
     if not starts:
         raise BanditError(f"{first[0].path} holds no decision in DSJSON or in the text of --cb_adf")
     start, user = starts[0], fold(given.user_id or "")
-    names = short_names([*start.shared, *start.of_candidates], RECORD_KEYS)
+    of_candidates = [OF_CANDIDATE + name if name in start.shared else name for name in start.of_candidates]
+    names = short_names([*start.shared, *of_candidates], RECORD_KEYS)
     shared = [name for name, whole in zip(names, start.shared, strict=False) if user not in (fold(name), fold(whole))]
     return {
         "timestamp": "timestamp" if start.has_times else "",

@@ -13,7 +13,7 @@ from banditlib.core.notices import Code, Notice
 from banditlib.formats.messages.columns import Carried, by_key
 from banditlib.formats.table.columns import FEATURE, OFFERED
 from banditlib.formats.table.offers import entries_of
-from banditlib.formats.table.revising import SAMPLE_ROWS, Sample, is_refit_due, revise, rows_needed, with_room
+from banditlib.formats.table.revising import SAMPLE_ROWS, Sample, adaptable, is_refit_due, revise, rows_needed
 from banditlib.formats.table.settings import TableSettings
 from banditlib.ingestion.needs import named_encoding
 from banditlib.learning.restating import open_sides
@@ -22,7 +22,8 @@ from banditlib.live.lanes import Lane
 from banditlib.store.arrays import from_bytes, to_bytes
 from banditlib.store.history import LogHistory
 
-_LEAST_UNPLACED = 20  # Values that are no category, among about the last SAMPLE_ROWS events.
+# Among about the last SAMPLE_ROWS events, so many values that are no category, or far off, call for a revision.
+_LEAST_MISFITS: dict[str, int] = {Code.RARE_CATEGORY: 20, Code.FAR_FEATURE: SAMPLE_ROWS // 8}
 _MOST_SAMPLED_VALUES = 2**22
 
 
@@ -44,9 +45,9 @@ class LiveFeatures:
         self.encoding = named_encoding(stored, self._config, self._table)  # It gives the same vectors.
         self._events = 0
         self._sample = samples.NO_SAMPLE
-        self._recent: deque[tuple[int, list[Notice]]] = deque()  # The events of each segment, and its unplaced values.
+        self._recent: deque[tuple[int, list[Notice]]] = deque()  # The events of each segment, and its misfits.
         self._recent_events = 0
-        self._unplaced: Counter[str] = Counter()
+        self._misfits: Counter[tuple[str, str]] = Counter()
 
     @cached_property
     def sides(self) -> set[Side]:
@@ -58,14 +59,14 @@ class LiveFeatures:
         if sample:
             self._sample = self._latest(from_bytes(sample))
         if events:
-            self._recent.append((events, [notice for notice in notices if notice.code == Code.RARE_CATEGORY]))
+            self._recent.append((events, [notice for notice in notices if notice.code in _LEAST_MISFITS]))
             self._count(*self._recent[-1], 1)
             while self._recent_events - self._recent[0][0] >= SAMPLE_ROWS:
                 self._count(*self._recent.popleft(), -1)
 
     def _count(self, events: int, notices: Sequence[Notice], sign: int) -> None:
         self._recent_events += sign * events
-        self._unplaced.update({notice.subject: sign * notice.events for notice in notices})
+        self._misfits.update({(notice.code, notice.subject): sign * notice.events for notice in notices})
 
     def sampled_rows(self) -> int:
         """Of the next micro-batch."""
@@ -89,9 +90,8 @@ class LiveFeatures:
     def revision(self, new: pa.Table, impressions: int) -> Revision | None:
         """Before a micro-batch that has this sample, and so many `impressions`."""
         sample, events = self._latest(new), self._events + impressions
-        is_due = is_refit_due(self.encoding, events)
-        has_news = self._has_new_categories() or self._unfitted()
-        if not len(new) or not (is_due or (has_news and len(sample) >= rows_needed(self.encoding))):
+        has_cause = is_refit_due(self.encoding, events) or self._has_misfits() or self._unfitted()
+        if not (has_cause and len(new) and len(sample) >= rows_needed(self.encoding)):
             return None
         revision = revise(self.encoding, self._columns(sample), self._table, events, self.sides)
         return revision and revision._replace(old=self.stored)
@@ -106,11 +106,11 @@ class LiveFeatures:
         return Sample(len(sample), columns, entries_of(offers))
 
     def _is_changing(self) -> bool:
-        return self.encoding.refit_after is not None or self._has_new_categories()
+        return self.encoding.refit_after is not None or self._has_misfits()
 
-    def _has_new_categories(self) -> bool:
-        often = {name for name, count in self._unplaced.items() if count >= _LEAST_UNPLACED}
-        return bool(often and often & with_room(self.encoding, self._table, self.sides - {"item"}))
+    def _has_misfits(self) -> bool:
+        often = {name for (code, name), count in self._misfits.items() if count >= _LEAST_MISFITS[code]}
+        return bool(often and often & adaptable(self.encoding, self._table, self.sides - {"item"}))
 
     def _unfitted(self) -> list[str]:
         features = (*self.encoding.user_columns, *self.encoding.candidate_columns)

@@ -66,7 +66,7 @@ class Features(ABC):
         return np.array([self._of_candidates.encode_values(row)[1:] for row in rows]), lists
 
     def take_missed(self) -> list[str]:
-        """The features that have been given a value which is none of their categories, since the last call."""
+        """Those that have been given a value which is far off or none of their categories, since the last call."""
         return self._of_candidates.take_missed()
 
     def cluster(self, context: np.ndarray) -> str:

@@ -13,6 +13,7 @@ from banditlib.engines.opening import open_stored_run
 from banditlib.live.log import LiveLog
 from banditlib.serving.commits import describe
 from tests.features.shop import ITEMS, PLANS, REGIONS, favourite, learn, means, scores, settings, visits
+from tests.live.traffic import START, drop_file, reward
 from tests.live.versions import notices, state
 from tests.questions.reference import finding
 
@@ -131,6 +132,51 @@ def test_until_it_settles_a_value_of_another_kind_counts_as_missing(tmp_path):
     learn(tmp_path, visits(200), FEWER)
     run = learn(tmp_path, [visit | {"age": "old"} for visit in visits(5, 200)], FEWER)
     assert (len(run.events), notices(run)[Code.MISSING_FEATURE, "age"]) == (205, 5)
+
+
+@pytest.fixture
+def settles_early(monkeypatch):
+    monkeypatch.setattr("banditlib.formats.table.revising._LAST_GAP", 1_000)
+
+
+def kinds(run):
+    return [type(one).__name__ for one in describe(open_stored_run(run), None).encoding.user_columns]
+
+
+def test_a_number_that_turns_out_to_be_text_changes_its_kind(tmp_path):
+    learn(tmp_path, [visit | {"plan": 0} for visit in visits(300)], FEWER)
+    learn(tmp_path, visits(1_500, 300), FEWER)
+    assert kinds(tmp_path / "run") == ["Categorical", "Numeric"]
+
+
+def test_the_settings_change_the_kind_of_a_settled_feature(tmp_path, settles_early):
+    for first, count in ((0, 300), (300, 1_200)):
+        learn(tmp_path, [visit | {"plan": PLANS.index(visit["plan"])} for visit in visits(count, first)], FEWER)
+    table = settings(tmp_path, FEWER)["table"] | {"categorical": ["plan"]}
+    run = learn(tmp_path, visits(2_100, 1_500), FEWER, table=table)
+    assert (kinds(run.path), len(run.events)) == (["Categorical", "Numeric"], 3_600)
+
+
+def test_a_number_that_was_constant_until_it_settled_is_fitted_again(tmp_path, settles_early):
+    for first, count in ((0, 300), (300, 1_200)):
+        learn(tmp_path, [visit | {"price": [0] * len(ITEMS)} for visit in visits(count, first)], FEWER)
+    for first, count in ((1_500, 200), (1_700, 4_000)):
+        run = learn(tmp_path, visits(count, first), FEWER)
+    cheap, dear = (scores(greedy(run), price=price, plan="pro").mean() for price in (10, 30))
+    assert cheap - dear == pytest.approx(20 / 70, abs=0.08)
+    assert notices(run)[Code.FAR_FEATURE, "price"] == 200 * len(ITEMS)
+
+
+def test_a_start_whose_rewards_all_come_late_learns_its_context(tmp_path):
+    live = settings(tmp_path, ALL)["live"] | {"rewards": {"folder": str(tmp_path / "rewards")}, "wait_seconds": 50}
+    clicks = []
+    for first in range(0, 5_000, 1_000):
+        drop_file(tmp_path / "rewards", f"{first}.jsonl", clicks)
+        events = list(visits(1_000, first))
+        run = learn(tmp_path, [event | {"reward": 0} for event in events], ALL, live=live)
+        clicks = [reward(one["event_id"], one["timestamp"] - START + 500) for one in events if one["reward"]]
+    found = means(greedy(run), None, ITEMS, plan="pro", region="north", age=40)
+    assert found["pro north"] > found["free south"] + 0.35
 
 
 def test_a_policy_that_cannot_gain_a_feature_says_so(tmp_path):

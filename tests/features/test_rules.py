@@ -95,7 +95,7 @@ def test_an_encoding_settles_and_then_only_grows():
     while encoding.refit_after:
         encoding, fits = revised(encoding, encoding.refit_after, age=[1, 3], plan=["a", "b"]), fits + 1
     assert fits == 6
-    grown = revised(encoding, age=[50, 70, 90], plan=["c", "c", "once"])
+    grown = revised(encoding, age=[4, 5, 6], plan=["c", "c", "once"])
     assert grown.user_columns == (encoding.user_columns[0], Categorical(name="plan", categories=("a", "b", "c")))
 
 

@@ -89,6 +89,13 @@ def test_a_feature_can_be_the_users_id(tmp_path):
     assert (names(run)["user"], sorted(set(run.events["user_id"]))) == (["plan"], list("01234"))
 
 
+def test_text_may_have_bare_names_on_both_sides_and_repeat_a_name(tmp_path):
+    event = "shared | s_1 s_2 |U likes=jazz likes={}\n0:1.0:0.5 | a b\n| c d\n"
+    run = replayed(tmp_path / "log.vw", [event.format(kind) for kind in ("folk", "rock") * 5])
+    assert names(run) == {"candidate": ["candidate.words"], "user": ["words", "likes"]}
+    assert {np.count_nonzero(context[257:]) for context in run.events["context"]} == {2}
+
+
 def test_text_has_tags_numbers_categories_and_words(tmp_path):
     event = ["shared |User plan={} age:3{} |Query red shoes", "{}'hat |Item age:1", "{}|Item colour=blue age:2", ""]
     labels = [("0:-1:0.25 ", ""), ("", "0:0:0.75 ")]

@@ -42,6 +42,26 @@ def test_each_command_takes_the_new_rows_once(tmp_path, kind):
     assert run.events["timestamp"].is_unique
 
 
+@pytest.mark.parametrize("stray", ["2099-01-01", "1970-01-01"])
+def test_a_stray_time_is_rejected_once_and_blocks_nothing(tmp_path, stray):
+    for number in (1, 2, 3):
+        rows = day(number)
+        if number < 3:
+            rows.loc[5, "timestamp"] = pd.Timestamp(stray)
+        add("delta", tmp_path / "clicks", number, rows)
+        run = replay(tmp_path)
+    assert run.progress[["events", "rejected"]].to_numpy().tolist() == [[48, 2], [48, 2], [49, 1]]
+
+
+def test_a_new_file_may_repeat_the_last_rows_and_share_their_time(tmp_path):
+    rows = pd.concat([day(number) for number in (1, 2, 3)], ignore_index=True).reset_index(names="event_id")
+    rows.loc[50, "timestamp"] = rows.loc[49, "timestamp"]
+    for number, part in enumerate((rows[:50], rows[47:100], rows[100:])):
+        add("delta", tmp_path / "clicks", number, part.reset_index(drop=True))
+        run = replay(tmp_path)
+    assert run.progress[["events", "rejected"]].to_numpy().tolist() == [[49, 1], [49, 4], [49, 1]]
+
+
 def test_a_compaction_alone_adds_nothing(tmp_path):
     for number in (1, 2):
         add("delta", tmp_path / "clicks", number, day(number))

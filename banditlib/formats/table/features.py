@@ -49,6 +49,7 @@ MAX_TOTAL_WIDTH = MAX_WIDTH + 2 * MAX_LIST_LENGTH
 Columns = Mapping[str, pa.Array]  # As `as_feature` gives them, by the key `FEATURE + name`.
 
 _NO_PLACE = -1
+_FAR = 8.0  # Standard deviations.
 # A column of "12%" or "1,234" must be refused as bad numbers, not quietly learnt as categories.
 _LIKE_A_NUMBER = r"^[-+−($€£¥\s]*\d[\d.,'’\s\x{a0}\x{202f}]*[-)%$€£¥\s\x{a0}]*$"
 _LIST_OR_OBJECT = r"^[\[{].*[\]}]$"
@@ -106,8 +107,10 @@ class Encoder:
         return matrix
 
     def take_missed(self) -> list[str]:
-        """The features for which `encode_values` has met a value that is no category, since the last call."""
-        missed = [rules for rules in self._rules if isinstance(rules, _CategoricalRules) and rules.has_missed]
+        """Those for which `encode_values` has met a value that is far off or no category, since the last call."""
+        missed = [
+            rules for rules in self._rules if isinstance(rules, _NumericRules | _CategoricalRules) and rules.has_missed
+        ]
         for rules in missed:
             rules.has_missed = False
         return [rules.name for rules in missed]
@@ -132,6 +135,7 @@ class _NumericRules:
         self._mean = feature.mean
         self._scale = feature.scale
         self._place = place
+        self.has_missed = False  # Whether `write_value` has met a value that is far off.
 
     # These two take one number or an array of them.
     def _standardised(self, numbers: Any) -> Any:
@@ -158,8 +162,9 @@ class _NumericRules:
             yield Fault(too_large, f"the feature '{self.name}' is too large", text)
 
     def notices(self, text: pa.Array) -> Iterator[Notice]:
-        missing = np.isnan(as_numbers(as_list_text(text)))
-        yield Notice(Code.MISSING_FEATURE, self.name, int(missing.sum()))
+        numbers = as_numbers(as_list_text(text))
+        yield Notice(Code.MISSING_FEATURE, self.name, int(np.isnan(numbers).sum()))
+        yield Notice(Code.FAR_FEATURE, self.name, int((np.abs(numbers - self._mean) > _FAR * self._scale).sum()))
 
     def write_column(self, matrix: np.ndarray, text: pa.Array) -> None:
         numbers = as_numbers(as_list_text(text))
@@ -169,6 +174,7 @@ class _NumericRules:
         is_plain_number = type(value) in (int, float) and abs(value) < EXACT_FLOATS
         if is_plain_number and not self._too_large(value):
             vector[self._place] = self._standardised(value + 0.0)  # As in `as_numbers`, the sum drops a -0.
+            self.has_missed |= abs(value - self._mean) > _FAR * self._scale
             return
         # Anything else is rare enough to be read, or refused, as a column of one row.
         text = unmarked(without(as_text(pa.array([python_text(value)], pa.string())), NULLS))

@@ -3,6 +3,7 @@
 That also holds after its files were compacted. A digest shows that the earlier rows are still the same.
 """
 
+from collections import Counter
 from collections.abc import Container
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.compiled.hashes import mixed_with_numbers
+from banditlib.core.times import DAY
 from banditlib.formats.checksum import MODULUS
 from banditlib.formats.table.columns import Raw
 from banditlib.formats.table.files import Read
 from banditlib.formats.table.settings import TableSettings
+from banditlib.formats.table.strays import UNSET_CLOCK_DAYS
 from banditlib.formats.table.values import NO_TIME, Fault, as_times
 
 
@@ -23,12 +26,18 @@ class Taken(NamedTuple):
     first: int
     last: int
     only_these: bool = False  # They are read to be compared with the log. Otherwise all others are read.
+    new_files: frozenset[str] = frozenset()  # None of their rows was taken, whatever its time.
+
+    def rows_by_day(self, new_rows: int) -> Counter[int]:
+        """A stand-in for them, which outweighs the new rows where stray times are sought."""
+        return Counter(dict.fromkeys((self.first // DAY, self.last // DAY), new_rows + 1))
 
 
 def divided(raw: Raw, settings: TableSettings, taken: Taken) -> tuple[Raw, Raw]:
     """The rows to read, and the others."""
     times = as_times(raw.columns["timestamp"], settings.time_format)
-    is_earlier = (times != NO_TIME) & (times <= taken.last)
+    is_earlier = (times >= taken.first - UNSET_CLOCK_DAYS * DAY) & (times <= taken.last)  # Strays were not taken.
+    is_earlier &= (times != NO_TIME) & (raw.name not in taken.new_files)
     is_wanted = is_earlier if taken.only_these else ~is_earlier
     return _only(raw, is_wanted), _only(raw, ~is_wanted)
 

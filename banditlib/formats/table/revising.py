@@ -5,12 +5,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.carrying import Carry, Revision
 from banditlib.core.encoding import Categorical, Encoding, Feature, Numeric, Side, Words, places_taken, unfitted
 from banditlib.core.errors import BanditError
 from banditlib.core.extras import names_after
+from banditlib.core.notices import Code
 from banditlib.formats.table.catalogue import ListedItems
 from banditlib.formats.table.columns import FEATURE, fold
 from banditlib.formats.table.encoding import with_categories
@@ -23,6 +25,7 @@ SAMPLE_ROWS = 4_096
 _LEAST_ROWS, _MOST_LEAST_ROWS = 512, 2_048  # With fewer, a model would lose too much of what it has learnt.
 _GROWTH, _LEAST_GAP, _LAST_GAP = 4, 64, 16_000  # Of the events between two fits.
 _SURE_OF_KINDS = 1_024  # From this gap on, a feature keeps its kind.
+_MANY = 1 / 8  # Of the values that a feature was fitted on, at most 1/64 are far.
 _WIDTH_STEP = 16  # Each width of the context is compiled anew, so it has spare places.
 _MOST_CONTEXT_VALUES = 2**22
 
@@ -49,15 +52,30 @@ def with_named(encoding: Encoding, users: Sequence[str], candidates: Sequence[st
     return grown.model_copy(update={"refit_after": 1}) if grown != encoding and has_nothing_to_lose else grown
 
 
+def of_other_kind(features: Sequence[Feature], settings: TableSettings) -> list[str]:
+    """The names of those that the settings call categorical or words, and that were fitted otherwise."""
+    kinds = dict.fromkeys(map(fold, settings.categorical), Categorical) | dict.fromkeys(
+        map(fold, settings.words), Words
+    )
+    return [one.name for one in features if places_taken(one) and kinds.get(fold(one.name), type(one)) is not type(one)]
+
+
+def with_refit_soon(encoding: Encoding) -> Encoding:
+    return encoding.model_copy(update={"refit_after": min(encoding.refit_after or _MOST_LEAST_ROWS, _MOST_LEAST_ROWS)})
+
+
 def _with_unfitted(features: Sequence[Feature], names: Sequence[str]) -> tuple[Feature, ...]:
     known = {fold(feature.name) for feature in features}
     return (*features, *(unfitted(name) for name in names if fold(name) not in known))
 
 
-def with_room(encoding: Encoding, settings: TableSettings, sides: Collection[Side]) -> set[str]:
-    """The features that could take a further category. The unfitted ones are among them."""
-    features = [one for side in sides for one in encoding.columns_of(side) if isinstance(one, Categorical)]
-    return {one.name for one in features if len(one.categories) < settings.max_categories}
+def adaptable(encoding: Encoding, settings: TableSettings, sides: Collection[Side]) -> set[str]:
+    """The numeric features, and those that could take a further category. The unfitted ones are among them."""
+    features = [one for side in sides for one in encoding.columns_of(side)]
+    with_room = {
+        one.name for one in features if isinstance(one, Categorical) and len(one.categories) < settings.max_categories
+    }
+    return with_room | {one.name for one in features if isinstance(one, Numeric)}
 
 
 def is_refit_due(encoding: Encoding, events: int) -> bool:
@@ -89,8 +107,8 @@ def revise(
     gap = encoding.refit_after
     if refits:
         gap = None if (gap or 0) >= _LAST_GAP else max(_GROWTH * events, _LEAST_GAP)
-    elif sum(map(bool, map(places_taken, after))) > sum(map(bool, map(places_taken, before))):
-        gap = gap or _LAST_GAP  # A new feature's first values may be untypical too.
+    elif any(map(_is_fitted_anew, before, after)):
+        gap = gap or _LAST_GAP  # Those values may be untypical too.
     user_width = encoding.user_features
     if width(users) > user_width:
         user_width = -(-width(users) // _WIDTH_STEP) * _WIDTH_STEP
@@ -103,6 +121,11 @@ def revise(
         new = new.model_copy(update={"centres": tuple(map(tuple, centres.tolist()))})
     keeps_contexts = "user" not in sides or (users == encoding.user_columns and not refits)
     return Revision(encoding, new, _contexts(new, sample, 0 if keeps_contexts else sample.rows))
+
+
+def _is_fitted_anew(old: Feature, new: Feature) -> bool:
+    only_grew = isinstance(old, Categorical) and isinstance(new, Categorical) and bool(old.categories)
+    return old != new and not only_grew
 
 
 def _contexts(encoding: Encoding, sample: Sample, rows: int) -> np.ndarray:
@@ -119,7 +142,7 @@ def with_items(encoding: Encoding, catalogue: ListedItems, settings: TableSettin
     refits = earlier is not None and earlier < SAMPLE_ROWS and count >= _GROWTH * earlier
     features = _with_unfitted(encoding.item_columns, names_after(FEATURE, list(catalogue.columns)))
     settings = with_categories(settings, catalogue.categories)
-    features = _revised(features, catalogue.columns_for(features), fit_features, settings, refits, False, 1)
+    features = _revised(features, catalogue.columns_for(features), fit_features, settings, refits, False, of_items=True)
     if [one for one in features if places_taken(one)] == [one for one in encoding.item_columns if places_taken(one)]:
         return encoding
     listed = count if refits or not encoding.item_columns else earlier
@@ -135,20 +158,23 @@ def _revised(
     settings: TableSettings,
     refits: bool,
     may_change_kind: bool,
-    least_count: int = 2,
+    of_items: bool = False,
 ) -> tuple[Feature, ...]:
     """A feature whose values cannot be fitted, or would pass a limit, stays as it is. Notices then count them."""
-    revised = list(features)
+    revised, misfits = list(features), of_other_kind(features, settings)
+    misfits += [one.name for one in features if not of_items and _fits_badly(one, columns[FEATURE + one.name])]
     for place, old in enumerate(features):
         key = FEATURE + old.name
         column = columns[key]
-        is_open = may_change_kind or not places_taken(old)
-        if column.null_count == len(column) or (not is_open and isinstance(old, Words)):
+        if column.null_count == len(column):
+            continue
+        is_open = may_change_kind or not places_taken(old) or old.name in misfits
+        if not is_open and isinstance(old, Words):
             continue
         with suppress(BanditError):
             new = old
             if isinstance(old, Categorical) and not is_open:
-                new = _with_categories(old, columns, settings, refits, least_count)
+                new = _with_categories(old, columns, settings, refits, least_count=1 if of_items else 2)
             elif is_open or refits:
                 (fresh,) = fit({key: column}, settings)
                 new = fresh if is_open or _can_replace(old, fresh) else old
@@ -157,6 +183,14 @@ def _revised(
             check_widths_of([*revised[:place], new, *revised[place + 1 :]])
             revised[place] = new
     return tuple(revised)
+
+
+def _fits_badly(feature: Feature, column: pa.Array) -> bool:
+    """Whether most of these values are of another kind, or many are far from the mean."""
+    encoder, given = Encoder([feature]), len(column) - column.null_count
+    read, faults = encoder.read({FEATURE + feature.name: column})
+    far = sum(notice.events for notice in encoder.notices(read) if notice.code == Code.FAR_FEATURE)
+    return bool(far > _MANY * given or any(fault.rows.sum() > given / 2 for fault in faults))
 
 
 def _can_replace(old: Feature, fresh: Feature) -> bool:

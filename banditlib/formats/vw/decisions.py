@@ -24,6 +24,7 @@ TIME, EVENT, COST, PROBABILITY, INDEX = "Timestamp", "EventId", "_label_cost", "
 DROPPED, SKIPPED = "pdrop", "_skipLearn"
 FIELDS = (TIME, EVENT, COST, PROBABILITY, INDEX, DROPPED, SKIPPED)
 TAG = "_tag"
+OF_CANDIDATE = "candidate."  # Before the name of a candidate's feature, if the visit has one of that name too.
 NO_FEATURES = (TAG, "i.constant")  # Personalizer gives each candidate the second.
 
 _NAMED_FEATURES = 20
@@ -117,7 +118,9 @@ def as_rows(
     if EVENT not in found.fields:
         del own["event_id"]
     if dropped.any() and WEIGHT not in wanted.required and not wanted.takes_rest:
-        raise BanditError(f'{path} has lines with a pdrop, and its start had none; set table.weight = "{WEIGHT}"')
+        raise BanditError(
+            f'{path} has lines with a pdrop, and its start had none; set table.weight = "{WEIGHT}", and use a new --out'
+        )
 
     candidates = {key: values for key, values in found.candidates.items() if not _is_no_feature(key, values, found.ids)}
     if wanted.takes_rest:
@@ -175,7 +178,7 @@ class _Side:
         return bool(self._matches(name))
 
     def _matches(self, name: str) -> list[str]:
-        whole = [own for own in self._columns if fold(own) == fold(name)]
+        whole = [own for own in self._columns if fold(own) == fold(name.removeprefix(OF_CANDIDATE))]
         return whole or [own for own in self._columns if fold(_last_part(own)) == fold(name)]
 
     def take(self, name: str, are_zeros: bool = True) -> pa.Array:

@@ -62,7 +62,7 @@ def _add_line(decision: Decision, line: str) -> None:
 
 
 def _add_namespace(features: Values, text: str) -> None:
-    """`name:number` is a number, and `name=value` a category. All bare names are the tags of one feature."""
+    """`name:number` is a number, and `name=value` a category, or tags if it recurs. All bare names are tags too."""
     words = text.split()
     namespace = words.pop(0).partition(":")[0] if words and not text[0].isspace() else ""
     prefix = f"{namespace}." if namespace else ""
@@ -73,7 +73,10 @@ def _add_namespace(features: Values, text: str) -> None:
                 features[prefix + name] = float(number)
                 continue
         name, equals, value = word.partition("=")
-        if equals:
+        if equals and prefix + name in features:
+            earlier = features[prefix + name]
+            features[prefix + name] = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
+        elif equals:
             features[prefix + name] = value
         else:
             features.setdefault(namespace or _WORDS, []).append(word)

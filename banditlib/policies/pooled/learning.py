@@ -71,7 +71,10 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
     common.learn(shared, pulls, error, variance)
     if len(shared.offer):
         offers.learn(offers.sums_of(shared, user), u, event.offers, error, variance)
-    learn_penalties(shared, slopes, reward, present_error, variance)
+    # A late reward is 0 at first, so the prediction is judged by the part that comes in time.
+    late = change.late_share(shared)
+    scale(slopes, 1.0 - late)
+    learn_penalties(shared, slopes, reward, present_error + late * (present_prediction - shared.floor), variance)
     if _is_turn(item):
         hidden.solve_item(shared, item)
     if _is_turn(shared):
