@@ -106,6 +106,10 @@ class Encoding(Stored):
         """It may have spare places after those of its features."""
         return {"user": self.user_features, "item": self.item_features, "candidate": self.candidate_features}[side]
 
+    def unfitted_names(self) -> list[str]:
+        """Of users' and candidates' features."""
+        return [one.name for one in (*self.user_columns, *self.candidate_columns) if not places_taken(one)]
+
     def spans(self) -> list[Span]:
         sides: tuple[Side, ...] = ("user", "item", "candidate")
         return [span for side in sides for span in spans_of(side, self.columns_of(side), self.width_of(side))]

@@ -42,6 +42,7 @@ class GrowingFeatures:
         self.features = Features.of(encoding)
         self.names = frozenset((*self.features.names, *self.features.candidate_names))
         self._records: deque[Mapping[str, Any]] = deque(maxlen=SAMPLE_ROWS)
+        self._awaited = encoding.unfitted_names()
         self._lessons = 0
         self._last_try = 0  # A fit that is due finds nothing while no feature has a value.
 
@@ -63,10 +64,14 @@ class GrowingFeatures:
 
     def revision(self, record: Mapping[str, Any]) -> Revision | None:
         """Before the lesson of this record."""
+        if any(record.get(name) is not None for name in self._awaited):
+            self._awaited = [name for name in self._awaited if record.get(name) is None]
+            self._records.clear()  # They would make the new feature seem rare.
         self._records.append(dict(record))
         self._lessons += 1
         is_due = is_refit_due(self.encoding, self._lessons) and self._lessons >= 2 * self._last_try
-        if not is_due and (self._lessons % rows_needed(self.encoding) or not self._has_news()):
+        needed = rows_needed(self.encoding)
+        if len(self._records) < needed or not (is_due or (self._lessons % needed == 0 and self._has_news())):
             return None
         self._last_try = self._lessons if is_due else self._last_try
         users = {FEATURE + name: _column(own.get(name) for own in self._records) for name in self.features.names}

@@ -4,17 +4,19 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
 from banditlib.config import Config
 from banditlib.core.carrying import Revision
-from banditlib.core.encoding import Encoding, Side, places_taken
+from banditlib.core.encoding import Encoding, Side
 from banditlib.core.notices import Code, Notice
 from banditlib.formats.messages.columns import Carried, by_key
 from banditlib.formats.table.columns import FEATURE, OFFERED
 from banditlib.formats.table.offers import entries_of
 from banditlib.formats.table.revising import SAMPLE_ROWS, Sample, adaptable, is_refit_due, revise, rows_needed
 from banditlib.formats.table.settings import TableSettings
+from banditlib.formats.table.values import as_mask
 from banditlib.ingestion.needs import named_encoding
 from banditlib.learning.restating import open_sides
 from banditlib.live import samples
@@ -70,7 +72,7 @@ class LiveFeatures:
 
     def sampled_rows(self) -> int:
         """Of the next micro-batch."""
-        if not (self._is_changing() or self._unfitted()):
+        if not (self._is_changing() or self.encoding.unfitted_names()):
             return 0
         return min(
             SAMPLE_ROWS, _MOST_SAMPLED_VALUES // (self.encoding.user_features + self.encoding.candidate_features)
@@ -81,16 +83,13 @@ class LiveFeatures:
         sample = samples.lowest(
             (samples.from_note(note) for lane in lanes for note in lane.samples), self.sampled_rows()
         )
-        if len(sample) and not self._is_changing():
-            _, users, candidates = self._columns(sample)
-            given = {key for key, values in {**users, **candidates}.items() if values.null_count < len(values)}
-            return sample if given & {FEATURE + name for name in self._unfitted()} else samples.NO_SAMPLE
-        return sample
+        return sample if self._is_changing() or self._first_new_value(sample) is not None else samples.NO_SAMPLE
 
     def revision(self, new: pa.Table, impressions: int) -> Revision | None:
         """Before a micro-batch that has this sample, and so many `impressions`."""
         sample, events = self._latest(new), self._events + impressions
-        has_cause = is_refit_due(self.encoding, events) or self._has_misfits() or self._unfitted()
+        sample = sample[self._first_new_value(sample) or 0 :]  # Earlier rows would make a new feature seem rare.
+        has_cause = is_refit_due(self.encoding, events) or self._has_misfits() or self.encoding.unfitted_names()
         if not (has_cause and len(new) and len(sample) >= rows_needed(self.encoding)):
             return None
         revision = revise(self.encoding, self._columns(sample), self._table, events, self.sides)
@@ -100,8 +99,20 @@ class LiveFeatures:
         together = pa.concat_tables([self._sample, new])
         return together[max(len(together) - SAMPLE_ROWS, 0) :]
 
+    def _first_new_value(self, sample: pa.Table) -> int | None:
+        """The first row in which an unfitted feature has a value."""
+        if not (len(sample) and (names := self.encoding.unfitted_names())):
+            return None
+        keys = {side + name for side in (FEATURE, OFFERED) for name in names}
+        given = [as_mask(column.is_valid()) for key, column in self._by_key(sample).items() if key in keys]
+        rows = np.flatnonzero(np.any(given, axis=0))
+        return int(rows[0]) if len(rows) else None
+
+    def _by_key(self, sample: pa.Table) -> dict[str, pa.Array]:
+        return by_key(sample["features"], FEATURE, Carried.of(self.encoding, self._table).features)
+
     def _columns(self, sample: pa.Table) -> Sample:
-        columns = by_key(sample["features"], FEATURE, Carried.of(self.encoding, self._table).features)
+        columns = self._by_key(sample)
         offers = {key: columns.pop(key) for key in list(columns) if key.startswith(OFFERED)}
         return Sample(len(sample), columns, entries_of(offers))
 
@@ -111,10 +122,6 @@ class LiveFeatures:
     def _has_misfits(self) -> bool:
         often = {name for (code, name), count in self._misfits.items() if count >= _LEAST_MISFITS[code]}
         return bool(often and often & adaptable(self.encoding, self._table, self.sides - {"item"}))
-
-    def _unfitted(self) -> list[str]:
-        features = (*self.encoding.user_columns, *self.encoding.candidate_columns)
-        return [feature.name for feature in features if not places_taken(feature)]
 
 
 def to_store(sample: pa.Table) -> bytes | None:

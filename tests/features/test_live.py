@@ -143,6 +143,15 @@ def kinds(run):
     return [type(one).__name__ for one in describe(open_stored_run(run), None).encoding.user_columns]
 
 
+def test_a_new_column_is_not_fitted_on_its_first_few_values(tmp_path):
+    for first, count in ((0, 1_000), (1_000, 1_000)):
+        learn(tmp_path, visits(count, first), ["plan"])
+    learn(tmp_path, [visit | {"age": 0.01} for visit in visits(3, 2_000)], FEWER)
+    run = learn(tmp_path, visits(600, 2_003), FEWER)
+    _, age = describe(open_stored_run(run.path), None).encoding.user_columns
+    assert (age.mean, age.scale) == pytest.approx((40, 10), abs=1.5)
+
+
 def test_a_number_that_turns_out_to_be_text_changes_its_kind(tmp_path):
     learn(tmp_path, [visit | {"plan": 0} for visit in visits(300)], FEWER)
     learn(tmp_path, visits(1_500, 300), FEWER)
