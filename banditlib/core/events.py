@@ -19,6 +19,7 @@ BUCKETS = 64
 MAX_POOL_SIZE = 100_000
 ANONYMOUS = ""  # In place of a user id. Each such visit is a new user's, of whom nothing is kept.
 
+_DENSE = 8
 _PER_EVENT = ("position", "time", "user", "pool", "shown", "reward", "propensity", "context")
 
 
@@ -143,7 +144,7 @@ class Events:
 
     def in_order(self) -> "Events":
         """The same events sorted by position."""
-        order = np.argsort(self.position, kind="stable")
+        order = _order_of(self.position)
         return replace(self, extras=self._extras_at(order), **self._columns_at(order))
 
     @staticmethod
@@ -205,3 +206,14 @@ def _unite(ids: list[pa.Array], indexes: list[np.ndarray]) -> tuple[pa.Array, li
     part_ends = np.cumsum([len(part) for part in ids[:-1]])
     places = np.split(encoded.indices.to_numpy(), part_ends)
     return encoded.dictionary, [place.take(index) for place, index in zip(places, indexes, strict=True)]
+
+
+def _order_of(positions: np.ndarray) -> np.ndarray:
+    """A stable argsort. Positions that are close together and all differ are put straight in their places."""
+    if len(positions) and (span := int(np.ptp(positions)) + 1) <= _DENSE * len(positions):
+        places = np.full(span, -1, np.int32)
+        places[positions - positions.min()] = np.arange(len(positions), dtype=np.int32)
+        order = places[np.flatnonzero(places >= 0)]
+        if len(order) == len(positions):
+            return order.astype(np.intp)
+    return np.argsort(positions, kind="stable")

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from banditlib.core.events import BUCKETS, Events
+from banditlib.core.events import BUCKETS, Events, _order_of
 from banditlib.formats.checksum import MODULUS, events_checksum
 from banditlib.store.blocks import decode_block, encode_block
 from tests.logs import plain
@@ -37,3 +37,9 @@ def test_the_checksum_ignores_chunking_and_notices_any_change(events):
         values = getattr(events, column).copy()
         values[5] = 0 if np.any(values[5]) else 1
         assert events_checksum(replace(events, **{column: values})) != whole, column
+
+
+@pytest.mark.parametrize("positions", [[5, 3, 4, 9], [2, 1, 2, 1], [10**9, 0, 7], [-3, -5, 0], []])
+def test_the_quick_order_of_positions_is_a_stable_sort(positions):
+    positions = np.array(positions, np.int64)
+    assert _order_of(positions).tolist() == np.argsort(positions, kind="stable").tolist()
