@@ -103,11 +103,11 @@ def test_a_kill_after_a_revision_changes_nothing(history, tmp_path, monkeypatch,
 
     def dies_after_a_revision(log, *given):
         if log._log.segments[-1].revises:
-            raise KeyboardInterrupt
+            raise banditlib.BanditError("killed")
         return store(log, *given)
 
     for events, names in BATCHES[:2]:
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        with monkeypatch.context() as patch, pytest.raises(banditlib.BanditError, match="killed"):
             patch.setattr(LiveLog, "_store", dies_after_a_revision)
             learn(tmp_path, events, names, engine)
         banditlib.learn(settings(tmp_path, names), tmp_path / "run", drain=True, engine=engine)
