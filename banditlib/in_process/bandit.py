@@ -12,13 +12,12 @@ from banditlib.config import Config, load_config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.markers import DEFAULT_POLICY
-from banditlib.core.messages import RECORD_KEYS
 from banditlib.core.times import MICROSECONDS
 from banditlib.engines.opening import open_stored_run
 from banditlib.formats.table.rows import MAX_REWARD
 from banditlib.formats.table.settings import TableSettings
 from banditlib.in_process import kernels
-from banditlib.in_process.features import GrowingFeatures
+from banditlib.in_process.features import NOT_FEATURES, GrowingFeatures
 from banditlib.in_process.memory import Memory
 from banditlib.policies.fixed import FixedPolicy
 from banditlib.serving.candidates import Catalogue, catalogue_pool, id_text, listed_pool
@@ -34,7 +33,6 @@ from banditlib.training.checks import run_settings
 _SEQUENTIAL = {"shards": 1, "item_updates": "shard-copy", "learn_from": "all", "learning_share": 1.0}
 _NO_FEATURES = Encoding(item_features=1, user_features=1, whole_ids=True)
 _NO_OFFER = np.zeros(0, np.float32)
-_RECORD_KEYS = frozenset((*RECORD_KEYS, "policy", "position"))
 
 
 class Bandit:
@@ -165,7 +163,7 @@ class Bandit:
     def _gain_from(self, record: Mapping[str, Any]) -> None:
         """A list that is as long as the record's candidates could be the visitor's or theirs."""
         count = len(record.get("candidates", ()))
-        unknown = record.keys() - self._growing.names - _RECORD_KEYS
+        unknown = record.keys() - self._growing.names - NOT_FEATURES
         for name in unknown:
             if count and isinstance(record[name], list) and len(record[name]) == count:
                 raise BanditError(f"rank with the feature '{name}' first, which shows whether it is the candidates'")

@@ -28,7 +28,7 @@ from banditlib.learning.restating import SIDES, fixed_sides, refuse_fixed_side
 from banditlib.serving.features import Features
 
 _MOST_FEATURES = 1_000
-_OF_A_RECORD = frozenset(map(fold, (*RECORD_KEYS, "policy", "position")))
+NOT_FEATURES = frozenset((*RECORD_KEYS, "policy", "position"))  # The keys of a record itself.
 
 
 class GrowingFeatures:
@@ -48,7 +48,7 @@ class GrowingFeatures:
 
     def gain(self, users: Iterable[Any], candidates: Iterable[str]) -> bool:
         """Take these names as features. Say whether any is new."""
-        taken = _OF_A_RECORD | set(map(fold, self.names))
+        taken = set(map(fold, NOT_FEATURES | self.names))
         named: dict[Side, Iterable[Any]] = {"user": users, "candidate": candidates}
         new = {side: [name for name in map(str, own) if fold(name) not in taken] for side, own in named.items()}
         if self.encoding.dialect or not any(new.values()):

@@ -149,35 +149,43 @@ class Surveyor:
                 study.survey.leave_out(lines)
         return studies
 
-    def _earlier_forms(self, source: Source) -> list[tuple[SegmentMarker, StoredFile]]:
+    def _last_stored(self, source: Source) -> tuple[SegmentMarker, StoredFile] | None:
+        """Of a source that may grow, the last segment that took any of it."""
         if not (source.is_folder and self._settings.timestamp):
-            return []
-        return [(marker, file) for marker in self._log.segments for file in marker.files if file.name == source.name]
+            return None
+        found = [(marker, file) for marker in self._log.segments for file in marker.files if file.name == source.name]
+        return found[-1] if found else None
+
+    def _stored_checksum(self, source: Source) -> int | None:
+        stored = self._last_stored(source)
+        return stored[1].checksum if stored else None
 
     def _taken(self, source: Source, segment: int) -> Taken | None:
-        for marker, file in self._earlier_forms(source)[-1:]:
-            if file.first_time is not None and file.last_time is not None:
-                return Taken(file.first_time, file.last_time)
-            if marker.first_time and marker.last_time:  # It has no digest, so its segment's checksum must tell.
-                times = as_microseconds(marker.first_time), as_microseconds(marker.last_time)
-                return Taken(*times, only_these=segment == marker.segment)
+        stored = self._last_stored(source)
+        if stored is None:
+            return None
+        marker, file = stored
+        if file.first_time is not None and file.last_time is not None:
+            return Taken(file.first_time, file.last_time)
+        if marker.first_time and marker.last_time:  # It has no digest, so its segment's checksum must tell.
+            times = as_microseconds(marker.first_time), as_microseconds(marker.last_time)
+            return Taken(*times, only_these=segment == marker.segment)
         return None
 
     def _taken_by_file(self, source: Source, study: SourceStudy) -> Taken | None:
         """If the files with nothing new hold all that was taken, the others are new as a whole. They may overlap it."""
         in_old_files = sum(study.earlier_sums[name] for name in study.old_files)
-        for _, file in self._earlier_forms(source)[-1:]:
-            if study.taken and in_old_files != study.earlier_sums.total() and file.checksum == in_old_files % MODULUS:
-                return study.taken._replace(new_files=frozenset(study.key_sums))
+        overlaps = in_old_files != study.earlier_sums.total()
+        if study.taken and overlaps and self._stored_checksum(source) == in_old_files % MODULUS:
+            return study.taken._replace(new_files=frozenset(study.key_sums))
         return study.taken
 
     def _refuse_changed_rows(self, source: Source, study: SourceStudy) -> None:
-        for _, file in self._earlier_forms(source)[-1:]:
-            if study.taken and file.checksum not in (None, study.earlier_sums.total() % MODULUS):
-                raise BanditError(
-                    f"{source.path} differs from the {file.name} that {self._log.tables.root} already holds: rows "
-                    f"up to {as_time(study.taken.last):%F %T} were changed, removed or added late; use another --out"
-                )
+        if study.taken and self._stored_checksum(source) not in (None, study.earlier_sums.total() % MODULUS):
+            raise BanditError(
+                f"{source.path} differs from the {source.name} that {self._log.tables.root} already holds: rows "
+                f"up to {as_time(study.taken.last):%F %T} were changed, removed or added late; use another --out"
+            )
 
     def habits(self, studies: Sequence[SourceStudy]) -> Habits:
         """Those of these sources, or else of the start of the log."""
