@@ -52,7 +52,7 @@ def test_choices_and_scores_match_the_slow_reference(settings, offered):
     events.payoffs[is_late & (events.pool_items % 4 == 0)] += 1.0  # Some items change, and later the level.
     events.reward[1_000:] -= 0.8
     offers = np.random.default_rng(12).standard_t(3, (len(events.payoffs), offered)).astype(np.float32)
-    events.payoffs[:] += 0.02 * np.tanh(offers.sum(axis=1))
+    events.payoffs[:] += 0.03 * np.tanh(offers.sum(axis=1))
     events = replace(events, offers=offers if offered else None)
     run = start(NAME, items, settings)
 
@@ -80,7 +80,7 @@ def test_choices_and_scores_match_the_slow_reference(settings, offered):
         expected = np.concatenate([[1], *describe_visit(shared_record(run), sizes, context)])
         found = np.concatenate([u, details])
         np.testing.assert_allclose(found[np.abs(found) > 1e-9], expected[np.abs(expected) > 1e-9])
-    assert offered or any(item.doubt for item in reference.change.items)
+    assert any(item.doubt for item in reference.change.items)
 
 
 def test_merged_records_are_solved_from_their_sums_with_the_prior_counted_once():
