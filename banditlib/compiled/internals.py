@@ -48,6 +48,14 @@ if hasattr(os, "register_at_fork"):
 
 
 class _KernelLibrary(JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        # Numba would build its passes anew for each function that is only declared, too.
+        module.data_layout = self._codegen._data_layout
+        for function in module.functions:
+            if not function.is_declaration:
+                passes, builder = self._codegen._function_pass_manager()
+                passes.run(function, builder)
+
     def _optimize_final_module(self) -> None:
         pass
 

@@ -1,14 +1,18 @@
 """Vowpal Wabbit's DSJSON and its text for --cb_adf."""
 
 import json
+from contextlib import suppress
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import banditlib
 from banditlib.core.markers import NEVER_SHOWN
 from banditlib.formats.vw import dsjson
 from banditlib.formats.vw.decisions import Decisions
+from banditlib.formats.vw.scan import scan
 
 CONFIG = {"policies": {"random": {}}}
 
@@ -32,16 +36,65 @@ def names(run):
     return run.features.groupby("side")["feature"].unique().map(list).to_dict()
 
 
-def test_arrow_reads_what_a_line_by_line_reading_does():
-    block = "".join(f"{json.dumps(decision(number))}\n" for number in range(12))
+def as_values(column):
+    """The scan leaves some numbers, and lists of numbers, as the file spells them."""
+
+    def value(cell):
+        with suppress(ValueError, TypeError):
+            return json.loads(cell)
+        return cell
+
+    return list(map(value, column.to_pylist()))
+
+
+def assert_read_alike(block):
     quick, slow = dsjson.in_columns(5, block), Decisions.of(list(dsjson.line_by_line(5, block, "")))
     assert (quick.lines.tolist(), quick.sizes.tolist()) == (slow.lines.tolist(), slow.sizes.tolist())
     assert quick.ids.equals(slow.ids)
     for one, other in ((quick.fields, slow.fields), (quick.shared, slow.shared), (quick.candidates, slow.candidates)):
         assert one.keys() == other.keys()
         for name, column in other.items():
-            values = [json.loads(text) if text else None for text in column.to_pylist()] if "genres" in name else None
-            assert one[name].to_pylist() == (values or column.to_pylist()), name
+            assert as_values(one[name]) == as_values(column), name
+
+
+PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
+NAMESPACES = st.recursive(
+    st.dictionaries(st.sampled_from(["x", "é", 'q"', "_text", "_own"]), PLAIN | st.lists(PLAIN, max_size=3)),
+    lambda inner: st.dictionaries(st.sampled_from(["N", "_multi2", "c"]), inner | st.lists(inner, max_size=2)),
+    max_leaves=3,
+)
+
+
+@given(
+    st.lists(st.tuples(NAMESPACES, NAMESPACES, st.sampled_from([(",", ":"), (" ,\t", " : ")])), min_size=1, max_size=4)
+)
+def test_the_scan_reads_what_a_line_by_line_reading_does(lines):
+    block = ""
+    for number, (shared, own, separators) in enumerate(lines):
+        line = decision(number, o=[{"v": 1}])
+        line["c"] |= shared
+        line["c"]["_multi"][1] |= own
+        block += f" {json.dumps(line, separators=separators, ensure_ascii=len(lines) % 2)} \n" + "\n" * (number % 2)
+    assert_read_alike(block)
+
+
+def test_a_namespace_that_is_named_twice_has_the_features_of_both():
+    block = json.dumps(decision(0)).replace('"_private": 1', '"D": {"a": 1, "b": 2}, "D": {"b": 3}') + "\n"
+    assert_read_alike(block)
+    shared = dsjson.in_columns(1, block).shared
+    assert (shared["D.a"].to_pylist(), shared["D.b"].to_pylist()) == ([1], [3])
+
+
+@settings(max_examples=1_000)
+@given(st.data())
+def test_the_scan_takes_a_damaged_line_only_if_it_is_still_json(data):
+    line = '{"a":[1,-0.5e+3,true],"b":"x\\u00e9\\n","c":{"_multi":[{"d":null},{"e":[{}],"f":false}]},"g":[]}'
+    place, dropped = data.draw(st.integers(0, len(line))), data.draw(st.integers(0, 2))
+    line = line[:place] + data.draw(st.text('{}[]",:\\0-e. ', max_size=2)) + line[place + dropped :]
+    found = scan(f"{line}\n".encode())
+    if found is not None:
+        assert len(found.decisions) == 1
+        assert isinstance(json.loads(line), dict)
 
 
 def test_personalizers_json_is_known_by_its_content_and_names_its_nested_features(tmp_path):
@@ -97,10 +150,29 @@ def test_text_may_have_bare_names_on_both_sides_and_repeat_a_name(tmp_path):
 
 
 def test_text_has_tags_numbers_categories_and_words(tmp_path):
-    event = ["shared |User plan={} age:3{} |Query red shoes", "{}'hat |Item age:1", "{}|Item colour=blue age:2", ""]
+    event = [
+        "shared |User plan={} age:3{} |Query red shoes",
+        "{}'hat |Item age:1",
+        "{}'cap |Item colour=blue age:2",
+        "",
+    ]
     labels = [("0:-1:0.25 ", ""), ("", "0:0:0.75 ")]
     text = ["\n".join(event).format(number % 2 * "x" + "y", number % 9, *labels[number % 2]) for number in range(40)]
     run = replayed(tmp_path / "log.vw", text)
     assert names(run) == {"candidate": ["Item.age", "colour"], "user": ["plan", "User.age", "Query"]}
-    assert run.events["item_id"][:2].tolist() == ["hat", "Item.age=2 Item.colour=blue"]
+    assert run.events["item_id"][:2].tolist() == ["hat", "cap"]
     assert np.array_equal(run.events[["reward", "propensity"]][:2], [[1, 0.25], [0, 0.75]])
+
+
+@pytest.mark.parametrize(
+    ("event", "items"),
+    [
+        ("0:-1:0.5 e{0}a|Item id=hat\ne{0}b|Item id=cap\n", {"hat"}),
+        ("0:-1:0.5 e{0}| colour=red\ne{0}| colour=blue\n", {"colour=red"}),
+        ("| colour=red\n0:-1:0.5 e{0}| colour=blue\n", {"colour=blue"}),
+    ],
+)
+def test_a_tag_that_names_the_example_is_no_items_id(tmp_path, event, items):
+    run = replayed(tmp_path / "log.vw", ["shared | x:1\n" + event.format(number) for number in range(20)])
+    assert set(run.events["item_id"]) == items
+    assert any("_example_tag" in text for text in banditlib.report(run)["warnings"])

@@ -214,7 +214,9 @@ def _at_or_after(keys: pa.Table, split: Key) -> np.ndarray:
 
 def in_order(parts: Iterable[pa.Table]) -> pa.Table:
     rows = pa.concat_tables(parts, promote_options="default")  # Files may differ in their kept columns.
-    return rows.take(_order(rows))
+    order = _order(rows)
+    is_in_order = (np.diff(order.to_numpy()) == 1).all()
+    return rows.combine_chunks() if is_in_order else rows.take(order)
 
 
 def _order(rows: pa.Table) -> pa.Array:

@@ -17,7 +17,7 @@ from banditlib.formats.table.settings import TIME_UNITS
 
 NO_TIME = np.iinfo(np.int64).min
 ID_LISTS = pa.list_(pa.string())
-ISO_TYPES = (pa.timestamp("us", "UTC"), pa.timestamp("us"))
+ISO_TYPES = (pa.timestamp("us", "UTC"), pa.timestamp("us"), pa.timestamp("ns", "UTC"))  # .NET writes seven decimals.
 
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _NO_NUMBER = r"(?i)^\s*(na|n/a|#n/a|nan|null|none|\\n|-|)\s*$"
@@ -181,7 +181,7 @@ def _units_by_size(values: np.ndarray) -> np.ndarray:
 
 
 def _iso_times(text: pa.Array) -> np.ndarray:
-    times = cast_whole(text, *ISO_TYPES, pa.timestamp("ns", "UTC"))  # .NET writes seven decimals.
+    times = cast_whole(text, *ISO_TYPES)
     if times is not None:
         return _microseconds(times)
     text = pc.replace_substring_regex(text, r" ?(UTC|GMT)$", "Z")

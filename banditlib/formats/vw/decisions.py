@@ -17,13 +17,14 @@ from banditlib.core.notices import Code, Notice
 from banditlib.formats.records import Duplicates
 from banditlib.formats.table.columns import FEATURE, HINT, OFFERED, Raw, Wanted, fold
 from banditlib.formats.table.text import BlockLines
-from banditlib.formats.table.values import as_mask, as_numbers, as_text, offsets_of, python_text
+from banditlib.formats.table.values import EXACT_FLOATS, as_mask, as_numbers, as_text, offsets_of, python_text
 
 # The keys of a line of DSJSON that are read, besides `c`.
 TIME, EVENT, COST, PROBABILITY, INDEX = "Timestamp", "EventId", "_label_cost", "_label_probability", "_labelIndex"
 DROPPED, SKIPPED = "pdrop", "_skipLearn"
 FIELDS = (TIME, EVENT, COST, PROBABILITY, INDEX, DROPPED, SKIPPED)
 TAG = "_tag"
+EXAMPLE_TAG = "_example_tag"  # A tag that is no candidate's id.
 OF_CANDIDATE = "candidate."  # Before the name of a candidate's feature, if the visit has one of that name too.
 NO_FEATURES = (TAG, "i.constant")  # Personalizer gives each candidate the second.
 
@@ -78,21 +79,21 @@ def _take_id(candidate: Values) -> str:
     ids = [python_text(candidate.pop(name)) for name in id_names(list(candidate))[:1]]
     if ids and ids[0]:
         return ids[0]
-    text = " ".join(f"{name}={python_text(value)}" for name, value in sorted(candidate.items()))
+    text = " ".join(f"{name}={python_text(value)}" for name, value in sorted(candidate.items()) if name != EXAMPLE_TAG)
     return text if len(text) <= _LONGEST_ID else hashlib.sha256(json.dumps(text).encode()).hexdigest()[:16]
 
 
 def _columns(rows: Sequence[Values]) -> dict[str, pa.Array]:
-    columns = {}
-    for name in dict.fromkeys(name for row in rows for name in row):
-        values = [row.get(name) for row in rows]
-        are_numbers = all(
-            type(value) is float or (type(value) is int and abs(value) < 2**53) for value in values if value is not None
-        )
-        columns[name] = (
-            pa.array(values, pa.float64()) if are_numbers else pa.array(map(python_text, values), pa.string())
-        )
-    return columns
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: column_of([row.get(name) for row in rows]) for name in names}
+
+
+def column_of(values: Sequence[Any]) -> pa.Array:
+    """Numbers if all are, and floats can hold them. Otherwise text."""
+    given = [value for value in values if value is not None]
+    if all(type(value) is float or (type(value) is int and abs(value) < EXACT_FLOATS) for value in given):
+        return pa.array(values, pa.float64())
+    return pa.array(map(python_text, values), pa.string())
 
 
 def as_rows(
@@ -124,6 +125,7 @@ def as_rows(
 
     candidates = {key: values for key, values in found.candidates.items() if not _is_no_feature(key, values, found.ids)}
     if wanted.takes_rest:
+        candidates.pop(EXAMPLE_TAG, None)
         columns = {FEATURE + key: values for key, values in found.shared.items()}
         columns |= {OFFERED + key: _lists(offsets, values) for key, values in candidates.items()}
         yield Raw(path, name, found.lines, own | columns)

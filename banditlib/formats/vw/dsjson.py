@@ -1,12 +1,13 @@
 """DSJSON, which Vowpal Wabbit and Azure Personalizer write: one decision on each line.
 
-Arrow reads a block whose lines are alike. Any other is read line by line, with the same result.
+A compiled scan reads a block of whole decisions. Any other is read line by line, with the same result.
 """
 
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,10 @@ import pyarrow.compute as pc
 from banditlib.core.notices import Notice
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Duplicates, Reject
 from banditlib.formats.table.columns import Raw, Wanted
-from banditlib.formats.table.json_lines import read_objects
 from banditlib.formats.table.text import BlockLines, split_lines
-from banditlib.formats.table.values import as_text, lengths_of
-from banditlib.formats.vw.decisions import FIELDS, INDEX, TAG, Decision, Decisions, Values, as_rows, id_names
+from banditlib.formats.table.values import EXACT_FLOATS, as_text, contains_bytes
+from banditlib.formats.vw.decisions import FIELDS, INDEX, TAG, Decision, Decisions, Values, as_rows, column_of, id_names
+from banditlib.formats.vw.scan import Texts, keys_with_values, scan, texts_of
 
 _CONTEXT, _CANDIDATES, _RANKING = "c", "_multi", "a"
 _BLOCKS_AHEAD = 2
@@ -59,7 +60,7 @@ def line_by_line(first_line: int, block: str, path: str) -> Iterator[Decision | 
         if not line.strip():
             continue
         try:
-            record = json.loads(line)
+            record = json.loads(line, object_pairs_hook=_with_repeats)
             context = record[_CONTEXT]
             candidates = [dict(_values(candidate, "")) for candidate in context[_CANDIDATES]]
             fields: Values = {key: record[key] for key in FIELDS if record.get(key) is not None}
@@ -68,6 +69,15 @@ def line_by_line(first_line: int, block: str, path: str) -> Iterator[Decision | 
             yield Decision(number, fields, dict(_values(context, "")), candidates)
         except (ValueError, RecursionError, LookupError, TypeError):
             yield Reject(path, number, "the line is not a decision in DSJSON", "", line[:REJECT_TEXT_LENGTH])
+
+
+def _with_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A namespace that an object names twice has the features of both."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        is_repeat = isinstance(value, dict) and isinstance(values.get(key), dict)
+        values[key] = _with_repeats([*values[key].items(), *value.items()]) if is_repeat else value
+    return values
 
 
 def _values(value: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -92,39 +102,51 @@ def _within(name: str, key: str) -> str:
 
 
 def in_columns(first_line: int, block: str) -> Decisions | None:
-    """None unless every line is a decision with ids and an index, and Arrow's types change no value."""
-    data = block.encode()
-    count = data.count(b"\n")
-    table = read_objects(pa.py_buffer(data), block[: block.index("\n")], count)
-    if table is None:
+    """None unless every line is a decision with ids and an index."""
+    found = scan(block.encode())
+    if found is None:
         return None
-    try:
-        context = table[_CONTEXT].combine_chunks()
-        lists = pc.struct_field(context, _CANDIDATES)
-        fields = {key: table[key].combine_chunks() for key in FIELDS if key in table.column_names}
-        shared, candidates = dict(_columns(context, "")), dict(_columns(lists.flatten(), ""))
-        ids = candidates.pop(id_names(list(candidates))[0])
-    except (TypeError, LookupError, pa.ArrowException):
+    fields: dict[str, pa.Array] = {}
+    shared: dict[str, pa.Array] = {}
+    candidates: dict[str, pa.Array] = {}
+    inner_keys: tuple[str, ...]
+    for path, keys in keys_with_values(found):
+        if len(keys) == 1 and keys[0] in FIELDS:
+            columns, inner_keys = fields, keys
+        elif keys[:2] == (_CONTEXT, _CANDIDATES) and all(map(_is_read, keys[2:])):
+            columns, inner_keys = candidates, keys[2:]
+        elif keys[0] == _CONTEXT and all(map(_is_read, keys[1:])):
+            columns, inner_keys = shared, keys[1:]
+        else:
+            continue
+        name = reduce(_within, inner_keys, "")
+        if name in columns:  # Such as "a.b" beside a "b" within "a".
+            return None
+        columns[name] = _column(texts_of(found, path), is_offered=columns is candidates)
+
+    sizes = found.decisions["candidates"].astype(np.int64)
+    names = id_names(list(candidates))
+    if not names or not sizes.all() or INDEX not in fields or fields[INDEX].null_count:
         return None
-    kinds = " ".join(str(column.type) for own in (fields, shared, candidates) for column in own.values())
-    is_altered = "timestamp" in kinds or not (ids.type == pa.string() or pa.types.is_integer(ids.type))
-    if is_altered or lists.null_count or as_text(ids).null_count or INDEX not in fields or fields[INDEX].null_count:
-        return None
-    return Decisions(first_line + np.arange(count), fields, shared, lengths_of(lists), as_text(ids), candidates)
+    ids = as_text(candidates.pop(names[0]))
+    lines = first_line + found.decisions["line"].astype(np.int64)
+    return None if ids.null_count else Decisions(lines, fields, shared, sizes, ids, candidates)
 
 
-def _columns(column: pa.Array, name: str) -> Iterator[tuple[str, pa.Array]]:
-    """As `_values`, for a value in each row."""
-    if pa.types.is_struct(column.type):
-        for field, inner in zip(column.type, column.flatten(), strict=True):
-            if _is_read(field.name):
-                yield from _columns(inner, _within(name, field.name))
-    elif pa.types.is_list(column.type) and pa.types.is_struct(column.type.value_type):
-        owners = pc.list_parent_indices(column).to_numpy()
-        for inner_name, entries in _columns(column.flatten(), name):
-            given = np.flatnonzero(entries.is_valid().to_numpy(zero_copy_only=False))
-            last = np.full(len(column), -1)
-            np.maximum.at(last, owners[given], given)
-            yield inner_name, entries.take(pa.array(last, mask=last < 0))
-    elif column.null_count < len(column) and column.type != pa.list_(pa.null()):
-        yield name, column
+def _column(found: Texts, is_offered: bool) -> pa.Array:
+    """As `column_of` the values. Python reads only those with an escape or of mixed kinds, and each of them once."""
+    is_given, is_string = found.openers != 0, found.openers == ord('"')
+    buffers = [pa.array(is_given).buffers()[1], pa.py_buffer(found.offsets), pa.py_buffer(found.characters)]
+    text = pa.Array.from_buffers(pa.string(), len(is_given), buffers)
+    if (is_string == is_given).all() and not contains_bytes(text, b"\\"):
+        return text
+    if not is_string.any() and found.openers.max() <= ord("9"):
+        if is_offered and not text.null_count:
+            return text  # Rows hold offers as text, and a float is slow to spell.
+        numbers = text.cast(pa.float64())
+        if pc.max(pc.abs(numbers)).as_py() < EXACT_FLOATS:
+            return numbers
+    if (is_given == (found.openers == ord("["))).all() and not contains_bytes(text, b'"'):
+        return text  # Lists of numbers, which are seldom alike.
+    distinct = pc.if_else(is_string, pc.binary_join_element_wise('"', text, '"', ""), text).dictionary_encode()
+    return column_of(list(map(json.loads, distinct.dictionary.to_pylist()))).take(distinct.indices)

@@ -8,7 +8,18 @@ from banditlib.core.notices import Notice
 from banditlib.formats.records import Duplicates
 from banditlib.formats.table.columns import Raw, Wanted
 from banditlib.formats.table.text import split_lines
-from banditlib.formats.vw.decisions import COST, INDEX, PROBABILITY, TAG, Decision, Decisions, Values, as_rows
+from banditlib.formats.vw.decisions import (
+    COST,
+    EXAMPLE_TAG,
+    INDEX,
+    PROBABILITY,
+    TAG,
+    Decision,
+    Decisions,
+    Values,
+    as_rows,
+    id_names,
+)
 
 _WORDS = "words"  # The name of the features without a value, if their namespace has none.
 
@@ -21,8 +32,20 @@ def read_cb_adf(
     blocks: Iterable[tuple[int, str]], path: str, name: str, wanted: Wanted
 ) -> Iterator[Raw | Duplicates | Notice]:
     for decisions in _by_block(blocks):
+        for decision in decisions:
+            _settle_tags(decision.candidates)
         if decisions:
             yield from as_rows(Decisions.of(decisions), path, name, wanted, None)
+
+
+def _settle_tags(candidates: list[Values]) -> None:
+    """A tag often names the example. It is an id only if each candidate has its own, and no feature called `id`."""
+    tags = {candidate[TAG] for candidate in candidates if TAG in candidate}
+    has_ids = any(id_names(list(candidate.keys() - {TAG})) for candidate in candidates)
+    if has_ids or len(tags) < len(candidates):
+        for candidate in candidates:
+            if TAG in candidate:
+                candidate[EXAMPLE_TAG] = candidate.pop(TAG)
 
 
 def _by_block(blocks: Iterable[tuple[int, str]]) -> Iterator[list[Decision]]:
