@@ -11,6 +11,8 @@ from traitlets.config import Config
 from tests.questions.test_real_data import DATA, HILLSTROM
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+NAMES = sorted(path.name for path in NOTEBOOKS.glob("*.ipynb"))
+LONG = ("1-ctr-ratios.ipynb", "2-learnt-model.ipynb")  # They replay 600,000 events.
 # What each must print, and how many plots it must show.
 EXPECTED = {
     "1-ctr-ratios.ipynb": ("600,000 synthetic events, 0 rejected", 4),
@@ -44,19 +46,24 @@ def shell(folder, monkeypatch):
     InteractiveShell.clear_instance()
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in NOTEBOOKS.glob("*.ipynb")))
-def test_notebook_is_stored_clean_and_runs(spark, shell, capsys, monkeypatch, name):
+@pytest.mark.parametrize("name", NAMES)
+def test_notebook_is_stored_clean(name):
+    notebook = nbformat.read(NOTEBOOKS / name, as_version=4)
+    nbformat.validate(notebook)
+    assert not any(cell.outputs or cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG)) for name in NAMES])
+def test_notebook_runs(spark, shell, capsys, monkeypatch, name):
     if name in NEEDED:
         variable, path = NEEDED[name]
         if not path.exists():
             pytest.skip(f"{path.name} is not there")
         monkeypatch.setenv(variable, str(path))
     notebook = nbformat.read(NOTEBOOKS / name, as_version=4)
-    nbformat.validate(notebook)
     shown = []
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            assert (cell.outputs, cell.execution_count) == ([], None)
             outcome = shell.run_cell(cell.source)
             outcome.raise_error()
             shown += shell.display_formatter.format(outcome.result)[0]

@@ -7,6 +7,7 @@ each id's record is. Files never change, so an index is only a cache: whoever mi
 import os
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,9 @@ from banditlib.store.storage import Storage
 _PREFIX = 4  # Parquet puts each value's length before it.
 _NOT_IN_PLACE = -1
 _BATCH_BYTES = 2**24
-_DENSE_SPAN = 4  # Records within so many times their own size are read in one go.
+_DENSE_SPAN = 4  # Records within so many times their own size are read in one go,
+_SHORT_SPAN_BYTES = 2**23  # and so are any within this distance.
+_OPEN_INDEXES = 256
 # The rows of an index, whose columns are in order of key.
 _KEY, _CHECK, _SEGMENT, _GROUP, _ROW, _OFFSET = _FIELDS = range(6)
 
@@ -69,13 +72,7 @@ class StateFiles(NamedTuple):
         return self.found(pa.concat_arrays(ids))
 
     def _index(self, path: str) -> np.ndarray:
-        stored = index_path(self.indexes or str(Path(path).parent), path)
-        if not stored.exists():
-            stored.parent.mkdir(parents=True, exist_ok=True)
-            unfinished = stored.with_name(uuid.uuid4().hex)
-            _make_index(path, self.key, self.record_bytes).tofile(unfinished)
-            unfinished.replace(stored)
-        return mapped_numbers(str(stored)).reshape(len(_FIELDS), -1)
+        return _opened_index(path, self.indexes, self.key, tuple(self.record_bytes.items()))
 
     def _states(self, files: np.ndarray, entries: np.ndarray, size: int) -> pa.Array:
         """The entries of one file are side by side."""
@@ -91,6 +88,17 @@ class StateFiles(NamedTuple):
     def _states_by_row_group(self, files: np.ndarray, entries: np.ndarray) -> pa.Array:
         parts = [_values_at(self.paths[number], "state", entries[:, files == number]) for number in np.unique(files)]
         return pa.concat_arrays([chunk.cast(pa.binary()) for chunks in parts for chunk in chunks])
+
+
+@lru_cache(_OPEN_INDEXES)
+def _opened_index(path: str, folder: str | None, key: str, record_bytes: tuple[tuple[str, int], ...]) -> np.ndarray:
+    stored = index_path(folder or str(Path(path).parent), path)
+    if not stored.exists():
+        stored.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = stored.with_name(uuid.uuid4().hex)
+        _make_index(path, key, dict(record_bytes)).tofile(unfinished)
+        unfinished.replace(stored)
+    return mapped_numbers(str(stored)).reshape(len(_FIELDS), -1)
 
 
 def _values_at(path: str, column: str, entries: np.ndarray) -> list[pa.Array]:
@@ -175,7 +183,7 @@ def _read_in_place(path: str, offsets: np.ndarray, records: np.ndarray) -> bool:
     """Fill `records`, and say whether each had its length before it."""
     if (offsets == _NOT_IN_PLACE).any():
         return False
-    if np.ptp(offsets) < _DENSE_SPAN * records.nbytes:
+    if np.ptp(offsets) < max(_DENSE_SPAN * records.nbytes, _SHORT_SPAN_BYTES):
         return _read_together(path, offsets, records)
     lengths = np.zeros((len(offsets), 1), "<u4")
     with Path(path).open("rb", buffering=0) as file:
@@ -194,5 +202,6 @@ def _read_together(path: str, offsets: np.ndarray, records: np.ndarray) -> bool:
         content = np.frombuffer(file.read_buffer(), np.uint8)
     if offsets.max() + _PREFIX + size > len(content):
         return False
-    records[:] = sliding_window_view(content[_PREFIX:], size)[offsets]
-    return bool((sliding_window_view(content, _PREFIX)[offsets].view("<u4") == size).all())
+    found = sliding_window_view(content, _PREFIX + size)[offsets]
+    records[:] = found[:, _PREFIX:]
+    return bool((found[:, :_PREFIX].view("<u4") == size).all())

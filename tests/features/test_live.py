@@ -98,6 +98,7 @@ def test_a_rollback_undoes_what_was_learnt_since(history, tmp_path):
     assert learnt.features.equals(banditlib.open_run(earlier).features)
 
 
+@pytest.mark.parametrize("engine", ["embedded", pytest.param("spark", marks=pytest.mark.slow)], indirect=True)
 def test_a_kill_after_a_revision_changes_nothing(history, tmp_path, monkeypatch, engine):
     store = LiveLog._store
 
@@ -176,13 +177,15 @@ def test_a_number_that_was_constant_until_it_settled_is_fitted_again(tmp_path, s
     assert notices(run)[Code.FAR_FEATURE, "price"] == 200 * len(ITEMS)
 
 
-def test_a_start_whose_rewards_all_come_late_learns_its_context(tmp_path):
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_start_whose_rewards_all_come_late_learns_its_context(history, tmp_path, is_warm):
     live = settings(tmp_path, ALL)["live"] | {"rewards": {"folder": str(tmp_path / "rewards")}, "wait_seconds": 50}
+    more = {"live": live} | ({"start_from": str(history.run)} if is_warm else {})
     clicks = []
-    for first in range(0, 5_000, 1_000):
+    for first in range(100_000, 105_000, 1_000):
         drop_file(tmp_path / "rewards", f"{first}.jsonl", clicks)
         events = list(visits(1_000, first))
-        run = learn(tmp_path, [event | {"reward": 0} for event in events], ALL, live=live)
+        run = learn(tmp_path, [event | {"reward": 0} for event in events], ALL, **more)
         clicks = [reward(one["event_id"], one["timestamp"] - START + 500) for one in events if one["reward"]]
     found = means(greedy(run), None, ITEMS, plan="pro", region="north", age=40)
     assert found["pro north"] > found["free south"] + 0.35

@@ -119,6 +119,7 @@ def test_a_local_run_has_one_writer(runner, engine, days, tmp_path):
         banditlib.replay(days, tmp_path, engine=engine)
 
 
+@pytest.mark.slow
 def test_spark_resumes_a_run_on_another_file_system_as_its_one_writer(remote, spark, unbroken, days, tmp_path):
     banditlib.replay(days[0], tmp_path / "run", config=CONFIG, engine="embedded")
     with (

@@ -86,6 +86,7 @@ def test_progress_restored_by_one_commit_is_refused_though_it_looks_like_a_crash
         banditlib.learn(config, run, drain=True)
 
 
+@pytest.mark.slow
 def test_two_kafka_topics_survive_a_failed_write_and_replay_to_the_same_state(
     traffic_goes_on, spark, broker, tmp_path, monkeypatch
 ):

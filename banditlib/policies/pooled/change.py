@@ -104,8 +104,9 @@ def dispersion(shared: Record) -> float:
 
 @kernel
 def late_share(shared: Record) -> float:
-    """Of all that was earned. The latest plays may look worse than they are by so much."""
-    return min(shared.late_sum / (max(shared.height_sum, 0.0) + 1.0), 1.0)
+    """Of all that was earned, or of that since the level last fell. The latest plays may look worse by so much."""
+    since_fall = shared.late_since_fall / (shared.seen_since_fall + 1.0)
+    return min(max(shared.late_sum / (max(shared.height_sum, 0.0) + 1.0), since_fall), 1.0)
 
 
 @rare_kernel

@@ -59,7 +59,7 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
     # The priors learn from this error, or they would be bent to explain what has changed with time.
     present_prediction = change.at_present(shared, item, steady_prediction, change.present_share(shared, item))
     present_error = error + (steady_prediction - present_prediction)
-    level.follow(shared, item, predicted, item_doubt, height)
+    level.follow(shared, item, event.time, predicted, item_doubt, height)
     if change.is_due(item):
         if not settings.merged:  # Shards can only add to stretches, so theirs are closed after each merge.
             change.close_stretch(shared, item)
@@ -107,6 +107,7 @@ def amend(
     shared.late_sum += abs(rise)
     shared.merged_at = -1.0  # It must be solved again, though it has no new update.
     change.add_late(item, event.time, rise)
+    level.add_late(shared, event.time, rise)
     if not settings.merged:
         fold_item(settings, shared, item)
 

@@ -106,6 +106,7 @@ def layout_of(sizes: Sizes) -> Layout:
         shared={
             **dict.fromkeys(("noise", "merged_at", "generation", "feature_changes", "level"), ()),
             **dict.fromkeys(("level_seen", "level_expected", "level_excused", "level_noise"), (len(MEMORIES),)),
+            **dict.fromkeys(("fall", "fell_at", "due_since_fall", "seen_since_fall", "late_since_fall"), ()),
             **dict.fromkeys(("penalty", "log_penalty", "log_spread"), (KINDS,)),
             "weights": (sizes.shared_weights,),
             "weight_kinds": (sizes.shared_weights,),
