@@ -170,7 +170,7 @@ def _parser() -> argparse.ArgumentParser:
     reading.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or globs")
     reading.add_argument("--config", metavar="FILE", help="a TOML configuration")
     reading.add_argument(
-        "--format", choices=["yahoo", "open-bandit", "table", "vw"], help="default: told from the names"
+        "--format", choices=["yahoo", "open-bandit", "table", "dsjson", "vw"], help="default: told from the names"
     )
     reading.add_argument("--items", metavar="FILE", help="a table of item features")
 

@@ -30,6 +30,8 @@ RECORD_KEYS = (
 # `learn` would take a feature of such a name for the decision's candidates, or for its A/B test.
 KEYS_OF_POOL_AND_TEST = frozenset(("candidates", CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, AB_UNIT))
 
+CANDIDATE_IDS = ("id", "item_id")  # The key of the id, in a candidate that is an object.
+
 CONTROL, RANDOM = "control", "random"  # The arms that need no model.
 
 _SHARE_DIGITS = 6

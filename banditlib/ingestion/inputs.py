@@ -25,7 +25,7 @@ from banditlib.store.listing import Files, Source
 from banditlib.store.paths import normalise
 from banditlib.store.tables import Tables
 
-FORMATS = ("yahoo", "open-bandit", "table", "vw")
+FORMATS = ("yahoo", "open-bandit", "table", "dsjson", "vw")
 
 
 class Inputs:
@@ -39,7 +39,7 @@ class Inputs:
         self.paths = [normalise(path) for path in listed if not _is_frame(path)]
         self.frames = [frame for frame in listed if _is_frame(frame)]
         self.items = items if items is None or _is_frame(items) else normalise(items)
-        self._format = format
+        self._format = "vw" if format == "dsjson" else format  # One reader tells them apart by their content.
         if format is not None and format not in FORMATS:
             raise BanditError(f"unknown format '{format}'; {suggestion(format, FORMATS)}")
         if not listed:

@@ -68,7 +68,7 @@ def vw_settings(engine: Engine, given: TableSettings, log: LogHistory, sources: 
 
 def _found(engine: Engine, given: TableSettings, first: Sequence[Source]) -> dict[str, Any]:
     if not first:
-        raise BanditError("the format vw takes its features from the first file, and there is none yet")
+        raise BanditError("this format takes its features from the first file, and there is none yet")
     reading = RowReading(first[0], Wanted({}, {}, "", takes_rest=True), given, _look)
     starts = engine.peek([reading], brief=True).results(_Start)
     if not starts:

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple, Self
 
 from banditlib.core.errors import BanditError
 from banditlib.core.events import MAX_POOL_SIZE
-from banditlib.core.messages import CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, catalogue_digest
+from banditlib.core.messages import CANDIDATE_IDS, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, catalogue_digest
 from banditlib.formats.table.ids import whole_id
 from banditlib.formats.table.values import EXACT_FLOATS
-
-_ID = "item_id"
 
 
 def distinct_candidates(candidates: Any, whole_ids: bool) -> tuple[list[Any], list[str]]:
@@ -30,11 +28,10 @@ def distinct_candidates(candidates: Any, whole_ids: bool) -> tuple[list[Any], li
 def _id_of(candidate: Any) -> Any:
     if not isinstance(candidate, Mapping):
         return candidate
-    if _ID not in candidate:
-        raise BanditError(
-            f"a candidate that brings features needs the key '{_ID}', and this has none: {candidate!r:.60}"
-        )
-    return candidate[_ID]
+    for key in CANDIDATE_IDS:
+        if key in candidate:
+            return candidate[key]
+    raise BanditError(f"a candidate that brings features needs the key 'id', and this has none: {candidate!r:.60}")
 
 
 def excluded_ids(exclude: Any, whole_ids: bool) -> set[str]:
@@ -99,7 +96,7 @@ def listed_pool(candidates: Any, exclude: Any, whole_ids: bool) -> Pool:
     if given == ids:
         return Pool(given, ids, {"candidates": ids})
     described = [candidate if isinstance(candidate, Mapping) else {} for candidate in given]
-    names = dict.fromkeys(name for own in described for name in own if name != _ID)
+    names = dict.fromkeys(name for own in described for name in own if name not in CANDIDATE_IDS)
     features = {str(name): [own.get(name) for own in described] for name in names}
     return Pool(list(map(_id_of, given)), ids, {"candidates": ids}, features)
 

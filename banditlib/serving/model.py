@@ -135,7 +135,7 @@ class Model:
         """Choose k different candidates for a user. Log the decision's `record`, with the reward once it is known.
 
         Without `candidates` it chooses among all items that the model knows. It never chooses one in `exclude`.
-        A candidate is an id, or a dict with its `item_id` and its own features for this visit.
+        A candidate is an id, or a dict with its `id` and its own features for this visit.
         With `explain` the decision also has `parts`, which add up to each score.
         """
         request, ranked, version, scorer, visit, stored_items = self._ranked(user, candidates, k, features, exclude, k)

@@ -38,7 +38,7 @@ def learn(root, events, user_features, engine=None, **more):
 
 def scores(model, user=None, price=20, **features):
     """In the order of ITEMS."""
-    offered = [{"item_id": item, "price": price} for item in ITEMS]
+    offered = [{"id": item, "price": price} for item in ITEMS]
     decision = model.rank(user, offered, len(ITEMS), features={"age": 40} | features)
     return np.array([decision.scores[decision.items.index(item)] for item in ITEMS])
 

@@ -11,7 +11,7 @@ def play(bandit, names, count, first=0):
     """The share of its choices that suit the visitor's plan."""
     rng, suited = np.random.default_rng(first), []
     for visit in visits(count, first):
-        offered = [{"item_id": item, "price": 20 + rng.normal()} for item in visit["candidates"]]
+        offered = [{"id": item, "price": 20 + rng.normal()} for item in visit["candidates"]]
         decision = bandit.rank(None, offered, features={name: visit[name] for name in names})
         plan, region = decision.items[0].split()
         bandit.learn(decision, rng.random() < 0.45 * (plan == visit["plan"]) + 0.45 * (region == visit["region"]))
@@ -40,7 +40,7 @@ def test_a_feature_is_soon_used_after_a_long_time_with_useless_ones():
     bandit, rng, suited = banditlib.Bandit(seed=0), np.random.default_rng(0), []
     for number, visit in enumerate(visits(12_000)):
         features = {"age": visit["age"]} | ({"plan": visit["plan"]} if number >= 10_000 else {})
-        decision = bandit.rank(None, [{"item_id": plan, "price": rng.random()} for plan in PLANS], features=features)
+        decision = bandit.rank(None, [{"id": plan, "price": rng.random()} for plan in PLANS], features=features)
         suited.append(decision.items[0] == visit["plan"])
         bandit.learn(decision, rng.random() < 0.1 + 0.2 * suited[-1])
     assert np.mean(suited[-500:]) > 0.85

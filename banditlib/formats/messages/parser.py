@@ -273,7 +273,9 @@ class MessageParser:
             ids = without(event_id_text(columns["event_id"]), (*NO_USER, R_NULL))
             join_keys["event_id"] = whole_ids(ids) if spelling.whole_ids else ids
             del columns["event_id"]
-        for record in mend(raw._replace(columns=columns), self.settings, spelling):
+        offered = tuple(feature.name for feature in self.encoding.candidate_columns)
+        settings = self.settings.model_copy(update={"candidate_features": offered})  # With any that it started from.
+        for record in mend(raw._replace(columns=columns), settings, spelling):
             if isinstance(record, Raw):
                 yield from self._check(record._replace(columns=record.columns | join_keys), file, is_reward)
             else:

@@ -95,7 +95,7 @@ class Wanted(NamedTuple):
         return {key: place for key, place in places.items() if place is not None}
 
     def _no_column(self, key: str, found: Sequence[str], path: str) -> BanditError:
-        settings = {FEATURE: self.features_setting, OFFERED: "candidate_features", OUTCOME: "outcomes"}
+        settings = {FEATURE: self.features_setting, OUTCOME: "outcomes"}
         setting = settings.get(key[: key.find(":") + 1], key)
         asker = (
             "slices, a fixed policy or table.keep names it"
@@ -137,7 +137,7 @@ def log_columns(settings: TableSettings) -> Wanted:
         elif name:  # "" ignores the column.
             required[role] = name
     required |= {FEATURE + name: name for name in settings.user_features}
-    required |= {OFFERED + name: name for name in settings.candidate_features}
+    optional |= {OFFERED + name: name for name in settings.candidate_features}  # The candidates may hold them.
     if settings.candidate_features and "candidates" in optional:
         required["candidates"] = optional.pop("candidates")
     if settings.weight:

@@ -10,7 +10,7 @@ import pyarrow.json as arrow_json
 
 from banditlib.core.errors import BanditError
 from banditlib.core.extras import KEPT, OUTCOME, POSITION, WEIGHT
-from banditlib.core.messages import CATALOGUE_EXCLUDED
+from banditlib.core.messages import CANDIDATE_IDS, CATALOGUE_EXCLUDED
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Reject
 from banditlib.formats.table.columns import (
     FEATURE,
@@ -125,6 +125,14 @@ def _type_is_safe(key: str, column: pa.ChunkedArray, settings: TableSettings) ->
         return not is_categorical(key, settings)
     if key in ("candidates", CATALOGUE_EXCLUDED) and pa.types.is_list(kind):
         kind = kind.value_type
+        if pa.types.is_struct(kind):
+            ids = [field.type for field in kind if field.name in CANDIDATE_IDS]
+            return (
+                "timestamp" not in str(kind)
+                and str(kind).count("struct") == 1
+                and pa.float64() not in ids
+                and len(ids) == 1
+            )
     if kind != pa.float64():
         return not (pa.types.is_temporal(kind) or pa.types.is_nested(kind))
     if key == "timestamp":

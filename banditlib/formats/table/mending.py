@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from banditlib.core.errors import BanditError
 from banditlib.core.notices import Code, Notice
 from banditlib.core.times import DAY, MICROSECONDS
-from banditlib.formats.table import dates
-from banditlib.formats.table.columns import FEATURE, HINT, Raw
+from banditlib.formats.table import dates, objects
+from banditlib.formats.table.columns import FEATURE, HINT, OFFERED, Raw
 from banditlib.formats.table.files import Read
 from banditlib.formats.table.ids import (
     NO_USER,
@@ -52,7 +53,10 @@ def mended(read: Read, settings: TableSettings, spelling: Spelling) -> Read:
 
 def mend(raw: Raw, settings: TableSettings, spelling: Spelling) -> Iterator[Raw | Notice]:
     """Notices, and last the rows. Those that are beyond mending get a fault."""
-    mender = _Mender(_as_asked(raw, settings), settings, spelling)
+    asked = _as_asked(raw, settings)
+    if "candidates" in asked.columns:
+        yield from _take_objects_apart(asked, settings, is_message=spelling.message_clock is not None)
+    mender = _Mender(asked, settings, spelling)
     mender.mend_all()
     yield from (notice for notice in mender.notices if notice.events)
     yield raw._replace(columns=mender.columns, faults=(*raw.faults, *mender.faults))
@@ -64,6 +68,23 @@ def _as_asked(raw: Raw, settings: TableSettings) -> Raw:
     if not settings.timestamp:
         columns["timestamp"] = pa.array(raw.lines * MICROSECONDS, pa.timestamp("us"))
     return raw._replace(columns=columns)
+
+
+def _take_objects_apart(raw: Raw, settings: TableSettings, is_message: bool) -> list[Notice]:
+    """A feature that has a column of its own keeps that."""
+    lacking = [name for name in settings.candidate_features if OFFERED + name not in raw.columns]
+    lists = objects.lists_by_key(raw.columns["candidates"])
+    if lists is not None:
+        columns, notices = objects.as_columns(lists, lacking, len(raw.lines))
+        own = {OFFERED + name: raw.columns.pop(OFFERED + name, None) for name in settings.candidate_features}
+        raw.columns.update(own | columns)  # In the order of the settings.
+        return notices
+    if lacking and not is_message:
+        raise BanditError(
+            f"{raw.path} has no column '{lacking[0]}' (table.candidate_features sets the name), "
+            "and its candidates are not objects that could hold it"
+        )
+    return []
 
 
 class _Mender:

@@ -20,7 +20,7 @@ class RankRequest(_Request):
     # `rank` checks each one. Pydantic would name every faulty entry of a large pool.
     candidates: list[Any] | None = Field(
         None,
-        description="Item ids, as text or whole numbers, or objects with an `item_id` and that candidate's own "
+        description="Item ids, as text or whole numbers, or objects with an `id` and that candidate's own "
         "features. Leave it out to rank all items that the model knows.",
     )
     exclude: list[Any] | None = Field(None, description="Item ids that must not be chosen.")
