@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from banditlib.core.errors import BanditError
 
 if TYPE_CHECKING:
-    from banditlib.api import ingest, learn, read_events, replay, rollback
+    from banditlib.api import erase, ingest, learn, read_events, replay, rollback
     from banditlib.in_process.bandit import Bandit
     from banditlib.reporting.run import open_run, report
     from banditlib.research.generator import generate
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Bandit",
     "BanditError",
+    "erase",
     "experiment",
     "generate",
     "ingest",
@@ -39,6 +40,7 @@ __all__ = [
 # Imported on first use, so that reading a run does not wait for Spark and Numba to load.
 _MODULES = {
     "Bandit": "in_process.bandit",
+    "erase": "api",
     "experiment": "research.run",
     "generate": "research.generator",
     "ingest": "api",

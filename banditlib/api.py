@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from numbers import Integral
@@ -182,12 +182,49 @@ def rollback(
     from banditlib.live.rollback import roll_back
 
     root, target = normalise(run), _target(to)
-    chosen: str = load_config(None, with_engine(None, engine)).engine
-    if chosen == "auto":
-        chosen = EMBEDDED if is_local(root) and master is None else SPARK
-    with log_shown(progress), open_engine(chosen, master) as opened:
+    with log_shown(progress), open_engine(_engine_for(root, engine, master), master) as opened:
         roll_back(opened, root, target)
     return finished_run(root)
+
+
+def _engine_for(root: str, engine: str | None, master: str | None) -> str:
+    chosen: str = load_config(None, with_engine(None, engine)).engine
+    if chosen != "auto":
+        return chosen
+    return EMBEDDED if is_local(root) and master is None else SPARK
+
+
+def erase(
+    run: PathLike,
+    users: str | int | Iterable[str | int],
+    *,
+    master: str | None = None,
+    engine: str | None = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Remove these users from the files of a run or a log. Its job must be stopped.
+
+    The result counts the `users`, `events`, `messages` and `rejects` that were found. It lists what is `out_of_reach`
+    and what `stays`.
+
+    >>> banditlib.erase("live-run", ["u7"])["events"]
+    1
+    """
+    from banditlib.serving.candidates import id_text
+    from banditlib.store.erasing import job, limits
+
+    root, listed = normalise(run), [users] if isinstance(users, str | Integral) else list(users)  # type: ignore[arg-type]
+    if not listed:
+        raise BanditError("name at least one user to erase")
+    user_ids = [id_text(user, "a user", whole_ids=False) for user in listed]
+    with log_shown(progress), open_engine(_engine_for(root, engine, master), master) as opened:
+        if not any(map(opened.tables(root).exists, ("segments", "progress"))):
+            raise BanditError(f"{root} is neither a run nor a log, or its job has not committed anything yet")
+        with opened.sole_writer(root) as tables:
+            return job.erase(tables, user_ids) | {
+                "out_of_reach": limits.out_of_reach(tables),
+                "stays": list(limits.STAYS),
+            }
 
 
 def _target(to: object) -> int | datetime:

@@ -28,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"banditlib: error: {redact(' '.join(str(error).splitlines()))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("banditlib: interrupted; ingest, replay, learn and rollback resume when run again", file=sys.stderr)
+        print(
+            "banditlib: interrupted; ingest, replay, learn, rollback and erase resume when run again", file=sys.stderr
+        )
         return 130
     return 0
 
@@ -75,6 +77,14 @@ def _learn(options: argparse.Namespace) -> None:
 def _rollback(options: argparse.Namespace) -> None:
     run = banditlib.rollback(options.run, options.to, master=options.master, engine=options.engine, progress=True)
     print(f"Rolled {run.path} back to {options.to}. Services take that model with their next refresh")
+
+
+def _erase(options: argparse.Namespace) -> None:
+    found = banditlib.erase(options.run, options.users, master=options.master, engine=options.engine, progress=True)
+    counts = ", ".join(f"{found[kind]:,} {kind}" for kind in ("events", "messages", "rejects"))
+    print(f"Erased from {options.run}: the models of {found['users']:,} of {len(set(options.users)):,} users, {counts}")
+    for heading, key in (("Out of reach", "out_of_reach"), ("What stays", "stays")):
+        print(f"{heading}:", *found[key], sep="\n  - ")
 
 
 def _serve(options: argparse.Namespace) -> None:
@@ -198,8 +208,14 @@ def _parser() -> argparse.ArgumentParser:
         "--to", required=True, metavar="SEGMENT", help="a segment, or a time such as 2025-03-01T14:00Z"
     )
 
-    serve = command("serve", _serve, "answer /rank and /reward over HTTP until stopped")
+    erase = command("erase", _erase, "remove people from the files of a run or a log", engine)
+    erase.add_argument("run", metavar="RUN")
+    erase.add_argument("--user", dest="users", required=True, nargs="+", action="extend", metavar="ID")
+
+    serve = command("serve", _serve, "answer /rank, /slate and /reward over HTTP until stopped")
     serve.add_argument("run", metavar="RUN")
+    serve.add_argument("--learn", action="store_true", help="make the run if there is none, and learn from the traffic")
+    serve.add_argument("--config", metavar="FILE", help="a TOML configuration for --learn")
     serve.add_argument("--policy", metavar="NAME", help="needed if the run has several")
     serve.add_argument("--log", metavar="DIR", help="write the records to DIR/decisions and DIR/rewards")
     serve.add_argument("--kafka", metavar="SERVERS", help="or to the topics PREFIX-decisions and PREFIX-rewards")

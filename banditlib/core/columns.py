@@ -70,6 +70,7 @@ MARKER: Columns = _SEGMENT | {
     "min_reward": (_NUMBER, "The lowest reward"),
     "checked": (_COUNT, "Events whose propensities were [checked](estimates.md#propensities)"),
     "event_weight": (_NUMBER, "How many events the lines of a [sampled log](formats.md#sampled-logs) stand for"),
+    "erased": (_COUNT, "Further events that it had, before their users were [erased](erasing.md)"),
 }
 
 TABLES: dict[str, Columns] = {
@@ -111,6 +112,7 @@ TABLES: dict[str, Columns] = {
         "lag_seconds": (_NUMBER, "From the segment's `last_time` to the commit"),
         "tally": (_BYTES, "Sums by [group of users](estimates.md#intervals), by item and by hour, as compressed Arrow"),
         "total": (_BYTES, "In every 256th segment, the same for all segments so far"),
+        "erasures": (_COUNT, "How often [`erase`](erasing.md) has run so far"),
     },
     "events": {
         **_SEGMENT,
@@ -129,6 +131,7 @@ TABLES: dict[str, Columns] = {
         **_SEGMENT,
         "item_id": (_TEXT, "An item that first appeared, or [got other features](features.md#items-that-change)"),
         "features": (_VECTOR, "The single feature 1 if it has none. Null if it retired, or a rollback undid it"),
+        "on_trial": (_FLAG, "Whether a live run has [yet to take it into its catalogue](live.md#items)"),
     },
     "rejects": {
         **_SEGMENT,
@@ -160,6 +163,8 @@ TABLES: dict[str, Columns] = {
         "catalogue_digest": (_TEXT, "As in the service's record"),
         "catalogue_excluded": (_TEXTS, "As in the service's record"),
         "is_learnt": (_FLAG, "Whether it can change no more. It is then kept, in part, only to spot duplicates"),
+        "unpinned_position": (pa.int32(), "As in the record of a [page with pins](carousels.md#serving-a-page)"),
+        "never_shown": (_FLAG, "Whether it says that its decision was [never shown](live.md#messages)"),
     },
     "sightings": {
         **_SEGMENT,

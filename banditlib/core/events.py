@@ -19,6 +19,8 @@ BUCKETS = 64
 MAX_POOL_SIZE = 100_000
 ANONYMOUS = ""  # In place of a user id. Each such visit is a new user's, of whom nothing is kept.
 
+NEW_ITEM = ""  # In place of an item id. Its record stands for every candidate that a live log has not stored.
+
 _DENSE = 8
 _PER_EVENT = ("position", "time", "user", "pool", "shown", "reward", "propensity", "context")
 

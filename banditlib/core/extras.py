@@ -9,6 +9,7 @@ Extras = Mapping[str, pa.Array]
 KEPT = "kept:"  # Before a column's name. Its values are dictionary-encoded text, with "" for none.
 OUTCOME = "outcome:"  # Before a column's name. float64.
 POSITION = "position"  # The slot of a page, as the log numbers it.
+UNPINNED = "unpinned_position"  # On a page with pins, its number among the slots that were chosen, from 1. Else 0.
 WEIGHT = "weight"  # How many events a row of a sampled log stands for. float64.
 KEY = "key"  # It names an event that may get a late reward. int64.
 # Events that have this are late rewards. It is what each had earned before, and also stands before each outcome's key.

@@ -127,6 +127,9 @@ class LiveSettings(Settings):
     snapshot_hours: float = Field(1.0, ge=0, le=1e6)
     """How often the job takes a [snapshot](undo.md#how-far-back), a copy of the model that speeds up a rollback. 0
     takes none."""
+    new_features: bool = False
+    """Whether a feature in a service's records is [taken up](features.md#starting-from-nothing-and-changing) though
+    `[table]` does not name it."""
 
     @property
     def streams(self) -> list[SourceSettings]:

@@ -184,6 +184,7 @@ class Marker(Facts):
     encoding: _InJson[Encoding] | None = None  # In segment 0, and in each that brings another.
     rollback_to: int | None = None
     reward_flow: _InJson[RewardFlow] | None = None  # From `learn` with two streams.
+    erased: int = 0  # Events that are gone, and have left gaps among the positions of the others.
 
     @classmethod
     def of_row(cls, row: Mapping[str, Any]) -> Self:
@@ -241,6 +242,7 @@ class ProgressMarker(Marker):
     starts: _InJson[dict[str, str]] = Field(default_factory=dict)
     carousel: _InJson[Carousel] | None = None
     state_base: StateBase = StateBase()
+    erasures: int = 0
     pairs: list[PairSums] = Field(default_factory=list)
     tally: bytes | None = None  # These two are as in `store.tallies`.
     total: bytes | None = None

@@ -9,12 +9,15 @@ import pyarrow as pa
 
 from banditlib.core.columns import schema_of
 from banditlib.core.errors import BanditError
+from banditlib.core.extras import UNPINNED
 
 # The keys of a decision in an A/B test. The unit is a hash that stands for the user.
 AB_TEST, ARM, AB_UNIT = "ab_test", "arm", "ab_unit"
 # Those of a decision among all of a model's items, which has no `candidates`.
 CATALOGUE_DIGEST, CATALOGUE_EXCLUDED = "catalogue_digest", "catalogue_excluded"
 SERVED_KEYS = (AB_TEST, ARM, AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED)
+CANDIDATE_FEATURES = "candidate_features"  # The names of the record's keys that describe candidates.
+NEVER_SHOWN_KEY = "never_shown"  # True in a message of the rewards' stream that withdraws a decision.
 # All that a record may have besides its policy and the visitor's features.
 RECORD_KEYS = (
     "event_id",
@@ -25,6 +28,9 @@ RECORD_KEYS = (
     "propensity",
     "reward",
     "model_version",
+    CANDIDATE_FEATURES,
+    NEVER_SHOWN_KEY,
+    UNPINNED,
     *SERVED_KEYS,
 )
 # `learn` would take a feature of such a name for the decision's candidates, or for its A/B test.
@@ -34,6 +40,11 @@ CANDIDATE_IDS = ("id", "item_id")  # The key of the id, in a candidate that is a
 
 CONTROL, RANDOM = "control", "random"  # The arms that need no model.
 
+# A service names its files so, and leaves a file in their folder that holds the folder's real path.
+SERVICE_FILE = r"/[0-9]{19}-[0-9a-f]{12}\.jsonl$"
+SERVICE_MARK = ".written-by-a-service"
+
+UNIT_BYTES = 8
 _SHARE_DIGITS = 6
 
 NO_ITEM = "-"  # The item of a reward that names none.
@@ -91,6 +102,11 @@ class ABTest(NamedTuple):
         return f"{self.name}: {arms}"
 
 
+def unit_of(test_name: str, user_id: str) -> bytes:
+    """What stands for a user in an A/B test. It is the same in every process."""
+    return hashlib.blake2b(f"{test_name}: {user_id}".encode(), digest_size=UNIT_BYTES).digest()
+
+
 def pinned_version(arm: str) -> tuple[str, int | None]:
     """The label and the segment in `label@segment`."""
     label, at, segment = arm.rpartition("@")
@@ -100,7 +116,18 @@ def pinned_version(arm: str) -> tuple[str, int | None]:
 PARSED = schema_of("messages").remove(0)  # It has no segment yet.
 
 # What only an impression that falls due needs. A message that `is_learnt` is stored without it.
-BULK = ("candidates", "features", "kept", "position", AB_TEST, ARM, AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED)
+BULK = (
+    "candidates",
+    "features",
+    "kept",
+    "position",
+    UNPINNED,
+    AB_TEST,
+    ARM,
+    AB_UNIT,
+    CATALOGUE_DIGEST,
+    CATALOGUE_EXCLUDED,
+)
 
 # A row is a message; or a reject, if it has a `reason`; or a note for the driver on one `lane` of a source.
 PARSER_OUTPUT = pa.schema([*PARSED, *((name, pa.string()) for name in ("reason", "detail", "text", "lane"))])

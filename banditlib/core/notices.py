@@ -38,6 +38,7 @@ class Code(StrEnum):
     MISSING_FEATURE = auto()
     MISSING_OUTCOME = auto()
     NEVER_SHOWN = auto()
+    NEW_FEATURE = auto()
     NOT_EVENT_IDS = auto()
     NUMBER_MARKS = auto()
     OLD_FILE = auto()

@@ -19,6 +19,7 @@ from banditlib.engines.threads import Threads, peek_here, scan_state_here, threa
 from banditlib.learning.merging import Post
 from banditlib.store.bucket import BucketTables
 from banditlib.store.direct import DirectTables
+from banditlib.store.erasing import finish_erasure
 from banditlib.store.listing import Files, require_local
 from banditlib.store.local import LocalTables
 from banditlib.store.s3_access import is_s3
@@ -75,6 +76,7 @@ class EmbeddedEngine(LiveEngine):
         require_local(root)
         tables = LocalTables(root)
         with tables.sole_writer():
+            finish_erasure(tables)
             yield tables
 
     def read(

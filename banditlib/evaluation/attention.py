@@ -33,18 +33,26 @@ class Cells(NamedTuple):
 
     @classmethod
     def of(cls, events: Events) -> "Cells":
-        shown = events.shown_items
-        counts = np.bincount(shown, minlength=len(events.item_ids))
-        tally = pa.table({"id": events.item_ids, "count": counts, "item": np.arange(len(counts))}).filter(counts > 0)
+        weight = 1.0 / (events.propensity * np.diff(events.pool_offsets)[events.pool])
+        return cls.of_rows(
+            events.item_ids, events.shown_items, events.extras[POSITION].to_numpy(), weight, events.reward
+        )
+
+    @classmethod
+    def of_rows(
+        cls, item_ids: pa.Array, shown: np.ndarray, position: np.ndarray, weight: np.ndarray, reward: np.ndarray
+    ) -> "Cells":
+        """`shown` are places in `item_ids`."""
+        counts = np.bincount(shown, minlength=len(item_ids))
+        tally = pa.table({"id": item_ids, "count": counts, "item": np.arange(len(counts))}).filter(counts > 0)
         commonest = tally.sort_by([("count", "descending"), ("id", "ascending")])[:MAX_ITEMS]
         row_of_item = np.full(len(counts), len(commonest))
         row_of_item[commonest["item"].to_numpy()] = np.arange(len(commonest))
 
-        position = np.minimum(events.extras[POSITION].to_numpy(), LAST_POSITION)
+        position = np.minimum(position, LAST_POSITION)
         shape = len(commonest) + 1, int(position.max()) + 1
         cell = row_of_item[shown] * shape[1] + position
-        weight = 1.0 / (events.propensity * np.diff(events.pool_offsets)[events.pool])
-        earned = weight * np.abs(events.reward)
+        earned = weight * np.abs(reward)
         terms = [np.ones(len(cell)), weight, earned, weight**2, weight * earned, earned**2]
         sums = [np.bincount(cell, term, shape[0] * shape[1]).reshape(shape) for term in terms]
         return cls(commonest["id"].to_pylist(), np.stack(sums, axis=-1))

@@ -406,8 +406,9 @@ _OF_NOTICES = [
         "A feature was sent, and the model does not use it",
         "Name it in `table.user_features` or `table.candidate_features`",
     ),
+    Kind(Code.NEW_FEATURE, "info", "The run took up a feature that requests brought"),
     Kind(Code.REVISED_FEATURES, "info", "Features were added or fitted again, and the model kept what it had learnt"),
-    Kind(Code.NEVER_SHOWN, "info", "Decisions that were never shown (_skipLearn) were left out"),
+    Kind(Code.NEVER_SHOWN, "info", "Decisions that were never shown were left out"),
     Kind(Code.IGNORED_INDEX, "warning", "A feature index outside the format was ignored"),
     Kind(Code.UNLISTED_ITEM, "warning", "An item is not in the items table, and got average features", "Add it"),
     Kind(
@@ -450,7 +451,11 @@ _OF_NOTICES = [
         "over 1,000 items or was not one of this run's latest",
         "Send a list of candidates with each request",
     ),
-    Kind(Code.RETIRED_ITEMS, "info", "Items that had not been candidates for live.retire_hours were retired"),
+    Kind(
+        Code.RETIRED_ITEMS,
+        "info",
+        "Items were retired, after live.retire_hours without an offer, or as the least known of too many",
+    ),
     Kind(Code.COMBINED_REWARDS, "info", "Rows with a further reward for an event were combined with its first row"),
     Kind(
         Code.REWARDS_AFTER_STORING,

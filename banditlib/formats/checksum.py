@@ -10,7 +10,7 @@ from banditlib.compiled.draws import mix, text_key, text_keys
 from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts
 from banditlib.compiled.jit import routine
 from banditlib.core.events import Events, select_pools
-from banditlib.core.extras import FILE, KEY, LINE, LISTED
+from banditlib.core.extras import FILE, KEY, LINE, LISTED, UNPINNED
 
 MODULUS = 2**63
 
@@ -32,7 +32,7 @@ def events_checksum(events: Events) -> int:
     # Arrays of one layout, so that the routine is compiled only once.
     words = tuple(np.require(column, np.int64, ["C", "W"]) for column in columns)
     context_bits = np.require(events.context, np.float32, ["C", "W"]).view(np.int32)
-    extras = {key: column for key, column in events.extras.items() if key not in (FILE, KEY, LINE, LISTED)}
+    extras = {key: column for key, column in events.extras.items() if key not in (FILE, KEY, LINE, LISTED, UNPINNED)}
     of_extras = sum(_extra_checksum(key, column, events.position) for key, column in extras.items())
     return (int(_add_hashes(words, context_bits)) + of_extras + _offers_checksum(events, entry_keys)) % MODULUS
 

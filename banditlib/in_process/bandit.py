@@ -3,44 +3,39 @@
 import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from banditlib.config import Config, load_config
-from banditlib.core.encoding import Encoding
+from banditlib.config import ConfigSource
 from banditlib.core.errors import BanditError
-from banditlib.core.markers import DEFAULT_POLICY
+from banditlib.core.extras import POSITION
+from banditlib.core.messages import CANDIDATE_FEATURES
 from banditlib.core.times import MICROSECONDS
-from banditlib.engines.opening import open_stored_run
 from banditlib.formats.table.rows import MAX_REWARD
-from banditlib.formats.table.settings import TableSettings
 from banditlib.in_process import kernels
+from banditlib.in_process.beginning import begin
 from banditlib.in_process.features import NOT_FEATURES, GrowingFeatures
 from banditlib.in_process.memory import Memory
-from banditlib.policies.fixed import FixedPolicy
+from banditlib.in_process.slots import Slots
 from banditlib.serving.candidates import Catalogue, catalogue_pool, id_text, listed_pool
-from banditlib.serving.commits import Description, describe, read_whole
-from banditlib.serving.decisions import Decision, ExplainedDecision, Ranked
+from banditlib.serving.decisions import Decision, ExplainedDecision, Ranked, Request, Slate
 from banditlib.serving.kernels import new_figures
 from banditlib.serving.model import Candidate, Id
+from banditlib.serving.pages import page
 from banditlib.serving.requests import Requests, check_draws
 from banditlib.store.paths import PathLike
-from banditlib.training.checks import run_settings
 
-# A Bandit learns every reward that it is given, in order.
-_SEQUENTIAL = {"shards": 1, "item_updates": "shard-copy", "learn_from": "all", "learning_share": 1.0}
-_NO_FEATURES = Encoding(item_features=1, user_features=1, whole_ids=True)
 _NO_OFFER = np.zeros(0, np.float32)
 
 
 class Bandit:
     """Ranks candidates and learns from their rewards, with no job and no files. Threads may share it.
 
-    `policy` is a name, and `settings` are those of its section. With `start_from` it goes on from a run, which fixes
-    its settings; `policy` is then a label of that run. `categorical` and `words` are as in `[table]`.
-    The other arguments are as in `load_model`.
+    `config` is a TOML file or a mapping, as for `replay`, and `items` is a table of item features. With `start_from`
+    it goes on from a run, which fixes its settings. The other arguments are as in `load_model`.
 
     >>> bandit = banditlib.Bandit(seed=0)
     >>> for _ in range(300):
@@ -53,36 +48,28 @@ class Bandit:
 
     def __init__(
         self,
-        policy: str | None = None,
+        config: ConfigSource = None,
+        items: Any = None,
         *,
+        policy: str | None = None,
         start_from: PathLike | None = None,
         exploration: float = 0.05,
         seed: int | None = None,
-        minimise: bool = False,
-        categorical: Sequence[str] = (),
-        words: Sequence[str] = (),
-        **settings: Any,
     ) -> None:
         check_draws(exploration, seed)
-        if start_from is None:
-            self._config, encoding = _new_config(policy or DEFAULT_POLICY, settings, minimise), _NO_FEATURES
-            memory = Memory(self._config.variants()[0], self._config.shape_of(encoding))
-        elif settings or minimise:
-            raise BanditError(f"start_from fixes the settings, so {min(settings, default='minimise')} cannot be given")
-        else:
-            self._config, encoding, memory = _stored(start_from, policy)
+        self._config, table, encoding, memory = begin(config, items, policy, start_from)
         (variant,) = self._config.variants()
         self._label = variant.label
         self._exploration = float(exploration)
         self._spreads = variant.policy.spreads and exploration > 0
         self._sign = -1.0 if self._config.minimise else 1.0
         self._whole_ids = bool(encoding.whole_ids)
-        table = TableSettings.parse({"categorical": categorical, "words": words})
         self._growing = GrowingFeatures(variant, encoding, table)
         self._requests = Requests(self._growing.features, self._whole_ids, seed)
         self._use(memory)
         self._lessons = int(memory.shared["updates"][0])
         self._unanswered = 0  # Decisions.
+        self._slots = Slots()
         self._catalogue = Catalogue.of(())
         self._lock = threading.Lock()
 
@@ -103,6 +90,29 @@ class Bandit:
         exclude: Iterable[Id] | None = None,
     ) -> Decision:
         """Choose k different candidates for a user, as a loaded model does. `user` may be None."""
+        request, ranked = self._ranked(user, candidates, k, features, exclude, k, decisions=1)
+        return request.decision(self._label, 0, ranked)
+
+    def slate(
+        self,
+        user: Id | None,
+        candidates: Iterable[Candidate] | None,
+        k: int,
+        *,
+        features: Any = None,
+        exclude: Iterable[Id] | None = None,
+        pins: Mapping[Id, int] | None = None,
+    ) -> Slate:
+        """Fill the k slots of a page, as a loaded model does. Give `learn` the slate, and a reward for each slot."""
+        return page(partial(self._fill, user, features), candidates, k, exclude, pins, self._whole_ids)
+
+    def _fill(self, user: Any, features: Any, candidates: Any, k: int, exclude: Any) -> Slate:
+        request, ranked = self._ranked(user, candidates, k, features, exclude, 1, decisions=k)
+        return request.slate(self._label, 0, ranked, k)
+
+    def _ranked(
+        self, user: Any, candidates: Any, k: Any, features: Any, exclude: Any, top: int, decisions: int
+    ) -> tuple[Request, Ranked]:
         with self._lock:
             if candidates is None:
                 pool = catalogue_pool(self._current_catalogue(), exclude, self._whole_ids)
@@ -115,27 +125,31 @@ class Bandit:
             rows, user_row = memory.rows_of(pool.ids), memory.user_row(request.user_id, keeps=False)
             visit = request.context, int(request.time * MICROSECONDS), request.key, request.offers.ravel()
             # While each reward is learnt before the next decision, no two share a model, and nothing need be spread.
-            figures, places = new_figures(len(rows), self._spreads and self._unanswered > 0), np.empty(k, np.int64)
+            figures, places = new_figures(len(rows), self._spreads and self._unanswered > 0), np.empty(top, np.int64)
             try:
                 epsilon = self._rank(memory.arrays, user_row, rows, visit, self._exploration, figures, places)
             except FloatingPointError:
                 raise BanditError(f"a score of {self._label} is not a number; scale the features") from None
-            self._unanswered += 1
-        return request.decision(self._label, 0, Ranked(places.tolist(), epsilon, figures))
+            self._unanswered += decisions
+        return request, Ranked(places.tolist(), epsilon, figures)
 
-    def learn(self, decision: Decision | ExplainedDecision | Mapping[str, Any], reward: float) -> None:
+    def learn(self, decision: Decision | ExplainedDecision | Slate | Mapping[str, Any], reward: Any) -> None:
         """Learn what a decision's first item earned. Call it once for each decision, with 0 for a miss.
 
         In place of a decision it takes its `record`, or any dict with `user_id`, `item_id` and the features.
+        A slate needs a list of rewards, one for each slot.
         """
+        if isinstance(decision, Slate):
+            if not isinstance(reward, Sequence | np.ndarray) or len(reward) != len(decision.records):
+                raise BanditError(f"a slate needs a list of {len(decision.records)} rewards, not {reward!r:.60}")
+            for slot, earned in zip(decision.records, list(map(_checked, reward)), strict=True):
+                self.learn(slot, earned)
+            return
         record = decision.record if isinstance(decision, Decision | ExplainedDecision) else decision
         if (type(record) is not dict and not isinstance(record, Mapping)) or "item_id" not in record:
             raise BanditError(f"learn takes a decision, or a dict with user_id and item_id, not {decision!r:.80}")
-        is_number = type(reward) in (float, int, bool) or isinstance(reward, Real | np.bool_)
-        if not (is_number and abs(reward) <= MAX_REWARD):
-            raise BanditError(f"reward must be a number within ±{MAX_REWARD:g}, not {reward!r:.60}")
         item_id = id_text(record["item_id"], "item_id", self._whole_ids)
-        lesson, now = self._sign * float(reward), int(time.time() * MICROSECONDS)
+        lesson, now = self._sign * _checked(reward), int(time.time() * MICROSECONDS)
         with self._lock:
             if record is decision:  # A decision's features are known since it was ranked.
                 self._gain_from(record)
@@ -147,6 +161,8 @@ class Bandit:
                 user_id, context, offer = self._encoded(record, item_id)
             memory = self._memory
             item_row = memory.item_rows[item_id] if item_id in memory.item_rows else int(memory.rows_of([item_id])[0])
+            if POSITION in record:
+                lesson /= self._slots.attention(record, item_id, lesson)
             memory.prepare(context, lesson, now)
             user_row = memory.user_row(user_id, keeps=True)
             self._lessons += 1
@@ -161,13 +177,13 @@ class Bandit:
             self._requests = self._requests.with_features(self._growing.features)
 
     def _gain_from(self, record: Mapping[str, Any]) -> None:
-        """A list that is as long as the record's candidates could be the visitor's or theirs."""
+        unknown = [name for name in record if name not in self._growing.names and name not in NOT_FEATURES]
+        offered = record.get(CANDIDATE_FEATURES, ())
         count = len(record.get("candidates", ()))
-        unknown = record.keys() - self._growing.names - NOT_FEATURES
-        for name in unknown:
-            if count and isinstance(record[name], list) and len(record[name]) == count:
+        for name in unknown:  # Such a list could be the visitor's or the candidates'.
+            if not offered and count and isinstance(record[name], list) and len(record[name]) == count:
                 raise BanditError(f"rank with the feature '{name}' first, which shows whether it is the candidates'")
-        self._gain({name: None for name in record if name in unknown}, {})
+        self._gain({name: None for name in unknown if name not in offered}, dict.fromkeys(offered))
 
     def _encoded(self, record: Mapping[str, Any], item_id: str) -> tuple[str, np.ndarray, np.ndarray]:
         """The user's id, their context, and the shown item's offer."""
@@ -183,12 +199,12 @@ class Bandit:
         shown = {name: [values[ids.index(item_id)]] for name, values in lists.items()}
         return user_id, context, features.encode_candidates(shown, 1)[0].ravel()
 
-    def save(self, path: PathLike) -> None:
+    def save(self, out: PathLike) -> None:
         """Write a run for `serve`, `load_model` and any `start_from`. It may replace one that a Bandit saved."""
         from banditlib.in_process.saving import save  # A program that never saves need not wait for its imports.
 
         with self._lock:
-            save(self._memory, self._config, self._growing.encoding, path)
+            save(self._memory, self._config, self._growing.encoding, out)
 
     def _current_catalogue(self) -> Catalogue:
         if len(self._catalogue.ids) != len(self._memory.item_rows):
@@ -196,22 +212,8 @@ class Bandit:
         return self._catalogue
 
 
-def _new_config(policy: str, settings: dict[str, Any], minimise: bool) -> Config:
-    """With every setting spelt out, so that the saved run has those that the Bandit had."""
-    config = load_config(_SEQUENTIAL | {"policies": {policy: settings}, "minimise": minimise})
-    config.refuse_removed_settings()
-    variant, *others = config.variants()
-    if others or isinstance(variant.policy, FixedPolicy):
-        raise BanditError("a Bandit is one policy that learns, with one value for each setting")
-    return Config.of_run(run_settings(config.sized(config.shape(1, 1), item_count=0)), [variant.label])
-
-
-def _stored(path: PathLike, policy: str | None) -> tuple[Config, Encoding, Memory]:
-    run = open_stored_run(path)
-    stored = describe(run, policy)
-    config = Config.of_run(run.settings | _SEQUENTIAL, [stored.variant.label])
-    own = Description(stored.variant, stored.shape._replace(merged=False), stored.encoding)
-    own.check_layout(run)
-    memory = Memory(own.variant, own.shape)
-    memory.restore(*read_whole(run, stored))
-    return config, stored.encoding, memory
+def _checked(reward: Any) -> float:
+    is_number = type(reward) in (float, int, bool) or isinstance(reward, Real | np.bool_)
+    if not (is_number and abs(reward) <= MAX_REWARD):
+        raise BanditError(f"reward must be a number within ±{MAX_REWARD:g}, not {reward!r:.60}")
+    return float(reward)

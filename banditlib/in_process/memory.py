@@ -77,8 +77,18 @@ class Memory:
         try:
             return np.fromiter(map(self.item_rows.__getitem__, item_ids), np.uint32, len(item_ids))
         except KeyError:
-            self._add_items([item_id for item_id in item_ids if item_id not in self.item_rows])
+            new = [item_id for item_id in item_ids if item_id not in self.item_rows]
+            # They get average features, as an item does that the items table lacks.
+            self._add_items(new, np.eye(1, self.shape.item_features).repeat(len(new), axis=0))
             return self.rows_of(item_ids)
+
+    def add_listed(self, listed: Items) -> None:
+        by_id = listed.by_id()
+        for item_id in by_id.keys() & self.item_rows.keys():
+            if not np.array_equal(by_id.pop(item_id), self.items["features"][self.item_rows[item_id]]):
+                raise BanditError(f"start_from has other features for '{item_id}', and only a job can change those")
+        if by_id:
+            self._add_items(list(by_id), np.array(list(by_id.values())))
 
     def known_items(self) -> Items:
         return Items(pa.array(self.item_rows, pa.string()), self.items["features"][: len(self.item_rows)])
@@ -101,12 +111,10 @@ class Memory:
     def _refresh(self, rows: np.ndarray) -> None:
         self._refresh_merged(self.origin.settings, self.shared, self.items, rows)
 
-    def _add_items(self, item_ids: Sequence[str]) -> None:
-        """They get average features, as an item does that the items table lacks."""
+    def _add_items(self, item_ids: Sequence[str], features: np.ndarray) -> None:
         rows = range(len(self.item_rows), len(self.item_rows) + len(item_ids))
         if rows.stop > MAX_ITEMS:
             raise BanditError(f"a Bandit holds at most {MAX_ITEMS:,} items")
-        features = np.eye(1, self.shape.item_features).repeat(len(item_ids), axis=0)
         new = self.origin.items(Items(pa.array(item_ids, pa.string()), features))
         self.origin.describe(new, self.shared)
         if recalls(self.users.dtype):

@@ -1,7 +1,7 @@
 """Adding segments to a log, whether they come from files or from messages."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,15 @@ from banditlib.ingestion.summary import Summary
 from banditlib.learning.restating import SIDES, carried_items
 from banditlib.store.arrays import pack
 from banditlib.store.history import LogHistory
-from banditlib.store.log import LOG_TABLES, check_rejects, check_whole, read_items, recent_segments, starting_run
+from banditlib.store.log import (
+    LOG_TABLES,
+    check_rejects,
+    check_whole,
+    read_items,
+    read_on_trial,
+    recent_segments,
+    starting_run,
+)
 from banditlib.store.schemas import EVENT_KEYS, ITEMS, POSITION_SUMS
 from banditlib.store.tables import NewRows, Tables
 
@@ -54,6 +62,7 @@ class LogWriter:
         self.count = len(self.history)  # Of segments.
         self.encoding: Encoding | None = None
         self.items: dict[str, np.ndarray] = {}  # Each one's latest features.
+        self.on_trial: dict[str, None] = {}  # Some of those, oldest first. Only a live log has any.
         self._settings = settings
         self._new_items: list[dict[str, Any]] = []
         self._segments: list[SegmentMarker] | None = None
@@ -67,6 +76,8 @@ class LogWriter:
                 self.encoding = source.markers.encoding
                 inherited = source.items() if inherits_items else None
                 self.items = inherited.by_id() if inherited else {}
+                if "live" in settings:
+                    self.on_trial = read_on_trial(source.tables, len(source.markers) - 1)
         tables.check_ours("event_keys", EVENT_KEYS)
         tables.check_not_restored("segments", self.count, LOG_TABLES)
         for name in [*LOG_TABLES, "event_keys"]:
@@ -81,6 +92,15 @@ class LogWriter:
     def first_settings(self) -> dict[str, Any]:
         """Those that the log was begun with."""
         return (self.history.first.settings or {}) if self.history else self._settings
+
+    @property
+    def room(self) -> int:
+        """For further items."""
+        return MAX_ITEMS - len(self.items)
+
+    @property
+    def catalogue(self) -> Set[str]:
+        return self.items.keys() - self.on_trial.keys() if self.on_trial else self.items.keys()
 
     @property
     def segments(self) -> list[SegmentMarker]:
@@ -204,22 +224,27 @@ class LogWriter:
         check_rejects(self.tables, self.history)
         items, _ = read_items(self.tables, self.count - 1)
         self.items = items.by_id()
+        self.on_trial = read_on_trial(self.tables, self.count - 1) if first.stream else {}
         self.encoding = self.history.encoding
 
     def _reset_items(self, segment: int, resets: Mapping[str, np.ndarray | None]) -> None:
         for item_id, features in sorted(resets.items()):
-            self._new_items.append({"segment": segment, "item_id": item_id, "features": features})
             if features is None:
                 del self.items[item_id]
+                self.on_trial.pop(item_id, None)
             else:
                 self.items[item_id] = features
+            self._hold_item(segment, item_id)
+
+    def _hold_item(self, segment: int, item_id: str) -> None:
+        row = {"item_id": item_id, "features": self.items.get(item_id), "on_trial": item_id in self.on_trial}
+        self._new_items.append({"segment": segment} | row)
 
     def _add_items(self, summary: Summary, changed: dict[str, np.ndarray]) -> int:
         """Hold the segment's rows of `items`, and return how many there are."""
         unseen = {item_id for item_id in summary.items if item_id not in self.items}
-        if len(self.items) + len(unseen) > MAX_ITEMS:
-            advice = "; live.retire_hours makes room" if "live" in self._settings else ""
-            raise BanditError(f"{summary.label} takes the log past the limit of {MAX_ITEMS:,} items{advice}")
+        if len(unseen) > self.room and "live" not in self._settings:  # A live job makes room, and never stops.
+            raise BanditError(f"{summary.label} takes the log past the limit of {MAX_ITEMS:,} items")
         if any(f"{item_id}.0" in self.items for item_id in unseen):
             summary.notice(Notice(Code.FLOAT_IDS, "item ids"))
         self.items |= changed
@@ -231,9 +256,8 @@ class LogWriter:
         # The first segment also stores the items that were inherited.
         to_store = sorted(self.items if summary.segment == 0 else unseen | changed.keys())
         for item_id in to_store:
-            features = self.items[item_id]
-            summary.items.setdefault(item_id, features)  # The checksum covers every row that is stored.
-            self._new_items.append({"segment": summary.segment, "item_id": item_id, "features": features})
+            summary.items.setdefault(item_id, self.items[item_id])  # The checksum covers every row that is stored.
+            self._hold_item(summary.segment, item_id)
         return len(to_store)
 
 

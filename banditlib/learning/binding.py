@@ -9,7 +9,7 @@ import numpy as np
 from banditlib.compiled.draws import mix, text_keys
 from banditlib.compiled.jit import routine
 from banditlib.core.events import Events
-from banditlib.core.extras import POSITION
+from banditlib.core.extras import POSITION, UNPINNED
 from banditlib.core.notices import EXAMPLES, Flaw
 from banditlib.core.profile import LAST_POSITION, Attention
 from banditlib.learning.fixed.given import Given
@@ -38,6 +38,15 @@ class StateRows(NamedTuple):
 
 
 def slots_of(events: Events, positions: Sequence[Attention]) -> np.ndarray:
+    """Which of a policy's choices each row holds, counted from 0. A pinned slot before it takes none."""
+    slots = _slots_on_page(events, positions)
+    if UNPINNED not in events.extras:
+        return slots
+    unpinned = events.extras[UNPINNED].fill_null(0).to_numpy()
+    return np.where(unpinned > 0, unpinned - 1, slots).astype(np.int32)
+
+
+def _slots_on_page(events: Events, positions: Sequence[Attention]) -> np.ndarray:
     """Counted from 0. A log counts its positions from 1, unless 0 is among its `positions`."""
     if not positions:
         return np.zeros(len(events), np.int32)
@@ -77,7 +86,9 @@ def as_columns(events: Events, rows: StateRows, positions: Sequence[Attention], 
     slots = pages = np.empty(0, np.int32)
     if positions:
         slots = slots_of(events, positions)
-        pages = number_pages(time, _column(events.user, np.int32), slots, len(events.user_ids))
+        pages = number_pages(
+            time, _column(events.user, np.int32), _slots_on_page(events, positions), len(events.user_ids)
+        )
     return Columns(
         position=_column(events.position, np.int64),
         time=time,

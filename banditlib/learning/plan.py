@@ -14,7 +14,7 @@ from banditlib.compiled.draws import text_key
 from banditlib.config import Config, Variant
 from banditlib.core.encoding import Centres, Encoding, Span
 from banditlib.core.events import Events
-from banditlib.core.extras import EARLIER, KEPT, LISTED, OUTCOME, POSITION, WEIGHT
+from banditlib.core.extras import EARLIER, KEPT, LISTED, OUTCOME, POSITION, UNPINNED, WEIGHT
 from banditlib.core.profile import LAST_POSITION, Attention, Cut
 from banditlib.core.times import DAY
 from banditlib.formats.table.kept import slice_names
@@ -55,7 +55,7 @@ class Questions:
         keys |= {EARLIER, *(EARLIER + key for key in keys if key.startswith(OUTCOME))}
         keys |= {KEPT + name for name in self.columns.values()}
         keys |= {source.key for layout in self.frames.values() for source in layout.columns.values()}
-        return frozenset(keys | {POSITION, WEIGHT} | ({LISTED} if self.has_scores else set()))
+        return frozenset(keys | {POSITION, UNPINNED, WEIGHT} | ({LISTED} if self.has_scores else set()))
 
     def decider(self, variant: Variant) -> Decider | None:
         """None for a policy that finds its own choices."""

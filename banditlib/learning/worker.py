@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.events import ANONYMOUS, Events, Items
+from banditlib.core.events import ANONYMOUS, NEW_ITEM, Events, Items
 from banditlib.core.extras import EARLIER
 from banditlib.core.tally import NO_ITEMS, Keyed, items_of_shards, user_groups
 from banditlib.formats.table.rewards import clipped
@@ -55,8 +55,13 @@ class Worker:
         exchange: Exchange = alone,
         saved: Mapping[str, Saved] | None = None,
         item_sums: Keyed = NO_ITEMS,
+        stored_from: np.ndarray | None = None,
     ) -> None:
-        """`item_sums` are those of the run's `Tally` so far."""
+        """`item_sums` are those of the run's `Tally` so far.
+
+        With `stored_from`, a candidate is scored as NEW_ITEM before that segment, or if it is not among the `items`.
+        """
+        self._stored_from = stored_from
         self._item_sums = item_sums
         self._unshared: dict[int, Tallier] = {}  # Of the last segment.
         self.plan = plan
@@ -185,8 +190,7 @@ class Worker:
         user_rows = self.rows_of(events.user_ids)
         anonymous_row = self.user_rows.get(ANONYMOUS, NO_ROW)
         self.user_seen_in[user_rows[user_rows != np.int64(anonymous_row)]] = segment.number
-        item_places = pc.index_in(events.item_ids, value_set=self.items.ids)
-        rows = StateRows(user_rows, item_places.to_numpy().astype(np.uint32), anonymous_row)
+        rows = StateRows(user_rows, self._item_rows(events.item_ids, segment), anonymous_row)
         columns = as_columns(events, rows, segment.positions, self.plan.config.minimise)
 
         given = {label: decide(events, slots_of(events, segment.positions)) for label, decide in self._deciders.items()}
@@ -200,9 +204,17 @@ class Worker:
             )
             return bound._replace(earlier=earlier)
         for label, own in given.items():
-            mark_repeats(own, columns)
+            mark_repeats(own, columns._replace(pool_items=events.pool_items))
             flaws.add(label, own.flaw, events.position, piece.locate)
         return bound
+
+    def _item_rows(self, item_ids: pa.Array, segment: Segment) -> np.ndarray:
+        places = pc.index_in(item_ids, value_set=self.items.ids)
+        if self._stored_from is None:
+            return np.asarray(places.to_numpy(), np.uint32)
+        new_item = self.items.ids.index(NEW_ITEM).as_py()
+        rows = places.fill_null(new_item).to_numpy()
+        return np.where(self._stored_from[rows] <= segment.number, rows, new_item).astype(np.uint32)
 
     def _within_limits(self, events: Events, flaws: Flaws) -> Events:
         """Those that the run has, and that its log was stored without."""

@@ -60,12 +60,13 @@ def tally_rewards(joined: Joined, clock: int, segment: int) -> RewardTally:
     assert found is not None
     is_new = entries.is_reward & (entries.segment == segment)
     is_alone = decided.rejected[ORPHAN] | decided.rejected[UNPLACED] | (decided.keep & ~found.counts)
-    unmatched = is_new & is_alone
+    unmatched = is_new & is_alone & ~found.withdraws
     impression = found.impression.clip(min=0)
 
     # The wait must also cover the time by which the stream of rewards is behind that of the impressions.
-    times = entries.time[found.is_fresh]
-    delays = np.clip(clock, times, times + _LONGEST_LAG) - entries.time[impression[found.is_fresh]]
+    awaited = found.is_fresh | found.withdraws
+    times = entries.time[awaited]
+    delays = np.clip(clock, times, times + _LONGEST_LAG) - entries.time[impression[awaited]]
     return RewardTally(
         rewards=int((is_new & (found.is_fresh | found.is_lost | unmatched)).sum()),
         late=int((found.is_fresh & found.amended[impression]).sum()),

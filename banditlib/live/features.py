@@ -20,6 +20,7 @@ from banditlib.formats.table.values import as_mask
 from banditlib.ingestion.needs import named_encoding
 from banditlib.learning.restating import open_sides
 from banditlib.live import samples
+from banditlib.live.discovery import Discovery
 from banditlib.live.lanes import Lane
 from banditlib.store.arrays import from_bytes, to_bytes
 from banditlib.store.history import LogHistory
@@ -32,6 +33,8 @@ _MOST_SAMPLED_VALUES = 2**22
 class LiveFeatures:
     def __init__(self, config: Config, table: TableSettings, stored: Encoding, history: LogHistory) -> None:
         self._config = config
+        discovers = config.live is not None and config.live.new_features and stored.dialect is None
+        self.discovery = Discovery(history, self.sides if discovers else ())
         self._table = table
         self.begin_with(stored)
         if history and (self.encoding.user_columns or self.encoding.candidate_columns):
@@ -44,12 +47,23 @@ class LiveFeatures:
 
     def begin_with(self, stored: Encoding) -> None:
         self.stored = stored
-        self.encoding = named_encoding(stored, self._config, self._table)  # It gives the same vectors.
+        self.encoding = self._named()
         self._events = 0
         self._sample = samples.NO_SAMPLE
         self._recent: deque[tuple[int, list[Notice]]] = deque()  # The events of each segment, and its misfits.
         self._recent_events = 0
         self._misfits: Counter[tuple[str, str]] = Counter()
+
+    def _named(self) -> Encoding:
+        """It gives the same vectors as the stored one."""
+        return named_encoding(self.stored, self._config, self.discovery.added_to(self._table))
+
+    def discover(self, lanes: Sequence[Lane]) -> bool:
+        """Whether a micro-batch brings further features, and so must be parsed again."""
+        has_more = self.discovery.take_from([notice for lane in lanes for notice in lane.notices], self.encoding)
+        if has_more:
+            self.encoding = self._named()
+        return has_more
 
     @cached_property
     def sides(self) -> set[Side]:

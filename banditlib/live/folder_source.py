@@ -5,14 +5,20 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from urllib.parse import urlsplit
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from banditlib.core.live_settings import SourceSettings
 from banditlib.core.markers import SourcePosition, StoredFile
+from banditlib.core.messages import SERVICE_FILE
 from banditlib.core.notices import Code, Notice
 from banditlib.engines.live import LiveEngine, LiveFile
 from banditlib.live.lanes import Lane
+from banditlib.live.service_files import ServiceFolder, is_service_file
 from banditlib.live.sources import MessageSource, Plan, Review
 from banditlib.store.listing import Source
 from banditlib.store.paths import from_hadoop, is_local, normalise, require_text
+from banditlib.store.tables import Tables
 
 _LISTING_SECONDS = 60.0  # How often a busy job looks for files that have changed.
 _FEW_FILES = 50  # So many are sooner looked up one by one.
@@ -27,23 +33,48 @@ class FolderSource(MessageSource):
         engine: LiveEngine,
         settings: SourceSettings,
         number: int,
-        recorded: Iterable[StoredFile],
+        run: Tables,
+        recorded: pa.Array,
         survey: Callable[[Sequence[LiveFile]], list[Lane]],
         drains: bool,
     ) -> None:
-        """`survey` parses files only to give their lanes. A job that `drains` takes no file that lands later."""
+        """`recorded` are the markers' files. `survey` parses files only to give their lanes.
+
+        A job that `drains` takes no file that lands later.
+        """
         super().__init__(engine, settings, number)
         self._survey = survey
         self._drains = drains
         self._recorded: dict[str, StoredFile] = {}
         self._originals: dict[int, str] = {}  # By checksum.
-        for file in recorded:
-            self._record(file)
+        for file in self._worth_remembering(recorded).to_pylist():
+            self._record(StoredFile(**file))
+        self._run = run
+        self._service = ServiceFolder(normalise(settings.folder or ""), run.root)
+        self._spent: list[str] = []  # The service's files that the micro-batch in hand stores.
         self._unread: dict[str, Source] | None = None  # By path. None until the folder is first listed.
         self._gone: list[str] = []  # Unread files that are no longer there.
         self._taken: list[Source] = []
         self._oldest: dict[Source, int | None] = {}  # The earliest time in each file of a backlog.
         self._checked_at = time.monotonic()
+
+    def _worth_remembering(self, recorded: pa.Array) -> pa.Array:
+        """A service's file that is gone never comes back, and there are two for each second of its life."""
+        names = recorded.field("name")
+        is_served = pc.match_substring_regex(names, SERVICE_FILE)
+        if not is_served.true_count:
+            return recorded
+        present = pa.array(list(filter(is_service_file, self._engine.folder_names(self._settings))), pa.string())
+        return recorded.filter(pc.or_(pc.invert(is_served), pc.is_in(names, present)))
+
+    def remember(self, files: Iterable[StoredFile]) -> None:
+        """Further ones that were read."""
+        for file in files:
+            self._recorded.setdefault(file.name, file)
+
+    def delete_leftovers(self) -> None:
+        """The service's files that earlier jobs have stored."""
+        self._delete_spent(list(filter(is_service_file, self._recorded)))
 
     def has_news(self, plan: Plan, position: SourcePosition) -> bool:
         if self._unread is None or not self._drains:
@@ -72,10 +103,14 @@ class FolderSource(MessageSource):
                 repeats.append(Notice.of(Code.COPIED_FILE, file.path, 1, original=self._originals[checksum]))
             review.files.append(self._record(StoredFile(file.path, file.size, file.modified, checksum)))
         review.notices += _the_first(repeats)
+        # A job with wrong settings accepts nothing, and its rejects hold only the start of a decision.
+        stored = [path for path, lane in by_path.items() if lane.accepted or self.is_reward]
+        self._spent = list(filter(is_service_file, stored))
         if time.monotonic() - self._checked_at >= _LISTING_SECONDS:
             self.look_around(review)
 
     def done(self) -> None:
+        self._delete_spent(self._spent)
         for file in self._taken if self._settings.cleaning != "off" else ():
             try:
                 self._clean(file)
@@ -118,6 +153,17 @@ class FolderSource(MessageSource):
             self._oldest |= {file: oldest.get(file.path) for file in new}
         self._oldest = {file: self._oldest[file] for file in backlog}
         self.clock_limit = min((time - 1 for time in self._oldest.values() if time is not None), default=None)
+
+    def _delete_spent(self, paths: Sequence[str]) -> None:
+        if self._settings.option("cleanSource", "") or not self._service.may_delete() or not paths:
+            return
+        self._run.flush()
+        try:
+            for path in paths:
+                self._engine.files.delete(path)
+                del self._recorded[path]
+        except OSError as error:
+            logger.warning("The service's files are stored, but could not be removed: %s", error)
 
     def _clean(self, file: Source) -> None:
         """As Spark's options of these names do. A file that has changed since it was read stays."""

@@ -1,8 +1,12 @@
-"""A live run's items: the table of their features, which may be edited, and which of them retire."""
+"""A live run's items: the table of their features, which may be edited, and which of the others are stored.
 
-import math
+Any client can send any id. So an item that is merely offered is not stored, and one that was shown once is *on trial*:
+it has a record, but is not in the catalogue.
+"""
+
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +16,6 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, PassingError
 from banditlib.core.events import Items
 from banditlib.core.notices import Notice
-from banditlib.core.times import HOUR
 from banditlib.engines.base import Engine
 from banditlib.formats.messages.parser import table_encoding
 from banditlib.formats.table.encoding import described_items, fit_encoding
@@ -24,10 +27,14 @@ from banditlib.ingestion.summary import Summary
 from banditlib.live.tasks import Offered
 from banditlib.store.listing import Source
 from banditlib.store.paths import normalise
-from banditlib.store.schemas import SIGHTINGS
-from banditlib.store.tables import Tables
 
-_STEPS = 8
+
+class Met(NamedTuple):
+    """The items of a micro-batch that the log has, or is to have."""
+
+    features: dict[str, np.ndarray]
+    on_trial: list[str]  # From now on.
+    passed: set[str]  # They leave their trial: by a reward, by a second showing, or by a row in the table.
 
 
 class LiveItems:
@@ -78,20 +85,33 @@ class LiveItems:
     def take_notices(self) -> list[Notice]:
         return self._table.take_notices()
 
-    def describe(self, offered: Sequence[Offered], encoding: Encoding, summary: Summary) -> None:
-        """Give the summary the items that were offered, and the notices of those that the table lacks."""
+    def meet(self, offered: Sequence[Offered], encoding: Encoding, summary: Summary) -> Met:
+        """Give the summary the notices of the items that the table lacks."""
+        known, listed = self._log.items, self.listed or {}
         times_shown: Counter[str] = Counter()
+        rewarded: set[str] = set()
         for part in offered:
-            times_shown.update(dict(zip(part.ids, part.times_shown.tolist(), strict=True)))
-        ids = sorted(times_shown)
-        counts = np.array([times_shown[item_id] for item_id in ids], np.int64)
-        width = encoding.item_features
-        listed = None if self.listed is None else Items.of(self._with_features(ids, self.listed), width)
-        for found in described_items(pa.array(ids, pa.string()), counts, listed, width):
-            if isinstance(found, Notice):
-                summary.notice(found)
-            else:
-                summary.items = dict(zip(ids, found.features, strict=True))
+            counts = zip(part.ids.to_pylist(), part.times_shown.tolist(), part.times_rewarded.tolist(), strict=True)
+            for item_id, shown, rewards in counts:
+                if shown or rewards or item_id in known or item_id in listed:
+                    times_shown[item_id] += shown
+                if rewards:
+                    rewarded.add(item_id)
+
+        ids, width = sorted(times_shown), encoding.item_features
+        showings = np.array([times_shown[item_id] for item_id in ids], np.int64)
+        described = None if self.listed is None else Items.of(self._with_features(ids, listed), width)
+        *notices, items = described_items(pa.array(ids, pa.string()), showings, described, width)
+        for notice in notices:
+            assert isinstance(notice, Notice)
+            summary.notice(notice)
+        assert isinstance(items, Items)
+
+        proven = rewarded | {item_id for item_id, count in times_shown.items() if count + (item_id in known) > 1}
+        on_trial = [item_id for item_id in ids if not (item_id in known or item_id in listed or item_id in proven)]
+        passed = {item_id for item_id in ids if item_id in proven and item_id in self._log.on_trial}
+        passed |= self._log.on_trial.keys() & listed.keys() if self.unsaved else set()
+        return Met(items.by_id(), on_trial, passed)
 
     def _with_features(self, ids: Sequence[str], listed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """An item that the table has dropped keeps its last."""
@@ -109,62 +129,3 @@ class LiveItems:
     def saved(self) -> None:
         self.unsaved = None
         self.fault = None
-
-
-class Retirement:
-    """Time passes in steps of an eighth of the period.
-
-    An item gets a row of `sightings` in each step in which it is offered, so a job that starts again knows what the
-    last one did.
-    """
-
-    def __init__(self, run: Tables, hours: float, clock: int) -> None:
-        self._step = math.ceil(round(hours * HOUR) / _STEPS)
-        self.period = _STEPS * self._step
-        self._unsaved: list[dict[str, object]] = []
-        if not self.period:
-            run.discard_from("sightings", 0)  # They would be stale if the setting came back.
-        rows = run.collect("sightings", SIGHTINGS).sort_by("time")
-        # By item, the end of the last step in which it was offered.
-        self._seen = dict(zip(rows["item_id"].to_pylist(), rows["time"].cast(pa.int64()).to_pylist(), strict=True))
-        self._forget(clock)  # Upkeep may not have deleted these yet.
-
-    def retiring(
-        self, segment: int, clock: tuple[int, int], offered: Iterable[str], known: Iterable[str], listed: Container[str]
-    ) -> list[str]:
-        """Take note of the `offered` items, and name those of the `known` ones that retire. The `listed` never do.
-
-        `clock` is the time before the segment, and after it.
-        """
-        before, after = clock
-        if not self.period:
-            return []
-        end_of_step = (after // self._step + 1) * self._step
-        self._sight(segment, end_of_step, offered)
-        if before // self._step == after // self._step:
-            return []
-
-        unlisted = [item_id for item_id in known if item_id not in listed]
-        # Such an item came with `start_from` or a rollback, or before the setting did. Its period begins now.
-        self._sight(segment, end_of_step, [item_id for item_id in unlisted if item_id not in self._seen])
-        retiring = [item_id for item_id in unlisted if self._seen[item_id] <= self.outdated(after)]
-        self._forget(after)
-        return retiring
-
-    def take_unsaved(self) -> pa.Table:
-        """The rows for `sightings`."""
-        rows, self._unsaved = self._unsaved, []
-        return pa.Table.from_pylist(rows, SIGHTINGS)
-
-    def outdated(self, clock: int) -> int:
-        """The time up to which a sighting has been acted on."""
-        return clock - self.period
-
-    def _forget(self, clock: int) -> None:
-        self._seen = {item_id: time for item_id, time in self._seen.items() if time > self.outdated(clock)}
-
-    def _sight(self, segment: int, end_of_step: int, item_ids: Iterable[str]) -> None:
-        for item_id in item_ids:
-            if self._seen.get(item_id) != end_of_step:
-                self._seen[item_id] = end_of_step
-                self._unsaved.append({"segment": segment, "time": end_of_step, "item_id": item_id})

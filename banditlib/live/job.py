@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -31,7 +31,7 @@ class Learn:
         self._stop = stop
         self._failures = 0  # Since the last micro-batch that succeeded.
 
-    def run(self, root: str, drain: bool) -> None:
+    def run(self, root: str, drain: bool, on_ready: Callable[[], None] = lambda: None) -> None:
         for source, name in zip(self._live.streams, ("impressions", "rewards"), strict=False):
             self._engine.check_source(source)
             for setting in source.without_effect:
@@ -40,7 +40,9 @@ class Learn:
             while True:
                 try:
                     with self._engine.failures_passing(self._live.secrets), ExitStack() as chores:
-                        self._follow(_Attempt(self._engine, run, self._config, self._live, chores, drain), root, drain)
+                        attempt = _Attempt(self._engine, run, self._config, self._live, chores, drain)
+                        on_ready()
+                        self._follow(attempt, root, drain)
                     break
                 except PassingError as error:
                     self._failures += 1

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts, wide_keys
-from banditlib.core.markers import DUPLICATE_MESSAGE
+from banditlib.core.markers import DUPLICATE_MESSAGE, NEVER_SHOWN
+from banditlib.core.messages import NEVER_SHOWN_KEY, NO_ITEM
 from banditlib.engines.live import Clock, within
 from banditlib.formats.messages.columns import named
 from banditlib.formats.table.values import as_mask
@@ -23,6 +24,10 @@ LATE_REWARD = "the reward came more than live.attribution_hours after its impres
 ORPHAN = "the reward has no impression within live.attribution_hours"
 UNPLACED = "the reward names none of the items that were shown under its event id"
 
+LATE_WITHDRAWAL = "the decision was learnt before it was said to be never shown"
+UNSHOWN_REWARD = "the reward is for a decision that was said to be never shown"
+
+_IMPRESSION, _REWARD, _WITHDRAWAL = _KINDS = range(3)
 _LOWEST = np.iinfo(np.int64).min
 
 
@@ -37,7 +42,8 @@ class Entries(NamedTuple):
         times = messages["time"].cast(pa.int64()).to_numpy()
         is_reward = messages["is_reward"].to_numpy()
         rewards = messages["reward"].to_numpy()
-        items = mixed_with_texts(np.zeros(len(ids), np.int64), messages["item_id"].combine_chunks())
+        items = _item_keys(messages["item_id"].combine_chunks())
+        kinds = np.where(as_mask(messages[NEVER_SHOWN_KEY].combine_chunks()), _WITHDRAWAL, is_reward)
 
         values = mixed_with_numbers(np.where(is_reward, 0, times), rewards)  # A reward may be timed by its arrival.
         values = mixed_with_numbers(values, messages["propensity"].fill_null(0).to_numpy())
@@ -45,7 +51,7 @@ class Entries(NamedTuple):
 
         earned = [rewards, *(values.fill_null(0.0).to_numpy() for values in named(messages["outcomes"], outcomes))]
         places = [messages[name].fill_null(0).to_numpy() for name in ("segment", "line")]
-        fields = [keys, checks, times, is_reward, items, values, *places]
+        fields = [keys, checks, times, kinds, items, values, *places]
         return cls(np.stack(fields + [column.view(np.int64) for column in earned]))
 
     @property
@@ -62,12 +68,21 @@ class Entries(NamedTuple):
         return self._field(2)
 
     @property
+    def kind(self) -> np.ndarray:
+        return self._field(3)
+
+    @property
     def is_reward(self) -> np.ndarray:
-        return np.asarray(self._field(3) != 0)
+        """Whether it is of that stream. A *withdrawal* there says that a decision was never shown."""
+        return np.asarray(self.kind != _IMPRESSION)
 
     @property
     def item(self) -> np.ndarray:
         return self._field(4)
+
+    @property
+    def names_no_item(self) -> np.ndarray:
+        return np.asarray(self.is_reward & (self.item == _item_keys(pa.array([NO_ITEM]))))
 
     @property
     def values(self) -> np.ndarray:
@@ -107,6 +122,10 @@ class Entries(NamedTuple):
         return np.asarray(self.numbers[place])
 
 
+def _item_keys(item_ids: pa.Array) -> np.ndarray:
+    return mixed_with_texts(np.zeros(len(item_ids), np.int64), item_ids)
+
+
 class Messages(NamedTuple):
     """The new ones, and all stored ones that share an id with those or with one that stirs."""
 
@@ -124,6 +143,7 @@ class Rewards(NamedTuple):
     is_lost: np.ndarray  # It has an impression, but came too late for it.
     amended: np.ndarray  # It is an impression that was learnt before, and now earns something else
     earlier: np.ndarray  # than this.
+    withdraws: np.ndarray  # It is a new withdrawal that has found its decision, in time or not.
 
 
 class Decided(NamedTuple):
@@ -162,15 +182,19 @@ def decide_two_streams(messages: Messages, clock: Clock, rule: str | None) -> De
     entries, is_new = messages.entries, messages.is_new
     time, is_reward = entries.time, entries.is_reward
     late = is_new & ~is_reward & (time <= clock.was.closed)
-    event, is_page = _events(entries, shown=~is_reward & ~late)
+    event, has_its_id = _events(entries, shown=~is_reward & ~late)
 
-    kind = 2 * event + is_reward
+    kind = len(_KINDS) * event + entries.kind
     if rule:  # Each reward that differs from the others in its time or its values counts.
         kind = _numbered(kind, time * is_reward, *entries.earned.view(np.int64) * is_reward)
     first = _first_of(kind, messages)
     is_first = first == np.arange(len(first))
 
-    impression, fits = _pairs(entries, event, is_first & ~is_reward & ~late, is_new, clock)
+    shown = is_first & ~is_reward & ~late
+    was_learnt = ~is_reward & ~is_new & (time <= clock.was.learnt)
+    withdrawals = _withdrawals(messages, event, shown, was_learnt)
+    impression, fits = _pairs(entries, event, shown, is_new, clock)
+    impression, fits = np.maximum(impression, withdrawals.impression), fits | (withdrawals.impression >= 0)
     was_shown = impression >= 0
     shown_at, shown_now = time[impression.clip(min=0)], is_new[impression.clip(min=0)]
     expired = np.where(is_new, time <= clock.now.orphaned, within(time, clock.being_orphaned))
@@ -178,23 +202,54 @@ def decide_two_streams(messages: Messages, clock: Clock, rule: str | None) -> De
     duplicate = is_new & ~is_first
     missed = is_new & is_reward & is_first & was_shown & (~fits | (shown_at <= clock.was.closed))
     alone = is_reward & ~duplicate & ~missed & ~fits & expired
-    unplaced = alone & is_page & ~was_shown
-    accepted = ~(duplicate | late | missed | alone)
+    unplaced = alone & has_its_id & ~was_shown
+    is_withdrawal = entries.kind == _WITHDRAWAL
+    too_late = withdrawals.too_late & ~(duplicate | missed)
+    is_unshown = was_shown & withdrawals.withdrawn[impression.clip(min=0)]
+    unshown = is_new & is_reward & ~is_withdrawal & is_unshown & ~(duplicate | missed | alone)
+    accepted = ~(duplicate | late | missed | alone | too_late | unshown)
     rejected = {DUPLICATE_MESSAGE: duplicate, LATE_IMPRESSION: late & is_first, LATE_REWARD: missed}
 
-    counts = is_reward & accepted & fits
+    counts = is_reward & accepted & fits & ~is_withdrawal & ~is_unshown
     earned = np.where(is_reward, entries.earned, _combined(entries, event, counts, rule))
-    was_learnt = ~is_reward & ~is_new & (time <= clock.was.learnt)
     earlier = _earned_before(messages, clock, rule) if was_learnt.any() else earned
-    amended = was_learnt & (earned != earlier).any(axis=0)
+    amended = was_learnt & ~withdrawals.withdrawn & (earned != earlier).any(axis=0)
+    due = ~is_reward & accepted & ~was_learnt & (time <= clock.now.learnt)
+    rejected |= {NEVER_SHOWN: due & withdrawals.withdrawn, LATE_WITHDRAWAL: too_late, UNSHOWN_REWARD: unshown}
+    withdraws = is_withdrawal & is_new & ~duplicate & was_shown
     return Decided(
         rejected=rejected | {UNPLACED: unplaced, ORPHAN: alone & ~unplaced},
         keep=is_new & accepted,
-        due=~is_reward & accepted & ~was_learnt & (time <= clock.now.learnt),
+        due=due & ~withdrawals.withdrawn,
         earned=earned,
         conflicts=_conflicts(messages, first),
-        rewards=Rewards(impression, counts, counts & (is_new | shown_now), missed, amended, earlier),
+        rewards=Rewards(impression, counts, counts & (is_new | shown_now), missed, amended, earlier, withdraws),
     )
+
+
+class _Withdrawals(NamedTuple):
+    impression: np.ndarray  # For a withdrawal, the row of one that it is about. Otherwise a negative number.
+    too_late: np.ndarray  # Such a one is not stored, so each that is stored has had its effect.
+    withdrawn: np.ndarray  # It is an impression that is never learnt.
+
+
+def _withdrawals(messages: Messages, event: np.ndarray, shown: np.ndarray, was_learnt: np.ndarray) -> _Withdrawals:
+    """One that names no item is about its whole page."""
+    entries = messages.entries
+    is_withdrawal = entries.kind == _WITHDRAWAL
+    impression = np.full(len(event), _LOWEST)
+    too_late, withdrawn = np.zeros((2, len(event)), bool)
+    if not is_withdrawal.any():
+        return _Withdrawals(impression, too_late, withdrawn)
+    for groups, of_kind in (
+        (_numbered(entries.key, entries.check), entries.names_no_item),
+        (event, ~entries.names_no_item),
+    ):
+        own = is_withdrawal & of_kind
+        impression[own] = _highest(groups, np.arange(len(event)), shown)[own]
+        too_late |= own & messages.is_new & (np.bincount(groups, was_learnt)[groups] > 0)
+        withdrawn |= shown & (np.bincount(groups, own & ~too_late)[groups] > 0)
+    return _Withdrawals(impression, too_late, withdrawn)
 
 
 def _pairs(
@@ -214,21 +269,22 @@ def _earned_before(messages: Messages, clock: Clock, rule: str | None) -> np.nda
     shown = ~entries.is_reward & ~is_new
     event, _ = _events(entries, shown)
     _, fits = _pairs(entries, event, shown, is_new, clock)
-    return _combined(entries, event, entries.is_reward & ~is_new & fits, rule)
+    return _combined(entries, event, (entries.kind == _REWARD) & ~is_new & fits, rule)
 
 
 def _events(entries: Entries, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A number for each message's event, and whether its id is a page's.
+    """A number for each message's event, and whether any impression has its id.
 
     Impressions that share an id and show different items are a page. Only there must a reward name its item.
+    One that names an item is never credited to another.
     """
     same_id = _numbered(entries.key, entries.check)
     one_item = _highest(same_id, entries.item, shown)
     has_impression = np.bincount(same_id, shown)[same_id] > 0
     is_page = np.bincount(same_id, shown & (entries.item != one_item))[same_id] > 0
-    slot = np.where(entries.is_reward & has_impression & ~is_page, one_item, entries.item)
+    slot = np.where(entries.names_no_item & has_impression & ~is_page, one_item, entries.item)
     has_one_slot = _highest(same_id, slot, np.ones(len(slot), bool)) == slot
-    return same_id if has_one_slot.all() else _numbered(same_id, slot), is_page
+    return same_id if has_one_slot.all() else _numbered(same_id, slot), has_impression
 
 
 def _first_of(groups: np.ndarray, messages: Messages) -> np.ndarray:

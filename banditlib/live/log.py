@@ -3,8 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
 from banditlib.core.live_settings import LiveSettings, SourceSettings
-from banditlib.core.markers import LIVE_START, Position, RewardFlow, SegmentMarker, StoredFile
+from banditlib.core.markers import LIVE_START, Position, RewardFlow, SegmentMarker
 from banditlib.core.notices import Code, Notice
 from banditlib.core.times import MICROSECONDS
 from banditlib.engines.live import Clock, Join, LiveEngine, LiveFile, MicroBatch, ParsedBatch
@@ -34,11 +34,12 @@ from banditlib.live.arrivals import RewardTally
 from banditlib.live.features import LiveFeatures, to_store
 from banditlib.live.folder_source import FolderSource
 from banditlib.live.id_index import IdIndex, IndexFile
-from banditlib.live.items import LiveItems, Retirement
+from banditlib.live.items import LiveItems, Met
 from banditlib.live.joiner import Joiner, StoredMessages, Undone
 from banditlib.live.kafka_source import KafkaSource
 from banditlib.live.lanes import Lane, newest_of, read_lanes
 from banditlib.live.parsing import parse_payloads, survey_payloads
+from banditlib.live.retirement import Crowding, Retirement
 from banditlib.live.served import Catalogues
 from banditlib.live.sources import DeltaSource, MessageSource, Review
 from banditlib.live.tasks import CHUNK_MESSAGES, KeptMessages, Offered, SegmentMaker
@@ -48,12 +49,13 @@ from banditlib.store.history import LogHistory
 from banditlib.store.log import SegmentItems
 from banditlib.store.migrate.live import upgrade_messages, whole_position
 from banditlib.store.paths import normalise
-from banditlib.store.schemas import ARM_SUMS, MESSAGES, SIGHTINGS
+from banditlib.store.schemas import ARM_SUMS, MESSAGES, SIGHTINGS, TRAFFIC
 from banditlib.store.tables import NewRows, Tables, restored_error
 from banditlib.training.upkeep import Chores
 
 _FUTURE_SECONDS = 300  # How far a producer's clock may run ahead of the driver's, at most.
 _NAMED_LOSSES = 10
+_MOST_WARNINGS = 1_000
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +98,7 @@ class LiveLog:
         self._flow = (history.last.reward_flow if history else None) or self._waiting.first_flow()
         self._undone = [_undone(history, segments) for segments in history.undone()]
         self._check_messages()
-        settings = _settings(config, self._table, live)
+        settings = _settings(config, self._table, live, run.root)
         self._log = LogWriter(engine, run, settings, config, inherits_items=True, history=history)
         clear_unfinished_messages(run, len(history))
 
@@ -106,7 +108,8 @@ class LiveLog:
         upgrade_messages(run, Carried.of(table_encoding(self._features.stored), self._table))
         self._sources = [self._source(number, history, drains) for number in range(len(live.streams))]
         self._retirement = Retirement(run, live.retire_hours, self.position.clock)
-        self._catalogues = Catalogues(run, self._log.count, self._log.items)
+        self._crowding = Crowding(engine, self._log)
+        self._catalogues = Catalogues(run, self._log.count, self._log.catalogue)
         self._index = None
         if isinstance(run, DirectTables):
             outcomes = self._table.outcomes if live.rewards else ()
@@ -120,10 +123,15 @@ class LiveLog:
         settings = self._live.streams[number]
         if not settings.folder:
             return (KafkaSource if settings.kafka else DeltaSource)(self._engine, settings, number)
-        listed = [StoredFile(**file) for file in pc.list_flatten(history.stored("files")).to_pylist()]
-        names = {file.name for file in listed}
-        self._unlisted = [file for file in self._unlisted if file.name not in names]
-        return FolderSource(self._engine, settings, number, [*self._unlisted, *listed], self._survey, drains)
+        listed = pc.list_flatten(history.stored("files")).combine_chunks()
+        if self._unlisted:
+            names = set(listed.field("name").to_pylist())
+            self._unlisted = [file for file in self._unlisted if file.name not in names]
+        source = FolderSource(self._engine, settings, number, self._run, listed, self._survey, drains)
+        source.remember(self._unlisted)
+        if history.totals.events:
+            source.delete_leftovers()
+        return source
 
     def begin(self) -> None:
         """Commit an empty first segment, so that a service can load a model before there is any traffic."""
@@ -142,8 +150,7 @@ class LiveLog:
         self._items.read(self._encoding)
         review = self._new_review()
         files = [file for source in sources for file in source.take(review)]
-        with self._engine.parse(partial(parse_payloads, self._parser()), batch, files, self._run) as parsed, turn():
-            lanes = read_lanes(parsed.lanes())
+        with self._parsed(batch, files) as (parsed, lanes), turn():
             self._review(batch, lanes, review)
             newest = newest_of(lanes, is_reward=False, earlier=before.newest_impression)
             if any(not lane.is_reward for lane in lanes):
@@ -156,6 +163,15 @@ class LiveLog:
             source.done()
         return added
 
+    @contextmanager
+    def _parsed(self, batch: MicroBatch, files: Sequence[LiveFile]) -> Iterator[tuple[ParsedBatch, list[Lane]]]:
+        while True:
+            with self._engine.parse(partial(parse_payloads, self._parser()), batch, files, self._run) as parsed:
+                lanes = read_lanes(parsed.lanes())
+                if not self._features.discover(lanes):
+                    yield parsed, lanes
+                    return
+
     def _revise(self, lanes: Sequence[Lane]) -> bytes | None:
         """Commit a new encoding, if one is due before this micro-batch. Return the sample for its marker."""
         features = self._features
@@ -166,14 +182,24 @@ class LiveLog:
         if has_items and (with_items := self._items.revised(new)) != new:
             revision = revision or Revision(features.stored, new, np.zeros((0, new.user_features), np.float32))
             revision = revision._replace(new=with_items)
-        if revision:
-            check_widths(self._config, revision.new)
+        if revision and self._fits(revision.new):
             listed = self._items.encode_again(revision.new) if revision.changes("item") else None
             self._log.revise(revision, listed, self._unlisted, stream=self.position, reward_flow=self._flow)
             self._unlisted = []
             features.begin_with(revision.new)
             sample = features.sample_of(lanes)
         return to_store(sample)
+
+    def _fits(self, encoding: Encoding) -> bool:
+        """Features that clients have brought may be too wide for a policy, and must not stop the job."""
+        try:
+            check_widths(self._config, encoding)
+        except BanditError as error:
+            if not self._live.new_features:
+                raise
+            self._warn(f"The model keeps its present features: {error}")
+            return False
+        return True
 
     def end_pause(self, drains: bool) -> Added | None:
         """Store what a pause in traffic settles, once it has lasted for a wait. A job that `drains` goes by age."""
@@ -191,7 +217,7 @@ class LiveLog:
             return None
         heard_until = max(flow.heard_until, before.newest_impression + (0 if drains else pause))
         flow = flow.model_copy(update={"stall": 0, "heard_until": heard_until})
-        with self._engine.parse(partial(parse_payloads, self._parser()), MicroBatch(), [], self._run) as nothing:
+        with self._parsed(MicroBatch(), []) as (nothing, _):
             return self._store(nothing, self._new_review(), before.newest_impression, flow, None)
 
     def _store(
@@ -317,23 +343,24 @@ class LiveLog:
     ) -> Added:
         summary = Summary(self._log.count, name, outcome)
         summary.raise_refusal()
-        self._items.describe(outcome.results(Offered), self._encoding, summary)
+        met = self._items.meet(outcome.results(Offered), self._encoding, summary)
         if self._items.fault:
             summary.notice(Notice(Code.UNREADABLE_ITEMS, self._items.fault))
-        for notice in [*review.notices, *self._items.take_notices()]:
+        for notice in [*review.notices, *self._items.take_notices(), *self._features.discovery.take_unsaved()]:
             summary.notice(notice)
 
         known, listed = self._log.items, self._items.unsaved
-        clock = self.position.clock, position.clock
-        retired = self._retirement.retiring(summary.segment, clock, summary.items, known, self._items.listed or ())
-        if retired:
-            summary.notice(Notice(Code.RETIRED_ITEMS, "", len(retired)))
+        retired = self._retiring(met, position, summary)
         changed = self._log.changed_by(listed) if listed else {}
-        before = {item_id: known[item_id] for item_id in (*summary.items, *changed) if item_id in known}
+        passed = {item_id: known[item_id] for item_id in met.passed - changed.keys()}
+        before = {item_id: known[item_id] for item_id in (*met.features, *changed, *passed) if item_id in known}
         # Only the items table changes the features of a stored item, so of those found only the new ones matter.
-        found = summary.items | (listed.by_id() if listed else {})
+        found = met.features | (listed.by_id() if listed else {})
         summary.items = {item_id: row for item_id, row in found.items() if item_id not in known}
-        added = summary.items | changed
+        added = summary.items | changed | passed
+        self._log.on_trial |= dict.fromkeys(met.on_trial)
+        for item_id in met.passed:
+            del self._log.on_trial[item_id]
 
         others: dict[str, NewRows] = {}
         if kept := sum(result.count for result in outcome.results(KeptMessages)):
@@ -341,7 +368,7 @@ class LiveLog:
             others["messages"] = outcome.rows("messages")
         if len(sightings := self._retirement.take_unsaved()):
             others["sightings"] = sightings
-        resets = dict.fromkeys(retired)
+        resets = dict.fromkeys(retired) | passed
         marker = self._log.mark(
             summary, name, self._features.stored, [*self._unlisted, *review.files], listed, position, resets
         ).model_copy(update={"reward_flow": flow, "sample": sample})
@@ -351,20 +378,33 @@ class LiveLog:
         self.position, self._flow, self._unlisted = position, flow, []
         self._items.saved()
         self._features.follow(marker.events, marker.notices, sample)
+        self._features.discovery.follow(marker.notices)
         if marker.items:
-            self._catalogues.follow(self._log.items)
+            self._catalogues.follow(self._log.catalogue)
         self._warn_of(review.notices)
         width = self._encoding.item_features
         retired_ids = pa.array(sorted(retired), pa.string())
         return Added(marker, SegmentItems(Items.of(before, width), Items.of(added, width), retired_ids))
 
+    def _retiring(self, met: Met, position: Position, summary: Summary) -> set[str]:
+        known, listed = self._log.items, self._items.listed or {}
+        clock = self.position.clock, position.clock
+        retired = set(self._retirement.retiring(summary.segment, clock, met.features, known, listed))
+        coming = sum(item_id not in known for item_id in met.features)
+        retired |= self._crowding.retiring(coming - len(retired), met.features, listed)
+        if retired:
+            summary.notice(Notice(Code.RETIRED_ITEMS, "", len(retired)))
+        return retired
+
     def _warn_of(self, notices: Sequence[Notice]) -> None:
         """What has no subject can recur in every micro-batch, so each notice is logged once. The report counts all."""
         for notice in notices:
-            text = ": ".join(filter(None, (findings.opening(notice), findings.subject_of(notice))))
-            if text not in self._warned:
-                self._warned.add(text)
-                logger.warning("%s", text)
+            self._warn(": ".join(filter(None, (findings.opening(notice), findings.subject_of(notice)))))
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned and len(self._warned) < _MOST_WARNINGS:
+            self._warned.add(text)
+            logger.warning("%s", text)
 
 
 def _undone(history: LogHistory, segments: range) -> Undone:
@@ -394,20 +434,23 @@ def clear_unfinished_messages(run: Tables, segments: int) -> None:
         run.discard_from(name, segments)
 
 
-def _settings(config: Config, table: TableSettings, live: LiveSettings) -> dict[str, Any]:
+def _settings(config: Config, table: TableSettings, live: LiveSettings, root: str) -> dict[str, Any]:
     """What is fixed for the life of a live run."""
     return {
         "format": "live",
         "clusters": config.clusters,
         "live": {
-            "impressions": _source_name(live.impressions),
-            "rewards": _source_name(live.rewards) if live.rewards else None,
+            "impressions": _source_name(live.impressions, root),
+            "rewards": _source_name(live.rewards, root) if live.rewards else None,
             "event_id": live.event_id,
         },
         "table": {key: value for key, value in table.as_compared().items() if key != "items"},
     }
 
 
-def _source_name(source: SourceSettings) -> str:
-    """Kafka's servers are left out, since they may move."""
-    return f"topic {source.topic}" if source.kafka else normalise(source.delta or source.folder or "")
+def _source_name(source: SourceSettings, root: str) -> str:
+    """Kafka's servers are left out, since they may move. So may a run with its own traffic."""
+    if source.kafka:
+        return f"topic {source.topic}"
+    path = normalise(source.delta or source.folder or "")
+    return path.removeprefix(f"{root}/") if path.startswith(f"{root}/{TRAFFIC}/") else path

@@ -16,7 +16,7 @@ from banditlib.ingestion.log import LogWriter
 from banditlib.ingestion.summary import Summary
 from banditlib.live.log import clear_unfinished_messages
 from banditlib.store.history import LogHistory, RunHistory
-from banditlib.store.log import read_items
+from banditlib.store.log import read_items, read_on_trial
 from banditlib.store.schemas import STATE_KEYS
 from banditlib.store.tables import Tables
 from banditlib.training.checks import check_run, clear_unfinished, stored_config
@@ -93,7 +93,13 @@ def _record(log: LogWriter, learnt: RunHistory, target: int) -> SegmentMarker:
     summary.notice(Notice(Code.ROLLED_BACK, str(target), events))
 
     then = read_items(log.tables, target)[0].by_id()
-    differing = {id_: row for id_, row in then.items() if not np.array_equal(row, log.items.get(id_, ()))}
+    on_trial = read_on_trial(log.tables, target)
+    of_other_standing, log.on_trial = on_trial.keys() ^ log.on_trial.keys(), on_trial
+    differing = {
+        id_: row
+        for id_, row in then.items()
+        if id_ in of_other_standing or not np.array_equal(row, log.items.get(id_, ()))
+    }
     resets = differing | dict.fromkeys(log.items.keys() - then.keys())
     marker = log.mark(summary, name, learnt.encoding_at(target), [], stream=log.history.last.stream, resets=resets)
     marker = marker.model_copy(update={"rollback_to": target, "reward_flow": log.history.last.reward_flow})

@@ -34,7 +34,7 @@ class Catalogues:
     """The last sets of items that the run has had. They follow from its log, so a restart changes no event."""
 
     def __init__(self, log: Tables, segments: int, items: Collection[str]) -> None:
-        """`items` are those that the log has after its `segments`."""
+        """`items` are the catalogue after the log's `segments`."""
         self._recent: deque[tuple[str, pa.Array]] = deque(maxlen=_REMEMBERED)
         if segments and len(items) <= MAX_CATALOGUE:
             for earlier in reversed(list(islice(_sets_backwards(log, segments, set(items)), _REMEMBERED))):
@@ -60,7 +60,7 @@ def _sets_backwards(log: Tables, segments: int, items: set[str]) -> Iterator[set
     yield items
     rows = log.collect("items", ITEMS, 0, segments - 1).sort_by([("item_id", "ascending"), ("segment", "ascending")])
     item_of_row = rows["item_id"].combine_chunks().dictionary_encode().indices.to_numpy()
-    is_there = as_mask(rows["features"].is_valid())
+    is_there = as_mask(rows["features"].is_valid()) & ~as_mask(rows["on_trial"])
     was_there = np.roll(is_there, 1) & (np.diff(item_of_row, prepend=-1) == 0)
     changes = rows.filter(is_there != was_there)
     for segment in np.unique(changes["segment"])[::-1]:

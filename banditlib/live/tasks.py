@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 from banditlib.core.encoding import Encoding
 from banditlib.core.events import Events, Items
 from banditlib.core.extras import EARLIER, KEY, OUTCOME, Extras
-from banditlib.core.markers import DUPLICATE_MESSAGE
-from banditlib.core.messages import AB_UNIT, CATALOGUE_DIGEST
+from banditlib.core.markers import DUPLICATE_MESSAGE, NEVER_SHOWN
+from banditlib.core.messages import AB_UNIT, CATALOGUE_DIGEST, NO_ITEM
 from banditlib.core.notices import Code, Notice
 from banditlib.core.tasks import Output, Rows, TaskResult
 from banditlib.engines.live import JoinShare
@@ -49,8 +49,9 @@ class KeptMessages(TaskResult):
 class Offered(TaskResult):
     """The items in the pools of some events. Only the driver knows their features."""
 
-    ids: list[str]
+    ids: pa.Array
     times_shown: np.ndarray
+    times_rewarded: np.ndarray
 
 
 class _Due(NamedTuple):
@@ -141,7 +142,8 @@ class SegmentMaker:
         others = [one for one in made if not isinstance(one, Events | Items)]
         if events.are_late_rewards:  # What is odd about these events was said when they were learnt.
             times_shown[:], others = 0, []
-        yield Offered(events.item_ids.to_pylist(), times_shown)
+        times_rewarded = np.bincount(events.shown_items[events.reward != 0], minlength=len(events.item_ids))
+        yield Offered(events.item_ids, times_shown, times_rewarded)
         yield from to_outputs(self.joiner.segment, [*others, events])
 
     def _lost_by_arm(self, joined: Joined, arrivals: Arrivals) -> Iterator[Output]:
@@ -196,6 +198,8 @@ def _rejects(joined: Joined, beyond_limits: np.ndarray) -> Iterator[Parsed]:
             yield from _rejected(joined, rows[chunk], reason)
     if duplicates:
         yield Notice(Code.DUPLICATES, "", duplicates)
+    if never_shown := len(by_reason.get(NEVER_SHOWN, ())):
+        yield Notice(Code.NEVER_SHOWN, "", never_shown)
     if joined.decided.conflicts:
         yield Notice(Code.CONFLICTING_DUPLICATES, "", joined.decided.conflicts)
 
@@ -209,8 +213,8 @@ def _rejected(joined: Joined, rows: np.ndarray, reason: str) -> Iterator[Reject]
 def _reject(row: dict[str, Any]) -> Reject:
     """One that the join made has no text of its own, so it gets the message as it was understood."""
     if row["text"] is None:
-        shown = ("event_id", "time", "reward") if row["is_reward"] else _OF_AN_IMPRESSION
-        message = {key: row[key] for key in shown if row[key] is not None}
+        shown = ("event_id", "time", "reward", "item_id") if row["is_reward"] else _OF_AN_IMPRESSION
+        message = {key: row[key] for key in shown if row[key] not in (None, NO_ITEM)}
         row = row | {
             "detail": (row["event_id"] or "")[:100],
             "text": json.dumps(message, default=str)[:REJECT_TEXT_LENGTH],

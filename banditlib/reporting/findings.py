@@ -38,7 +38,8 @@ def intake_findings(run: RunTables) -> list[Finding]:
     limits = run.settings.get("table", {})
     least, most = limits.get("reward_min", -math.inf), limits.get("reward_max", math.inf)
     large = [notice for notice in large if least <= notice.facts["reward"] <= most]
-    shown = [notice for notice in notices if notice.code not in _TOLD_OTHERWISE]
+    taken_up = {(Code.UNUSED_FEATURE, notice.subject) for notice in notices if notice.code == Code.NEW_FEATURE}
+    shown = [notice for notice in notices if notice.code not in _TOLD_OTHERWISE and notice[:2] not in taken_up]
     shown += _dominant_in_whole(large, run.progress["logged_reward"].sum())
     duplicates = sum(notice.events for notice in notices if notice.code in _OF_DUPLICATES)
     return [*_findings(added_up(shown), int(run.progress["events"].sum())), *_rejects(run, duplicates)]

@@ -2,7 +2,7 @@
 
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from banditlib.learning.records import Records
 from banditlib.policies.base import Shape
 from banditlib.store.latest import without_retired
 from banditlib.store.layouts import check_layout
+from banditlib.store.log import TRIALS, on_trial_after
 from banditlib.store.migrate.editions import Conversion
 from banditlib.store.migrate.markers import outdated
 from banditlib.store.migrate.state import conversion_of, converted_users
@@ -36,6 +37,10 @@ class Mark(NamedTuple):
 
     segment: int
     committed_at: Any
+    erasures: int = 0
+
+    def is_commit_of(self, other: "Mark") -> bool:
+        return (self.segment, self.committed_at) == (other.segment, other.committed_at)
 
 
 class Description(NamedTuple):
@@ -101,8 +106,8 @@ def warn_if_undertrained(run: Snapshot, label: str, shared: np.ndarray, depth: i
 
 def marks_from(run: Snapshot, segment: int) -> list[Mark]:
     """The rows of `progress` from this segment on, in order."""
-    rows = run.scan("progress", Mark._fields, pc.field("segment") >= segment).to_table()
-    return [Mark(**row) for row in rows.sort_by("segment").to_pylist()]
+    rows = run.read("progress", Mark._fields, pc.field("segment") >= segment)
+    return [Mark(**row | {"erasures": row["erasures"] or 0}) for row in rows.sort_by("segment").to_pylist()]
 
 
 def read_records(run: Snapshot, kind: str, label: str, after: int) -> dict[str, bytes]:
@@ -113,6 +118,14 @@ def read_records(run: Snapshot, kind: str, label: str, after: int) -> dict[str, 
     for batch in map(without_retired, run.current(f"{kind}_state", columns, where)):  # Threads can rank between two.
         records.update(zip(batch[f"{kind}_id"].to_pylist(), batch["state"].to_pylist(), strict=True))
     return records
+
+
+def read_on_trial(run: Snapshot, after: int, before: Iterable[str]) -> dict[str, None]:
+    """The items that a live run has on trial, if it had those `before` after a segment."""
+    items = open_table(run.root, "items") if run.last.log is None else None
+    if items is None or "on_trial" not in items.schema.names:
+        return {}
+    return on_trial_after(items.to_table(TRIALS.names, (pc.field("segment") > after) & run.committed), before)
 
 
 def read_whole(run: Snapshot, description: Description) -> tuple[bytes, dict[str, bytes], dict[str, bytes]]:

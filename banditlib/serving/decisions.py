@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from banditlib.compiled.lanes import LANES
+from banditlib.core.errors import BanditError
 from banditlib.serving.candidates import Pool
 from banditlib.serving.kernels import CHANCES, SCORES
 
@@ -67,6 +68,16 @@ class Request(NamedTuple):
         items = [self.pool.given[place] for place in places]
         scores = [figures.item(SCORES, place) for place in places]
         return Decision(items, scores, probability, self.record(policy, model_version, places[0], probability))
+
+    def slate(self, policy: str, model_version: int, ranked: Ranked, k: int) -> Slate:
+        if np.isnan(ranked.scores).any():
+            raise BanditError(f"a score of {policy} is not a number; scale the features")
+        filled = fill_slots(ranked, k, self.key)
+        return self.filled_with(policy, model_version, filled, ranked.scores[filled.places].tolist())
+
+    def filled_with(self, policy: str, model_version: int, filled: "Filled", scores: list[float]) -> Slate:
+        records = [self.record(policy, model_version, *slot) for slot in zip(*filled, strict=True)]
+        return Slate([self.pool.given[place] for place in filled.places], scores, filled.probabilities, records)
 
     def record(self, policy: str, model_version: int, place: int, probability: float) -> dict[str, Any]:
         return {

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -24,6 +25,7 @@ from banditlib.serving.commits import (
     earlier_commit,
     marks_from,
     read_conversion,
+    read_on_trial,
     read_records,
     read_shared,
     warn_if_undertrained,
@@ -36,8 +38,8 @@ from banditlib.serving.decisions import (
     Ranked,
     Request,
     Slate,
-    fill_slots,
 )
+from banditlib.serving.pages import page
 from banditlib.serving.requests import Requests, check_draws
 from banditlib.serving.scorer import Scorer, Visit
 from banditlib.store.paths import PathLike
@@ -78,6 +80,7 @@ class Model:
         self._requests = Requests(self._scorer.features, self._whole_ids, seed)
         self._users = Users()
         self._items: dict[str, bytes] = {}
+        self._on_trial: dict[str, None] = {}
         self._profiles: Profiles = {}
         self._catalogue: Catalogue | None = None  # These two are made when they are first asked for.
         self._directions: Directions | None = None
@@ -138,7 +141,14 @@ class Model:
         A candidate is an id, or a dict with its `id` and its own features for this visit.
         With `explain` the decision also has `parts`, which add up to each score.
         """
-        request, ranked, version, scorer, visit, stored_items = self._ranked(user, candidates, k, features, exclude, k)
+        return self._decide(user, candidates, k, features, exclude, explain)
+
+    def _decide(
+        self, user: Any, candidates: Any, k: Any, features: Any, exclude: Any, explain: bool, key: int | None = None
+    ) -> Decision | ExplainedDecision:
+        request, ranked, version, scorer, visit, stored_items = self._ranked(
+            user, candidates, k, features, exclude, k, key
+        )
         decision = request.decision(self._scorer.label, version, ranked)
         if not explain:
             return decision
@@ -147,21 +157,28 @@ class Model:
         visit = visit._replace(offers=visit.offers[ranked.places]) if len(visit.offers) else visit
         return ExplainedDecision(*decision, explanation.explain(scorer, visit, chosen_ids, chosen_items))
 
-    def slate(self, user: Id | None, candidates: Iterable[Candidate], k: int, *, features: Any = None) -> Slate:
-        """Fill the k slots of a page. Log all of its `records`, and read them with `table.position = "position"`."""
-        if candidates is None:
-            raise BanditError("candidates must be a list of item ids, not None")
-        request, ranked, version, *_ = self._ranked(user, candidates, k, features, None, 1)
-        scores = ranked.scores
-        if np.isnan(scores).any():
-            raise BanditError(f"a score of {self._scorer.label} is not a number; scale the features")
-        places, probabilities = fill_slots(ranked, k, request.key)
-        records = []
-        for position, (place, probability) in enumerate(zip(places, probabilities, strict=True), 1):
-            event_id = f"{request.event_id}-{position:0{len(str(k))}}"  # Of one length, so that a page stays together.
-            record = request.record(self._scorer.label, version, place, probability)
-            records.append(record | {"event_id": event_id, "position": position})
-        return Slate([request.pool.given[place] for place in places], scores[places].tolist(), probabilities, records)
+    def slate(
+        self,
+        user: Id | None,
+        candidates: Iterable[Candidate] | None,
+        k: int,
+        *,
+        features: Any = None,
+        exclude: Iterable[Id] | None = None,
+        pins: Mapping[Id, int] | None = None,
+    ) -> Slate:
+        """Fill the k slots of a page. Log all of its `records`, and read them with `table.position = "position"`.
+
+        `pins` gives some items their positions, counted from 1.
+        """
+        chosen = page(partial(self._fill, user, features, None), candidates, k, exclude, pins, self._whole_ids)
+        for record in chosen.records:  # The ids are of one length, so that a page stays together.
+            record["event_id"] += f"-{record['position']:0{len(str(k))}}"
+        return chosen
+
+    def _fill(self, user: Any, features: Any, key: int | None, candidates: Any, k: int, exclude: Any) -> Slate:
+        request, ranked, version, *_ = self._ranked(user, candidates, k, features, exclude, 1, key)
+        return request.slate(self._scorer.label, version, ranked, k)
 
     def similar(self, item: Id, k: int = 10) -> list[Neighbour]:
         """Up to k other items that appeal to the same users, nearest first. Each has an `item` and a `similarity`."""
@@ -198,14 +215,16 @@ class Model:
     def _current_catalogue(self) -> Catalogue:
         with _state_lock:
             if self._catalogue is None:
-                self._catalogue = Catalogue.of(self._items)
+                self._catalogue = Catalogue.of(self._items.keys() - self._on_trial.keys())
             return self._catalogue
 
-    def _ranked(self, user: Any, candidates: Any, k: Any, features: Any, exclude: Any, places: int) -> _Ranking:
+    def _ranked(
+        self, user: Any, candidates: Any, k: Any, features: Any, exclude: Any, places: int, key: int | None
+    ) -> _Ranking:
         pool = self._pool(candidates, exclude)
         while True:  # Until no refresh has brought another encoding meanwhile.
             requests = self._requests
-            request = requests.new(user, pool, k, features)
+            request = requests.new(user, pool, k, features, key)
             with _state_lock:
                 if requests is self._requests:
                     scorer, version, shared = self._scorer, self._mark.segment, self._shared
@@ -240,12 +259,12 @@ class Model:
     def _load_changes(self, run: Snapshot, shared_record: bytes | None = None) -> bool:
         known = self._mark
         marks = marks_from(run, run.last_segment if known.segment == BEFORE_ALL else known.segment)
-        if known.segment != BEFORE_ALL and marks[:1] != [known]:
+        if known.segment != BEFORE_ALL and not (marks and marks[0].is_commit_of(known)):
             raise BanditError(f"{self._path} was replaced or restored since the model was loaded; load it again")
         if marks[-1] == known:
             return False
-        # No row says that a user or an item is gone, so after a rollback or a retirement all are read again.
-        all_users = run.base.first_segment > known.segment
+        # No row says that a user or an item is gone. So a rollback, an erasure or a retirement has all read again.
+        all_users = run.base.first_segment > known.segment or marks[-1].erasures != known.erasures
         description, scorer = self._description, self._scorer
         if all_users and run.encoding != description.encoding:
             description = describe(run, scorer.label)
@@ -263,13 +282,17 @@ class Model:
         shared = scorer.shared(shared_record or read_shared(run, scorer.label))
         profiles = scorer.profiles(items.values())
         has_other_items = all_items or not items.keys() <= self._items.keys()
+        on_trial = self._on_trial
+        if has_other_items or not on_trial.keys().isdisjoint(items):
+            on_trial = read_on_trial(run, known.segment, on_trial)
         requests = self._requests
         if scorer is not self._scorer:
             _compile(scorer, shared)
             requests = requests.with_features(scorer.features)
         with _state_lock:
             self._description, self._scorer, self._requests = description, scorer, requests
-            self._catalogue = None if has_other_items else self._catalogue
+            self._catalogue = self._catalogue if on_trial is self._on_trial else None
+            self._on_trial = on_trial
             self._directions = None
             self._users.update(users, all_users, conversion)
             self._items = items if all_items else _updated(self._items, items)
@@ -288,9 +311,15 @@ def _compile(scorer: Scorer, shared: np.ndarray) -> None:
         scorer.features.cluster(context)
 
 
-def checked_request(model: Model, user: Any, candidates: Any, k: Any, features: Any, exclude: Any) -> Request:
+def checked_request(
+    model: Model, user: Any, candidates: Any, k: Any, features: Any, exclude: Any, key: int | None
+) -> Request:
     """For those who choose without the model's scores."""
-    return model._requests.new(user, model._pool(candidates, exclude), k, features)
+    return model._requests.new(user, model._pool(candidates, exclude), k, features, key)
+
+
+# As `rank`, and as `slate` without its positions, with a key that may fix the draws.
+decide, fill = Model._decide, Model._fill
 
 
 def encoding_of(model: Model) -> Encoding:

@@ -13,7 +13,7 @@ import numpy as np
 
 from banditlib.core.errors import BanditError
 from banditlib.core.events import ANONYMOUS
-from banditlib.core.messages import KEYS_OF_POOL_AND_TEST, RECORD_KEYS
+from banditlib.core.messages import CANDIDATE_FEATURES, KEYS_OF_POOL_AND_TEST, RECORD_KEYS
 from banditlib.formats.table.columns import fold
 from banditlib.serving.candidates import Pool, id_text, is_whole
 from banditlib.serving.decisions import Request
@@ -39,7 +39,8 @@ class Requests:
         other.features = features
         return other
 
-    def new(self, user: Any, pool: Pool, k: Any, features: Any) -> Request:
+    def new(self, user: Any, pool: Pool, k: Any, features: Any, key: int | None = None) -> Request:
+        """A `key` fixes its draws."""
         if (type(k) is not int and not is_whole(k)) or not 1 <= k <= len(pool.ids):
             raise BanditError(f"k must be a whole number from 1 to the {len(pool.ids)} distinct candidates, not {k!r}")
         user_id, context, logged_features = self.visitor(user, features)
@@ -53,10 +54,13 @@ class Requests:
             logged_features |= lists
         if len(logged_features) > len(self.features.names):
             self._warn_of_unused(logged_features)
+        if pool.features:
+            logged_features[CANDIDATE_FEATURES] = list(lists)
 
         # The id is not seeded: two services with one seed must not log events that count as each other's duplicates.
         noise = os.urandom(16)
-        key = self._seeded.getrandbits(_KEY_BITS) if self._seeded else int.from_bytes(noise) % 2**_KEY_BITS
+        if key is None:
+            key = self._seeded.getrandbits(_KEY_BITS) if self._seeded else int.from_bytes(noise) % 2**_KEY_BITS
         return Request(noise.hex(), time.time(), key, user_id, context, logged_features, pool, offers)
 
     def _warn_of_unused(self, given: Iterable[str]) -> None:

@@ -176,6 +176,33 @@ class DirectTables(Tables):
 
         self._until_committed(name, attempt)
 
+    def read_all(self, name: str) -> Iterator[pa.Table]:
+        """Every row of a table, which may not exist, a part at a time."""
+        for file in self.files(name):
+            yield from map(pa.table, _batches(self._open(name, [file]), None))
+
+    def edit(self, name: str, edited: Callable[[pa.Table], pa.Table | None]) -> None:
+        """Write anew each file in which `edited` changes some rows. It gives None for those that stay as they are."""
+
+        def edit_file(path: str) -> bool:
+            file = self._open(name, [path])
+            if all(edited(pa.table(batch)) is None for batch in _batches(file, None)):
+                return True
+            parts = ((rows, edited(rows)) for rows in map(pa.table, _batches(file, None)))
+            batches = (batch for rows, new in parts for batch in (rows if new is None else new).to_batches())
+            return self._commit_files(name, self._written(name, file.schema, batches), [path])
+
+        self._until_committed(name, lambda: all(map(edit_file, self.files(name))))
+
+    def purge(self, name: str) -> None:
+        """Delete every file that is no longer part of a table, whoever wrote it and whatever its retention."""
+        if self.exists(name):
+            with self._writing(name):
+                self._read_log(name)
+                unused = self._unused_for(name, 0) - set(self.files(name))
+                self._check_writer()
+                self.storage.delete(sorted(unused))
+
     def discard(self, name: str, first_segment: int, last_segment: int | None) -> None:
         self._replace(name, Selection(first_segment, last_segment), [])
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.events import ANONYMOUS, Events
-from banditlib.core.extras import EARLIER, KEY
+from banditlib.core.extras import EARLIER, KEY, conformed
 from banditlib.store.arrays import to_lists
 from banditlib.store.blocks import Block, blocks_of
 from banditlib.store.log import log_is_gone
@@ -34,6 +34,7 @@ _SINGLE_VALUES = pa.schema([field for field in STORED_ROWS if not pa.types.is_li
 _CANDIDATES_PER_BATCH = 2**20
 _BLOCKS_PER_BATCH = 128
 _KEYS = (KEY, EARLIER)
+_FACTS = pa.schema(dict.fromkeys(("segment", "checksum", "events", "erased"), pa.int64()))
 
 
 def event_batches(stored: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -57,15 +58,21 @@ def read_event_frame(run: Snapshot) -> pd.DataFrame:
     if log_segments is None or stored is None:
         raise log_is_gone(run.root, run.log_root)
     with reading(run.log_root):
-        facts = ["segment", "checksum", "events"]
-        learnt = run.read("progress", facts).sort_by("segment")
-        if not log_segments.to_table(facts, run.committed).sort_by("segment").equals(learnt):
+        stored_facts = [name for name in _FACTS.names if name in log_segments.schema.names]
+        logged = conformed(log_segments.to_table(stored_facts, run.committed), _FACTS)
+        if not np.array_equal(_as_ingested(logged), _as_ingested(run.read("progress", _FACTS.names))):
             raise log_is_gone(run.root, run.log_root)
         batches = stored.to_batches(filter=run.committed, batch_size=_BLOCKS_PER_BATCH)
         frame = _event_frame(block for rows in batches for block in blocks_of(rows))
-    if len(frame) != sum(learnt["events"].to_pylist()):
+    if len(frame) != sum(logged["events"].to_pylist()):
         raise restored_error(run.log_root, "events", "segments")
     return frame
+
+
+def _as_ingested(markers: pa.Table) -> np.ndarray:
+    """Each segment's checksum, and its events with any that were erased."""
+    _, checksum, events, erased = (column.fill_null(0).to_numpy() for column in markers.sort_by("segment").columns)
+    return np.stack([checksum, events + erased])
 
 
 def _event_frame(blocks: Iterable[Block]) -> pd.DataFrame:

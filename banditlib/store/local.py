@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -18,16 +19,20 @@ from banditlib.store.lookup import index_path
 from banditlib.store.paths import require_text
 from banditlib.store.staging import StagedFile, Staging
 from banditlib.store.storage import Disk
-from banditlib.store.tables import Tables
+from banditlib.store.tables import NewRows, Tables
 
 # Some mounts lack hard links. This is safe, since `deltalake` commits only the first version of a table.
 _STORAGE_OPTIONS = {"allow_unsafe_rename": "true"}
+LOCK = ".lock"
+_HOLD_MESSAGES = ("segments", "messages", "events", "rejects", "items", "arm_sums")  # The others can be learnt again.
+_UNFLUSHED_FILES = 256  # The system has long since written any older one.
 
 
 class LocalTables(DirectTables):
     def __init__(self, root: str) -> None:
         super().__init__(root, Disk())
         self._state_indexes = self.indexes
+        self._unflushed: deque[Path] = deque(maxlen=_UNFLUSHED_FILES)
 
     @contextmanager
     def sole_writer(self) -> Iterator[None]:
@@ -36,7 +41,7 @@ class LocalTables(DirectTables):
         require_runtime(self.root)
         try:
             Path(self.root).mkdir(parents=True, exist_ok=True)
-            lock = FileLock(Path(self.root, ".lock")).acquire(timeout=0)
+            lock = FileLock(Path(self.root, LOCK)).acquire(timeout=0)
         except Timeout:
             raise BanditError(f"another job is writing to {self.root}; stop it or choose another folder") from None
         except OSError as error:
@@ -70,6 +75,22 @@ class LocalTables(DirectTables):
         with self.temporary_folder() as folder:
             yield Staging(self.storage, folder, frozenset(self.uncompressed))
 
+    def flush(self) -> None:
+        paths = [self._unflushed.popleft() for _ in range(len(self._unflushed))]
+        for path in [*paths, *{path.parent for path in paths}]:
+            with suppress(FileNotFoundError):  # Upkeep has replaced it.
+                descriptor = os.open(path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def append(self, name: str, rows: NewRows) -> None:
+        with self.in_use:
+            super().append(name, rows)
+            if name in _HOLD_MESSAGES and name in self._logs:
+                self._unflushed.append(Path(self.root, name, "_delta_log", f"{self._logs[name].version:020}.json"))
+
     def _has_commits(self, name: str) -> bool:
         return any(Path(self.root, name, "_delta_log").glob("*.json"))
 
@@ -81,7 +102,9 @@ class LocalTables(DirectTables):
     def _placed(self, name: str, files: Sequence[StagedFile]) -> list[StagedFile]:
         folder = Path(self.root, name)
         (folder / "_delta_log").mkdir(parents=True, exist_ok=True)
-        return [replace(file, path=str(Path(file.path).rename(folder / Path(file.path).name))) for file in files]
+        paths = [Path(file.path).rename(folder / Path(file.path).name) for file in files]
+        self._unflushed += paths if name in _HOLD_MESSAGES else []
+        return [replace(file, path=str(path)) for file, path in zip(files, paths, strict=True)]
 
     def _note_replaced(self, paths: Sequence[str]) -> None:
         for path in paths:

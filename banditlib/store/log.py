@@ -1,6 +1,6 @@
 """Reading and checking a log: the tables `events`, `items` and `rejects`, made whole by a row in `segments`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from banditlib.store.schemas import EVENTS, ITEM_STATE, ITEMS, REJECTS
 from banditlib.store.tables import Tables, restored_error
 
 LOG_TABLES = {"events": EVENTS, "items": ITEMS, "rejects": REJECTS}
+TRIALS = pa.schema(map(ITEMS.field, ("segment", "item_id", "on_trial")))
 _CHECKED_SEGMENTS = 100
 _EVENT_COUNTS = pa.schema({"segment": pa.int64(), "events": pa.int64()})
 
@@ -38,7 +39,7 @@ class StartingRun(NamedTuple):
     def items(self) -> Items | None:
         """The features that its items have now, if it has any items."""
         last = self.markers.last
-        schema = ITEMS.append(ITEM_STATE.field("policy"))
+        schema = pa.schema(map(ITEM_STATE.field, ("segment", "policy", "item_id", "features")))
         rows = self.tables.collect("item_state", schema, last.state_base.first_segment, last.segment)
         policies = last.settings["policies"]
         # They all have the same features, but a rollback leaves a fixed policy without items.
@@ -75,6 +76,23 @@ def read_items(log: Tables, last_segment: int, features: int = 1) -> tuple[Items
         rows = rows.filter(pc.equal(widths, widths[-1]))
     vectors = to_matrix(rows["features"]) if len(rows) else np.empty((0, features))
     return Items(rows["item_id"].combine_chunks(), vectors), rows["segment"].to_numpy()
+
+
+def on_trial_after(rows: pa.Table, before: Iterable[str] = ()) -> dict[str, None]:
+    """The items that are on trial once these rows of `items` are applied, oldest first."""
+    on_trial = dict.fromkeys(before)
+    concerned = pa.chunked_array([pa.array(on_trial, pa.string()), *rows["item_id"].filter(rows["on_trial"]).chunks])
+    rows = rows.filter(pc.is_in(rows["item_id"], concerned.combine_chunks()))
+    for row in rows.select(TRIALS.names).sort_by([("segment", "ascending"), ("item_id", "ascending")]).to_pylist():
+        if row["on_trial"]:
+            on_trial[row["item_id"]] = None
+        else:
+            on_trial.pop(row["item_id"], None)
+    return on_trial
+
+
+def read_on_trial(log: Tables, last_segment: int) -> dict[str, None]:
+    return on_trial_after(log.collect("items", TRIALS, 0, last_segment))
 
 
 def read_retired(log: Tables, segment: int) -> pa.Array:

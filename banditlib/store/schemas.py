@@ -46,6 +46,9 @@ ID_COLUMNS = STATE_KEYS | {SNAPSHOTS_OF[name]: key for name, key in STATE_KEYS.i
 # The segment of state that `start_from` copied from another run.
 COPIED = -1
 
+JOURNAL = "_erasing"  # The file with the plan of an erasure that is not finished.
+TRAFFIC = "_traffic"  # The folder within a run in which a service that learns keeps its records.
+
 CHECKPOINT_INTERVAL = 50  # Commits.
 TABLE_PROPERTIES = {
     "delta.dataSkippingNumIndexedCols": "2",  # Files are skipped by no other columns.

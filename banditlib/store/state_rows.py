@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.events import Items, user_buckets
+from banditlib.core.events import NEW_ITEM, Items, user_buckets
 from banditlib.learning.learner import Learner, Saved
 from banditlib.learning.records import TALLY_PLACES, USER_TALLIES, Records, as_matrix
 from banditlib.learning.worker import Worker
 from banditlib.policies.base import Calibrated
-from banditlib.store.arrays import to_binary, to_lists, to_matrix
+from banditlib.store.arrays import to_binary, to_lists
 from banditlib.store.latest import latest_rows
 from banditlib.store.layouts import check_size
 from banditlib.store.schemas import COPIED, ITEM_STATE, USER_STATE
@@ -39,9 +39,10 @@ def user_rows(worker: Worker) -> Iterator[pa.RecordBatch]:
 
 def item_rows(worker: Worker, feature_segments: np.ndarray, since: int) -> Iterator[pa.RecordBatch]:
     """The items that got features or learnt from segment `since` on, each stamped with the last such segment."""
+    is_real = pc.not_equal(worker.items.ids, NEW_ITEM).to_numpy(zero_copy_only=False)
     for learner in worker.learners:
         stamps = np.maximum(feature_segments, learner.item_changed_in)
-        for rows in _in_batches(np.flatnonzero(stamps >= since), learner.items.records):
+        for rows in _in_batches(np.flatnonzero((stamps >= since) & is_real), learner.items.records):
             records = learner.items.records[rows]
             columns = _columns(learner, records, "hidden")
             columns["features"] = to_lists(records["features"])
@@ -94,17 +95,6 @@ def restamped(rows: pa.RecordBatch, segment: int) -> pa.RecordBatch:
         states = pa.Array.from_buffers(pa.binary(), len(rows), [None, pa.py_buffer(bounds), pa.py_buffer(numbers)])
         rows = rows.set_column(rows.schema.get_field_index("state"), "state", states)
     return rows.set_column(rows.schema.get_field_index("segment"), "segment", pa.array(np.full(len(rows), segment)))
-
-
-def with_stored_items(items: Items, feature_segments: np.ndarray, stored: pa.Table) -> tuple[Items, np.ndarray]:
-    """Add the items that came with `start_from` and that the log has yet to mention. They too fade as time passes."""
-    others = stored.filter(pc.invert(pc.is_in(stored["item_id"], items.ids)))
-    if not len(others):
-        return items, feature_segments
-    ids = others["item_id"].unique()
-    features = to_matrix(others["features"].take(pc.index_in(ids, others["item_id"])))
-    united = Items(pa.concat_arrays([items.ids, ids]), np.concatenate([items.features, features]))
-    return united, np.append(feature_segments, np.full(len(ids), COPIED))
 
 
 def saved_state(

@@ -129,6 +129,9 @@ class Tables(ABC):
     @abstractmethod
     def write_file(self, name: str, content: bytes) -> None: ...
 
+    def flush(self) -> None:  # noqa: B027  # Only a local disk holds commits back.
+        """Make the latest commits outlast a loss of power."""
+
     def discard_from(self, name: str, segment: int) -> None:
         """Remove what an unfinished commit left: rows of this segment or a later one."""
         self.discard(name, segment, None)
@@ -163,10 +166,14 @@ class Tables(ABC):
         self.append_all(rows)
         self._append_markers("progress", markers())
 
+    def convert_markers(self, name: str) -> None:
+        """Give a marker table the present format."""
+        if old := self._old_markers(name, _MARKER_SCHEMAS[name]):
+            self.rewrite(name, _MARKER_SCHEMAS[name], old.converted)
+
     def _append_markers(self, name: str, markers: Sequence[Marker]) -> None:
+        self.convert_markers(name)
         schema = _MARKER_SCHEMAS[name]
-        if old := self._old_markers(name, schema):
-            self.rewrite(name, schema, old.converted)
         self.append(name, pa.Table.from_pylist([marker.model_dump() for marker in markers], schema))
         self._write_receipt(name, markers[-1].segment + 1)
 

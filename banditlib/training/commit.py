@@ -168,7 +168,7 @@ def in_commits(markers: Sequence[SegmentMarker], most_events: int) -> Iterator[l
 def for_engine(marker: Marker) -> Segment:
     return Segment(
         number=marker.segment,
-        events=marker.events,
+        events=marker.events and marker.events + marker.erased,
         first_time=as_microseconds(marker.first_time or EPOCH),
         last_time=as_microseconds(marker.last_time or EPOCH),
         min_propensity=marker.min_propensity or 1.0,

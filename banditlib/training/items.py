@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.compiled.hashes import short_keys
-from banditlib.core.events import Items
+from banditlib.core.events import NEW_ITEM, Items
 from banditlib.core.markers import SegmentMarker
 from banditlib.engines.learning import Share
 from banditlib.learning.learner import Saved
@@ -17,7 +17,7 @@ from banditlib.learning.records import Records
 from banditlib.policies.recall import recalled_keys, recalls
 from banditlib.store.arrays import to_matrix
 from banditlib.store.schemas import COPIED
-from banditlib.store.state_rows import records_in, saved_state, with_stored_items, without_blank_records
+from banditlib.store.state_rows import records_in, saved_state, without_blank_records
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,14 @@ class CommitItems(NamedTuple):
     items: Items  # Each one once, with the features that it has before the commit, or else with its first.
     segments: np.ndarray  # The last segment that gave each item features.
     changes: dict[int, FeatureChanges]  # By the segment that they precede.
+    stored_from: np.ndarray | None = None  # In a live log, the first segment that has each item.
+
+    def with_unlogged(self, ids: pa.Array, features: np.ndarray) -> "CommitItems":
+        """These further items are there from the start, and get a row of state only if they change."""
+        united = Items(pa.concat_arrays([self.items.ids, ids]), np.concatenate([self.items.features, features]))
+        from_the_start = np.full(len(ids), COPIED)
+        stored_from = None if self.stored_from is None else np.append(self.stored_from, from_the_start)
+        return self._replace(items=united, segments=np.append(self.segments, from_the_start), stored_from=stored_from)
 
 
 def commit_items(logged: Items, row_segments: np.ndarray, first: SegmentMarker, stored: pa.Table) -> CommitItems:
@@ -54,8 +62,21 @@ def commit_items(logged: Items, row_segments: np.ndarray, first: SegmentMarker, 
     start_rows = _latest_rows(first_rows, item_of_row, np.flatnonzero(~is_pending))
     last_rows = _latest_rows(first_rows, item_of_row, np.arange(len(item_of_row)))
     at_start = Items(numbered.dictionary, logged.features[start_rows])
-    items, item_segments = with_stored_items(at_start, row_segments[last_rows], stored)
-    return CommitItems(items, item_segments, changes)
+    found = CommitItems(at_start, row_segments[last_rows], changes)
+    if first.stream is not None:
+        has_state = pc.is_in(at_start.ids, stored["item_id"].combine_chunks()).to_numpy(zero_copy_only=False)
+        found = found._replace(stored_from=np.where(has_state, COPIED, row_segments[first_rows]))
+        found = found.with_unlogged(pa.array([NEW_ITEM]), np.eye(1, logged.features.shape[1]))
+    return _with_copied(found, stored)
+
+
+def _with_copied(items: CommitItems, stored: pa.Table) -> CommitItems:
+    """Add the items that came with `start_from` and that the log has yet to mention. They too fade as time passes."""
+    others = stored.filter(pc.invert(pc.is_in(stored["item_id"], items.items.ids)))
+    if not len(others):
+        return items
+    ids = others["item_id"].unique()
+    return items.with_unlogged(ids, to_matrix(others["features"].take(pc.index_in(ids, others["item_id"]))))
 
 
 def _latest_rows(first_rows: np.ndarray, item_of_row: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -115,12 +136,10 @@ class Recalled(NamedTuple):
             return items, saved
 
         ids = rows["item_id"].unique().sort()
-        features = np.pad(items.items.features, ((0, len(ids)), (0, 0)))  # Their records bring the true ones.
-        united = Items(pa.concat_arrays([items.items.ids, ids]), features)
-        further = saved_state(united, rows, {label: own.shared for label, own in saved.items()}, self.records)
-        segments = np.append(items.segments, np.full(len(ids), COPIED))
-        joined = {label: _joined(own, further[label]) for label, own in saved.items()}
-        return items._replace(items=united, segments=segments), joined
+        unknown = np.zeros((len(ids), items.items.features.shape[1]))  # Their records bring the true features.
+        united = items.with_unlogged(ids, unknown)
+        further = saved_state(united.items, rows, {label: own.shared for label, own in saved.items()}, self.records)
+        return united, {label: _joined(own, further[label]) for label, own in saved.items()}
 
 
 def _joined(first: Saved, second: Saved) -> Saved:

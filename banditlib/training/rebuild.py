@@ -97,7 +97,8 @@ def rebuild(engine: Engine, run: Tables, log: Tables, segment: int, labels: Sequ
     # A converted policy that learns only its matches has other ones than it had then.
     unlike = () if learns_from_everything(settings) else converted
     stored = {label: record for label, record in marker.shared_state or () if label in labels and label not in unlike}
-    if updates_in(stored) != updates_in({label: shared[label] for label in stored}):
+    lacks_events = any(one.erased for one in markers) or learnt.last.erasures
+    if not lacks_events and updates_in(stored) != updates_in({label: shared[label] for label in stored}):
         raise _start_is_gone(run, segment)
     return Version(into, segment, shared, bool(converted))
 
@@ -136,6 +137,8 @@ def _from_start(
         for name in STATE_KEYS:
             into.append(name, TASK_SCHEMAS[name].empty_table())
         return {}
+    if learnt.last.erasures:
+        raise BanditError(f"segment {segment} of {run.root} would be made from start_from, which may hold erased users")
     starts = learnt.first.starts
     if not starts and learnt.marker(segment).shared_state is None:  # Nothing would show that it has moved on.
         raise _start_is_gone(run, segment)

@@ -88,7 +88,8 @@ class RunWriter:
         self.asking = Asking(log, config)
         self.asking.follow(logged.landmarks(len(learnt)))
         if learnt:
-            self.asking.check_models(run.root, learnt.last.models)
+            if not (learnt.first_with_events and logged.marker(learnt.first_with_events.segment).erased):
+                self.asking.check_models(run.root, learnt.last.models)  # They are known by the log's first events.
             if cuts := self.asking.questions().cuts:
                 check_breakdowns(run, learnt, len(cuts))
         clear_unfinished(run, learnt)
@@ -125,6 +126,7 @@ class RunWriter:
             "models": self.asking.model_digests,
             "starts": self.starts if self.last is None else {},
             "state_base": self._base_after(commit),
+            "erasures": self.last.erasures if self.last else 0,
         }
         labels = list(records)
         by_segment = defaultdict(list)

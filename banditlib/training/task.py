@@ -90,7 +90,7 @@ class LearningTask:
         if self.recalled:
             users = list(users)
             items, saved = self.recalled.added_to(items, saved, users, share)
-        worker = Worker(self.plan, items.items, share.shards, share.exchange, saved, self.item_sums)
+        worker = Worker(self.plan, items.items, share.shards, share.exchange, saved, self.item_sums, items.stored_from)
         for stored in users:
             restore_users(worker, stored)
 

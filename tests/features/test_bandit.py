@@ -51,4 +51,4 @@ def test_a_feature_is_soon_used_after_a_long_time_with_useless_ones():
 )
 def test_a_policy_that_would_ignore_a_feature_refuses_it(policy, cause):
     with pytest.raises(banditlib.BanditError, match=cause):
-        banditlib.Bandit(policy).rank("u", ["a"], features={"plan": "pro"})
+        banditlib.Bandit(policy=policy).rank("u", ["a"], features={"plan": "pro"})

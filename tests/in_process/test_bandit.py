@@ -22,7 +22,7 @@ def play(bandit, count, seed=0, sign=1):
 
 def test_it_learns_the_best_item_or_the_cheapest():
     assert play(Bandit(seed=0), 3_000) > 0.85
-    assert play(Bandit(seed=0, minimise=True), 3_000, sign=-1) > 0.85
+    assert play(Bandit({"minimise": True}, seed=0), 3_000, sign=-1) > 0.85
 
 
 def test_it_learns_what_a_sequential_replay_does(tmp_path):
@@ -70,7 +70,7 @@ def test_a_saved_bandit_is_served_goes_on_and_is_taken_up_by_learn(tmp_path):
 def test_saving_replaces_nothing_else(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(BanditError, match="holds something other than a saved Bandit"):
-        Bandit("ucb1").save(tmp_path)
+        Bandit(policy="ucb1").save(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
@@ -89,7 +89,7 @@ def test_it_uses_the_features_of_the_run_that_it_starts_from(tmp_path):
 
 
 def test_a_half_life_goes_by_the_wall_clock(monkeypatch):
-    bandit = Bandit("ucb1", alpha=0, exploration=0, half_life_hours=1)
+    bandit = Bandit({"policies": {"ucb1": {"alpha": 0}}, "half_life_hours": 1}, exploration=0)
     for hours, reward in ((0, 1), (1, 0)):
         monkeypatch.setattr("time.time", lambda hours=hours: 1e9 + 3_600 * hours)
         bandit.learn({"item_id": "a"}, reward)
@@ -104,13 +104,15 @@ def test_a_half_life_goes_by_the_wall_clock(monkeypatch):
         (lambda bandit: bandit.learn("a", 1), "learn takes a decision"),
         (lambda bandit: bandit.learn({"item_id": "a"}, float("nan")), "reward must be a number"),
         (lambda bandit: bandit.learn({"item_id": "a"}, "1"), "reward must be a number"),
-        (lambda _: Bandit("ucb1", alpha=[1, 2]), "one value for each setting"),
-        (lambda _: Bandit("ucb1", alfa=1), "unknown setting 'alfa'"),
-        (lambda _: Bandit(start_from="run", alpha=1), "start_from fixes the settings"),
+        (lambda _: Bandit({"policies": {"ucb1": {"alpha": [1, 2]}}}), "one value for each setting"),
+        (lambda _: Bandit({"policies": {"ucb1": {"alfa": 1}}}), "unknown setting 'alfa'"),
+        (lambda _: Bandit({"minimise": True}, start_from="run"), "start_from fixes the settings"),
+        (lambda _: Bandit({"window": 5}), "no use for the setting window"),
+        (lambda bandit: bandit.learn(bandit.slate("u", ["a", "b"], 2), 1), "a list of 2 rewards"),
     ],
 )
 def test_bad_input_is_named_and_teaches_nothing(call, message):
-    bandit = Bandit("ucb1")
+    bandit = Bandit(policy="ucb1")
     with pytest.raises(BanditError, match=message):
         call(bandit)
     assert repr(bandit) == "<Bandit ucb1 after 0 rewards>"
@@ -119,9 +121,35 @@ def test_bad_input_is_named_and_teaches_nothing(call, message):
 def test_rare_costs_are_no_sign_of_change():
     rates, spent = {"a": 0.005, "b": 0.01, "c": 0.02, "d": 0.04}, []
     for seed in range(4):
-        bandit, draws = Bandit(seed=seed, minimise=True), np.random.default_rng(seed).random(10_000)
+        bandit, draws = Bandit({"minimise": True}, seed=seed), np.random.default_rng(seed).random(10_000)
         for draw in draws:
             decision = bandit.rank(None, list(rates))
             spent.append(rates[decision.items[0]])
             bandit.learn(decision, draw < spent[-1])
     assert np.mean(spent) < 1.5 * rates["a"]
+
+
+def test_it_learns_what_items_earn_whatever_their_slots():
+    bandit, rng = Bandit({"policies": {"ucb1": {"alpha": 0}}}, exploration=0.5, seed=0), np.random.default_rng(0)
+    rates, seen = {"a": 0.8, "b": 0.6, "c": 0.3}, [1.0, 0.5, 0.25]
+    for _ in range(3_000):
+        slate = bandit.slate(None, list(rates), 3)
+        bandit.learn(slate, [rng.random() < rates[item] * share for item, share in zip(slate.items, seen, strict=True)])
+    found = bandit.rank(None, list(rates), 3)
+    assert dict(zip(found.items, found.scores, strict=True)) == pytest.approx(rates, abs=0.08)
+
+
+def test_an_items_table_gives_it_a_catalogue_and_features(tmp_path):
+    items = pd.DataFrame({"item_id": ["cheap", "dear", "dear too"], "price": [1, 9, 9]})
+    bandit = Bandit({"policies": {"linucb": {"alpha": 0}}}, items, exploration=0)
+    for _ in range(20):
+        bandit.learn({"user_id": "u", "item_id": "cheap"}, 0)
+        bandit.learn({"user_id": "u", "item_id": "dear"}, 1)
+    bandit.save(tmp_path / "saved")
+    items.loc[3] = "new", 12
+    assert Bandit(items=items, start_from=tmp_path / "saved", exploration=0).rank("u", k=4).items[::3] == [
+        "new",
+        "cheap",
+    ]
+    with pytest.raises(banditlib.BanditError, match="other features"):
+        Bandit(items=items.assign(price=5), start_from=tmp_path / "saved")

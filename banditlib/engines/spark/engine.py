@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from banditlib.engines.spark.tables import latest_frame, read_frame
 from banditlib.engines.threads import peek_here, scan_state_here
 from banditlib.formats.table.columns import Wanted
 from banditlib.store.direct import DirectTables
+from banditlib.store.erasing import finish_erasure
 from banditlib.store.listing import Source
 from banditlib.store.local import LocalTables
 from banditlib.store.paths import is_local
@@ -86,13 +87,15 @@ class SparkEngine(LiveEngine):
 
     @contextmanager
     def sole_writer(self, root: str) -> Iterator[Tables]:
-        if is_local(root):
-            tables = LocalTables(root)
-            with tables.sole_writer():
-                yield tables
-        else:
-            with sole_remote_writer(self._spark, root) as remote:
-                yield remote
+        with ExitStack() as stack:
+            tables: Tables
+            if is_local(root):
+                tables = local = LocalTables(root)
+                stack.enter_context(local.sole_writer())
+            else:
+                tables = stack.enter_context(sole_remote_writer(self._spark, root))
+            finish_erasure(tables)
+            yield tables
 
     def hold(self, frame: Any, wanted: Wanted) -> Source:
         if not is_spark_frame(frame):

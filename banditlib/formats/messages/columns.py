@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.encoding import Encoding
-from banditlib.core.extras import KEPT, OUTCOME, POSITION
+from banditlib.core.extras import KEPT, OUTCOME, POSITION, UNPINNED
 from banditlib.core.messages import AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, PARSED, SERVED_KEYS
 from banditlib.formats.table.columns import FEATURE, OFFERED
 from banditlib.formats.table.ids import without
@@ -54,7 +54,7 @@ class Carried(NamedTuple):
             names = getattr(self, column)
             columns |= by_key(messages[column], prefix, names)
         if self.has_position:
-            columns[POSITION] = messages[POSITION]
+            columns |= {key: messages[key] for key in (POSITION, UNPINNED)}
         return pa.table(columns)
 
 

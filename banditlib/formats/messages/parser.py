@@ -20,7 +20,7 @@ import pyarrow.compute as pc
 from banditlib.core.encoding import Encoding, Numeric
 from banditlib.core.errors import BanditError, is_passing
 from banditlib.core.extras import KEPT, OUTCOME, POSITION, conformed
-from banditlib.core.messages import NO_ITEM, PARSED, RECORD_KEYS, SERVED_KEYS
+from banditlib.core.messages import CANDIDATE_FEATURES, NEVER_SHOWN_KEY, NO_ITEM, PARSED, RECORD_KEYS, SERVED_KEYS
 from banditlib.core.notices import Code, Notice
 from banditlib.formats.lines import MAX_LINE_BYTES, open_bytes
 from banditlib.formats.messages.columns import Carried, served_columns
@@ -32,7 +32,7 @@ from banditlib.formats.table.ids import NO_USER, R_NULL, event_id_text, whole_id
 from banditlib.formats.table.json_lines import read_json_lines, unaltered_columns
 from banditlib.formats.table.kept import position_evidence
 from banditlib.formats.table.mending import mend
-from banditlib.formats.table.rows import Faults, check_rows, checked_ids
+from banditlib.formats.table.rows import Faults, check_rows, checked_ids, convert
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.spelling import Evidence, Habits, Spelling
 from banditlib.formats.table.values import as_mask, as_numbers, as_text
@@ -152,9 +152,8 @@ class MessageParser:
             except (BanditError, ValueError, pa.ArrowException):
                 continue
             is_left[places] = False
-            yield from _unused_features(
-                wanted, {name: len(table) - table[name].null_count for name in table.schema.names}
-            )
+            counts = {name: len(table) - table[name].null_count for name in table.schema.names}
+            yield from _unused_features(wanted, counts, table[:1].to_pylist()[0])
             yield from (_with_true_lines(part, lines.numbers) for part in parts)
         if is_left.any():
             left = zip(lines.numbers[is_left].tolist(), lines.payloads.filter(is_left).to_pylist(), strict=True)
@@ -176,7 +175,7 @@ class MessageParser:
                 texts_by_keys[keys].append(text)
         for keys, texts in texts_by_keys.items():
             lines = np.array(lines_by_keys[keys])
-            yield from _unused_features(self._wanted(is_reward), dict.fromkeys(keys, len(texts)))
+            yield from _unused_features(self._wanted(is_reward), dict.fromkeys(keys, len(texts)), json.loads(texts[0]))
             for part in self._parse_alike(file, texts, is_reward):
                 yield _with_true_lines(part, lines)
 
@@ -227,6 +226,7 @@ class MessageParser:
         outcomes = {OUTCOME + name: name for name in settings.outcomes}
         if is_reward:
             optional = {"timestamp": settings.timestamp, "item_id": settings.item_id} | outcomes
+            optional[NEVER_SHOWN_KEY] = NEVER_SHOWN_KEY
             return Wanted(identity | {"reward": settings.reward}, optional, "")
         in_a_log = log_columns(
             settings.model_copy(update={"user_features": (), "candidate_features": (), "event_id": ""})
@@ -312,6 +312,8 @@ class MessageParser:
             "is_learnt": pa.repeat(False, len(rows)),
         }
         parsed |= Carried.of(self.encoding, self.settings).packed(rows) | served_columns(kept.columns, len(rows))
+        if NEVER_SHOWN_KEY in kept.columns:
+            parsed[NEVER_SHOWN_KEY] = pa.array(convert(kept, NEVER_SHOWN_KEY, as_numbers) == 1)
         if named_cluster is not None:
             parsed["user_id"] = self._unless_features(as_text(named_cluster.take(places)), rows)
         messages = conformed(pa.table(parsed), PARSED)
@@ -344,14 +346,19 @@ def holds_json(name: str) -> bool:
     return name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) or not is_table(name)
 
 
-def _unused_features(wanted: Wanted, counts: Mapping[str, int]) -> Iterator[Notice]:
-    """`counts` are by key. In a decision's record, every key that is not the record's own was sent as a feature."""
+def _unused_features(wanted: Wanted, counts: Mapping[str, int], example: Mapping[str, Any]) -> Iterator[Notice]:
+    """In a decision's record, every key that is not the record's own was sent as a feature.
+
+    `counts` are by key, of messages that have the keys of the `example`.
+    """
     if counts.get("model_version"):
         read = [name for key, name in (wanted.required | wanted.optional).items() if not key.startswith(HINT)]
         used = {fold(name.partition(".")[0]) for name in (*read, *RECORD_KEYS, "policy", POSITION, "context")}
         unused = [key for key, count in counts.items() if count and fold(key) not in used]
         for key in sorted(unused)[:_NAMED_FEATURES]:
-            yield Notice(Code.UNUSED_FEATURE, key[:100], counts[key])
+            of_candidates = example.get(CANDIDATE_FEATURES)
+            side = "candidate" if isinstance(of_candidates, list) and key in of_candidates else "user"
+            yield Notice.of(Code.UNUSED_FEATURE, key[:100], counts[key], side=side)
 
 
 def _is_framed(payload: bytes) -> bool:

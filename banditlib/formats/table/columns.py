@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.errors import BanditError
-from banditlib.core.extras import KEPT, OUTCOME, POSITION, WEIGHT
+from banditlib.core.extras import KEPT, OUTCOME, POSITION, UNPINNED, WEIGHT
 from banditlib.core.messages import CATALOGUE_DIGEST
 from banditlib.formats.table.settings import EVERY_COLUMN, TableSettings
 from banditlib.formats.table.text import BlockLines
@@ -148,6 +148,7 @@ def log_columns(settings: TableSettings) -> Wanted:
         required["event_id"] = optional.pop("event_id")
     if settings.position:
         required[POSITION] = settings.position
+        optional[UNPINNED] = UNPINNED
     elif settings.position is None:
         has_a_role = {fold(name) for key, name in required.items() if not key.startswith((FEATURE, KEPT))}
         optional |= {HINT + name: name for name in _POSITION_NAMES if fold(name) not in has_a_role}

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from banditlib.core.encoding import Embedding, Encoding, Feature
 from banditlib.core.errors import BanditError
 from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE, Events, Items, select_pools
-from banditlib.core.extras import FILE, KEPT, LINE, LISTED, OUTCOME, POSITION, WEIGHT, Extras, names_after
+from banditlib.core.extras import FILE, KEPT, LINE, LISTED, OUTCOME, POSITION, UNPINNED, WEIGHT, Extras, names_after
 from banditlib.core.notices import Code, Notice
 from banditlib.core.times import MICROSECONDS
 from banditlib.formats.clusters import assign_clusters, fit_centres
@@ -268,7 +268,7 @@ def _extras(rows: pa.Table, pools: _Pools) -> Extras:
     for key in sorted(rows.column_names):
         if key.startswith(KEPT):
             extras[key] = rows[key].combine_chunks().fill_null("").dictionary_encode()
-        elif key.startswith(OUTCOME) or key in (POSITION, WEIGHT):
+        elif key.startswith(OUTCOME) or key in (POSITION, WEIGHT) or (key == UNPINNED and pc.max(rows[key]).as_py()):
             extras[key] = rows[key].combine_chunks().fill_null(0)
     kept = [column for key, column in extras.items() if key.startswith(KEPT)]
     if kept:

@@ -11,7 +11,7 @@ from banditlib.compiled.hashes import counter_order, mixed_with_texts
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE
-from banditlib.core.extras import KEPT, OUTCOME, POSITION, WEIGHT
+from banditlib.core.extras import KEPT, OUTCOME, POSITION, UNPINNED, WEIGHT
 from banditlib.formats.pools import check_pools
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Reject
 from banditlib.formats.table.columns import FEATURE, OFFERED, Raw, is_categorical, is_numberless, is_words
@@ -73,7 +73,7 @@ def check_rows(raw: Raw, settings: TableSettings, encoding: Encoding | None = No
     candidates = _candidates(raw, item, settings, faults) if "candidates" in raw.columns else pa.nulls(count, ID_LISTS)
     extras = {key: _outcomes(raw, key, faults) for key in raw.columns if key.startswith(OUTCOME)}
     if POSITION in raw.columns:
-        extras[POSITION] = _positions(raw, candidates, faults)
+        extras |= _positions(raw, candidates, faults)
     if WEIGHT in raw.columns:
         extras[WEIGHT] = _weights(raw, faults)
     offers = {key: convert(raw, key, as_offered) for key in raw.columns if key.startswith(OFFERED)}
@@ -234,15 +234,22 @@ def _outcomes(raw: Raw, key: str, faults: Faults) -> pa.Array:
     return pa.array(numbers, mask=unusable)
 
 
-def _positions(raw: Raw, candidates: pa.Array, faults: Faults) -> pa.Array:
+def _positions(raw: Raw, candidates: pa.Array, faults: Faults) -> dict[str, pa.Array]:
+    """The candidates of a page with pins are only those of its other slots."""
     given = raw.columns[POSITION]
     numbers = _numbers(raw, POSITION, faults)
     usable = is_position(numbers)
     faults.add(~usable, f"the position is not a whole number from 0 to {MAX_POOL_SIZE:,}", given)
+    columns = {POSITION: pa.array(np.where(usable, numbers, 0).astype(np.int32))}
+    if UNPINNED in raw.columns:
+        unpinned = convert(raw, UNPINNED, as_numbers)
+        unpinned = np.where(is_position(unpinned), unpinned, 0)
+        columns[UNPINNED] = pa.array(unpinned.astype(np.int32))
+        numbers = np.where(unpinned > 0, unpinned, numbers)
     if "candidates" in raw.columns:
         too_late = numbers > lengths_of(candidates)
         faults.add(too_late, "the position is beyond the number of candidates, which must be the whole page's", given)
-    return pa.array(np.where(usable, numbers, 0).astype(np.int32))
+    return columns
 
 
 def _weights(raw: Raw, faults: Faults) -> pa.Array:

@@ -1,17 +1,21 @@
 """The routes of the service."""
 
+import base64
 import hmac
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any, TypeVar
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response, Security
 from fastapi.concurrency import run_in_threadpool
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
@@ -20,7 +24,16 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
 from banditlib.core.errors import BanditError
-from banditlib.serving.http.messages import ErrorBody, Health, RankAnswer, RankRequest, RewardRequest
+from banditlib.serving.http.messages import (
+    ErrorBody,
+    Health,
+    RankAnswer,
+    RankRequest,
+    RewardRequest,
+    SlateAnswer,
+    SlateRequest,
+)
+from banditlib.serving.http.reports import MEDIA_TYPES, Format, Reports
 from banditlib.serving.http.worker import RefusedError, ServiceWorker
 
 MAX_BODY_BYTES = 2**22
@@ -37,7 +50,19 @@ def make_app(worker: ServiceWorker, token: str | None) -> FastAPI:
         with worker.running():
             yield
 
-    app = FastAPI(title="banditlib", version=version("banditlib"), lifespan=lifespan, redoc_url=None)
+    app = FastAPIOffline(title="banditlib", version=version("banditlib"), lifespan=lifespan, redoc_url=None)
+    reports = Reports(worker.settings.run, worker.settings.shared)
+    guarded = [Security(HTTPBearer(auto_error=False))] if token else []  # It only describes what `_check_token` does.
+    refusals: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}}
+
+    @app.exception_handler(RefusedError)
+    async def refused(request: Request, refusal: RefusedError) -> Response:
+        return _refused(refusal, "Basic" if request.url.path == "/report" else "Bearer")
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_query(request: Request, error: RequestValidationError) -> Response:
+        fault = error.errors()[0]
+        return _refused(RefusedError(HTTPStatus.BAD_REQUEST, f"{fault['loc'][-1]}: {fault['msg']}"))
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
@@ -49,23 +74,33 @@ def make_app(worker: ServiceWorker, token: str | None) -> FastAPI:
         endpoint = _endpoint(worker, token, path, body, act)
         described = {"required": True, "content": {"application/json": {"schema": body.model_json_schema()}}}
         app.router.routes.insert(0, Route(path, endpoint, methods=["POST"], include_in_schema=False))
-        refusals: dict[int | str, dict[str, Any]] = {"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}}
-        extra = {"requestBody": described}
-        app.post(path, summary=summary, response_model=answer, responses=refusals, openapi_extra=extra)(endpoint)
+        about = {"summary": summary, "response_model": answer, "openapi_extra": {"requestBody": described}}
+        app.post(path, responses=refusals, dependencies=guarded, **about)(endpoint)
 
     add_post("/reward", "Record what a decision earned", RewardRequest, worker.reward, None)
+    add_post("/slate", "Fill the slots of a page", SlateRequest, worker.slate, SlateAnswer)
     add_post("/rank", "Choose among candidates", RankRequest, worker.rank, RankAnswer)
 
-    @app.get("/health", summary="The model that is served")
-    async def health() -> Health:
-        return worker.health()
+    @app.get(
+        "/health",
+        summary="The model that is served",
+        responses={503: {"model": Health}},
+        response_model_exclude_none=True,
+    )
+    def health(response: Response) -> Health:
+        found = worker.health()
+        if not found.is_recording:
+            response.status_code = HTTPStatus.SERVICE_UNAVAILABLE
+        return found
 
-    @app.get("/metrics", summary="For Prometheus", response_class=Response)
+    @app.get("/report", summary="The run's report", response_class=Response, responses=refusals, dependencies=guarded)
+    async def report(request: Request, format: Format = "html") -> Response:
+        _check_token(request, token, takes_password=True)
+        return Response(await reports.get(format), media_type=MEDIA_TYPES[format])
+
+    @app.get("/metrics", summary="For Prometheus", response_class=Response, responses=refusals, dependencies=guarded)
     def metrics(request: Request) -> Response:
-        try:
-            _check_token(request, token)
-        except RefusedError as refusal:
-            return _refused(refusal)
+        _check_token(request, token)
         worker.metrics.model_age.set(worker.health().model_age_seconds)
         return Response(worker.metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
@@ -90,7 +125,7 @@ def _endpoint(
         try:
             _check_token(request, token)
             content = await _limited_body(request)
-            is_quick = len(content) <= _QUICK_BYTES and (body is not RankRequest or _LISTS_CANDIDATES(content))
+            is_quick = len(content) <= _QUICK_BYTES and (body is RewardRequest or _LISTS_CANDIDATES(content))
             answered = answer(content) if is_quick else await run_in_threadpool(answer, content)
         except Exception as error:
             status = error.status if isinstance(error, RefusedError) else HTTPStatus.INTERNAL_SERVER_ERROR
@@ -104,11 +139,16 @@ def _endpoint(
     return endpoint
 
 
-def _check_token(request: Request, token: str | None) -> None:
+def _check_token(request: Request, token: str | None, takes_password: bool = False) -> None:
+    """A browser can send the token as a password. It would do so from any site, so no POST `takes_password`."""
     if token is None:
         return
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.strip().encode(), token.encode()):
+    scheme, _, text = request.headers.get("authorization", "").partition(" ")
+    given = text.strip().encode() if scheme.lower() == "bearer" else b""
+    if takes_password and scheme.lower() == "basic":
+        with suppress(ValueError):
+            given = base64.b64decode(text).partition(b":")[2]
+    if not hmac.compare_digest(given, token.encode()):
         raise RefusedError(HTTPStatus.UNAUTHORIZED, "send the service's token, as Authorization: Bearer TOKEN")
 
 
@@ -130,6 +170,6 @@ def _first_fault(error: ValidationError) -> str:
     return f"{place!s:.60}: {fault['msg']}"
 
 
-def _refused(refusal: RefusedError) -> Response:
-    headers = {"WWW-Authenticate": "Bearer"} if refusal.status == HTTPStatus.UNAUTHORIZED else None
+def _refused(refusal: RefusedError, scheme: str = "Bearer") -> Response:
+    headers = {"WWW-Authenticate": f'{scheme} realm="banditlib"'} if refusal.status == HTTPStatus.UNAUTHORIZED else None
     return Response(to_json({"error": str(refusal)}), refusal.status, headers, "application/json")

@@ -1,23 +1,23 @@
 """Who answers a request: one model, or the arm of an A/B test that its user belongs to."""
 
-import hashlib
 import os
 import random
 from bisect import bisect_right
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from banditlib.compiled.draws import text_key
 from banditlib.core.errors import BanditError
 from banditlib.core.markers import FIXED
-from banditlib.core.messages import AB_TEST, AB_UNIT, ARM, CONTROL, RANDOM, ABTest, pinned_version
+from banditlib.core.messages import AB_TEST, AB_UNIT, ARM, CONTROL, RANDOM, UNIT_BYTES, ABTest, pinned_version, unit_of
 from banditlib.engines.opening import open_stored_run
 from banditlib.formats.table.ids import NO_USER
-from banditlib.serving.decisions import Decision, ExplainedDecision
-from banditlib.serving.http.messages import RankRequest, ServiceSettings
-from banditlib.serving.model import Model, checked_request, encoding_of, load_model, user_text
+from banditlib.serving.decisions import Decision, ExplainedDecision, Filled, Slate
+from banditlib.serving.http.messages import ChoiceRequest, RankRequest, ServiceSettings, SlateRequest
+from banditlib.serving.model import Model, checked_request, decide, encoding_of, fill, load_model, user_text
+from banditlib.serving.pages import page
 from banditlib.serving.scorer import PARTS
-
-_UNIT_BYTES = 8
 
 
 class Arm(NamedTuple):
@@ -26,28 +26,51 @@ class Arm(NamedTuple):
     exploration: float = 0.0  # Of a baseline.
 
     def rank(self, asked: RankRequest) -> Decision | ExplainedDecision:
-        # Where users are clusters, `learn` goes by the features. The visitor's own id then only picks the arm.
-        user = None if asked.features is not None and encoding_of(self.model).centres else asked.user
-        if self.baseline:
-            return self._in_given_order(user, asked, self.baseline)
-        return self.model.rank(
-            user, asked.candidates, asked.k, features=asked.features, exclude=asked.exclude, explain=asked.explain
-        )
-
-    def _in_given_order(self, user: Any, asked: RankRequest, baseline: str) -> Decision | ExplainedDecision:
-        request = checked_request(self.model, user, asked.candidates, asked.k, asked.features, asked.exclude)
-        size = len(request.pool.ids)
-        draws = random.Random(request.key)
-        if baseline == RANDOM or asked.candidates is None:  # The caller gave a catalogue no order.
+        given = self._user(asked), asked.candidates, asked.k, asked.features, asked.exclude
+        if not self.baseline:
+            return decide(self.model, *given, asked.explain, _key(asked))
+        request = checked_request(self.model, *given, _key(asked))
+        size, draws = len(request.pool.ids), random.Random(request.key)
+        epsilon = self._epsilon(asked.candidates)
+        if epsilon == 1.0:
             places = draws.sample(range(size), asked.k)
-            probability = 1 / size
         else:
-            first = draws.randrange(size) if draws.random() < self.exploration else 0
+            first = draws.randrange(size) if draws.random() < epsilon else 0
             places = [first, *(place for place in range(asked.k) if place != first)][: asked.k]
-            probability = self.exploration / size + (1 - self.exploration) * (first == 0)
-        record = request.record(baseline, self.model.segment, places[0], probability)
+        probability = epsilon / size + (1 - epsilon) * (places[0] == 0)
+        record = request.record(self.baseline, self.model.segment, places[0], probability)
         decision = Decision([request.pool.given[place] for place in places], [0.0] * asked.k, probability, record)
         return ExplainedDecision(*decision, [dict.fromkeys(PARTS, 0.0)] * asked.k) if asked.explain else decision
+
+    def slate(self, asked: SlateRequest) -> Slate:
+        choose = self._fill_in_given_order if self.baseline else partial(fill, self.model)
+        of_visit = partial(choose, self._user(asked), asked.features, _key(asked))
+        return page(
+            of_visit, asked.candidates, asked.k, asked.exclude, asked.pins, bool(encoding_of(self.model).whole_ids)
+        )
+
+    def _fill_in_given_order(
+        self, user: Any, features: Any, key: int | None, candidates: Any, k: int, exclude: Any
+    ) -> Slate:
+        request = checked_request(self.model, user, candidates, k, features, exclude, key)
+        size, draws = len(request.pool.ids), random.Random(request.key)
+        epsilon = self._epsilon(candidates)
+        places = draws.sample(range(size), k) if draws.random() < epsilon else list(range(k))
+        probabilities = [epsilon / size + (1 - epsilon) * (place == slot) for slot, place in enumerate(places)]
+        return request.filled_with(self.baseline or "", self.model.segment, Filled(places, probabilities), [0.0] * k)
+
+    def _epsilon(self, candidates: Any) -> float:
+        """A baseline's chance of a uniform choice. The caller gives a catalogue no order."""
+        return 1.0 if self.baseline == RANDOM or candidates is None else self.exploration
+
+    def _user(self, asked: ChoiceRequest) -> Any:
+        """Where users are clusters, `learn` goes by the features. The visitor's own id then only picks the arm."""
+        return None if asked.features is not None and encoding_of(self.model).centres else asked.user
+
+
+def _key(asked: ChoiceRequest) -> int | None:
+    """A retry then draws alike on any machine."""
+    return None if asked.event_id is None else text_key(asked.event_id, text_key(str(asked.user))) % 2**63
 
 
 class Arms:
@@ -70,15 +93,13 @@ class Arms:
         if self._test is None:
             return self._arms[0], {}
         unit = _unit(self._test.name, None if user is None else user_text(self.models[0], user))
-        place = bisect_right(self._bounds, int.from_bytes(unit) / 256**_UNIT_BYTES)
+        place = bisect_right(self._bounds, int.from_bytes(unit) / 256**UNIT_BYTES)
         return self._arms[place], {AB_TEST: self._text, ARM: self._names[place], AB_UNIT: unit.hex()}
 
 
 def _unit(test_name: str, user_id: str | None) -> bytes:
-    """The same in every process. Each anonymous visit is a user of its own, as in `learn`."""
-    if user_id is None or user_id in NO_USER:
-        return os.urandom(_UNIT_BYTES)
-    return hashlib.blake2b(f"{test_name}: {user_id}".encode(), digest_size=_UNIT_BYTES).digest()
+    """Each anonymous visit is a user of its own, as in `learn`."""
+    return os.urandom(UNIT_BYTES) if user_id is None or user_id in NO_USER else unit_of(test_name, user_id)
 
 
 def _load_arms(settings: ServiceSettings, test: ABTest) -> list[Arm]:

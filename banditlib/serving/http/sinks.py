@@ -4,16 +4,22 @@ import errno
 import fcntl
 import logging
 import os
+import tempfile
 import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from banditlib.core.messages import SERVICE_MARK
+from banditlib.formats.lines import MAX_LINE_BYTES
 
 DECISIONS, REWARDS = STREAMS = "decisions", "rewards"
 
 _NEW, _OPEN = ".new", ".open"
+_PROBE_BYTES = 4_096
 
 logger = logging.getLogger(__name__)
 
@@ -21,9 +27,15 @@ logger = logging.getLogger(__name__)
 class Sink(ABC):
     """Requests and one background thread use it at the same time."""
 
+    max_record_bytes = MAX_LINE_BYTES - 1  # `learn` reads no longer one.
+
     @abstractmethod
-    def write(self, stream: str, record: bytes) -> None:
-        """An OSError says that the record was not taken, and its request is then refused."""
+    def write(self, stream: str, records: Sequence[bytes]) -> None:
+        """Those of one request. An OSError says that they were not taken, and the request is then refused."""
+
+    @abstractmethod
+    def is_working(self) -> bool:
+        """Whether it would take a record now."""
 
     @abstractmethod
     def hand_over(self) -> None:
@@ -46,15 +58,24 @@ class FolderSink(Sink):
         self._lock = threading.Lock()
         self._open: dict[str, _RecordFile] = {}
         for own in self._folders.values():
-            own.mkdir(parents=True, exist_ok=True)
+            mark_folder(own)
             for file in own.glob(f".*{_OPEN}"):
                 _recover(file)
 
-    def write(self, stream: str, record: bytes) -> None:
+    def write(self, stream: str, records: Sequence[bytes]) -> None:
         with self._lock:
             if stream not in self._open:
                 self._open[stream] = _RecordFile(self._folders[stream])
-            self._open[stream].append(record + b"\n")
+            self._open[stream].append(b"\n".join(records) + b"\n")
+
+    def is_working(self) -> bool:
+        try:
+            for folder in self._folders.values():
+                with tempfile.TemporaryFile(prefix=".", dir=folder) as file:
+                    file.write(bytes(_PROBE_BYTES))
+        except OSError:
+            return False
+        return True
 
     def hand_over(self) -> None:
         with self._lock:
@@ -69,6 +90,14 @@ class FolderSink(Sink):
         self.hand_over()
 
 
+def mark_folder(folder: Path) -> None:
+    """Make it, and tell `learn` that the files in it may go once they are stored."""
+    folder.mkdir(parents=True, exist_ok=True)
+    mark, own_path = folder / SERVICE_MARK, os.fsencode(folder.resolve())
+    if not mark.exists() or mark.read_bytes() != own_path:
+        mark.write_bytes(own_path)
+
+
 class _RecordFile:
     def __init__(self, folder: Path) -> None:
         unlocked = folder / f".{time.time_ns()}-{uuid.uuid4().hex[:12]}{_NEW}"
@@ -78,11 +107,12 @@ class _RecordFile:
         fcntl.flock(self._file, fcntl.LOCK_EX)
         unlocked.rename(self.path)  # Only now may a worker that is starting look at it.
 
-    def append(self, line: bytes) -> None:
-        """A full disk may take a part of the line. The next one, or the end, removes that."""
-        if os.pwrite(self._file.fileno(), line, self._size) < len(line):
+    def append(self, lines: bytes) -> None:
+        """A full disk may take only a part, which could hold whole records of a page."""
+        if os.pwrite(self._file.fileno(), lines, self._size) < len(lines):
+            os.ftruncate(self._file.fileno(), self._size)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._size += len(line)
+        self._size += len(lines)
 
     def finish(self) -> None:
         with self._file:

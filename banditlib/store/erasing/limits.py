@@ -1,0 +1,35 @@
+"""What an erasure leaves, for the person who has to answer for it."""
+
+from banditlib.store.history import LogHistory, RunHistory
+from banditlib.store.paths import is_local
+from banditlib.store.schemas import TRAFFIC
+from banditlib.store.tables import Tables
+
+STAYS = (
+    "what items and the shared weights have learnt from them",
+    "their part in the report's sums, and in an A/B test's under a random name",
+    "hashes of their event ids, which keep a file from being ingested twice",
+    "the features of some visits, without an id, in the samples that encodings were fitted on",
+)
+
+
+def out_of_reach(tables: Tables) -> list[str]:
+    logged, learnt = LogHistory(tables), RunHistory(tables)
+    places = []
+    if learnt and learnt.last.log:
+        places.append(f"the log {learnt.last.log}, which holds this run's events: erase them there too")
+    starts = {recipe.run.get("start_from") for recipe in learnt.last.recipes.values()} if learnt else set()
+    places += [f"the run {start}, which this one started from" for start in sorted(filter(None, starts))]
+    sources = (logged.first.settings or {}).get("live") if logged else None
+    if logged and not sources:
+        places.append("the files or DataFrames that were ingested")
+    for name in filter(None, map((sources or {}).get, ("impressions", "rewards"))):
+        if name.startswith("topic "):
+            places.append(f"Kafka's {name}. Messages of theirs that are not read yet will bring them back")
+        elif not name.startswith(f"{TRAFFIC}/"):
+            places.append(
+                f"{name}, except for a service's own files. Messages that are not read yet will bring them back"
+            )
+    if not is_local(tables.root):
+        places.append("earlier versions of the deleted files, if the bucket keeps those")
+    return [*places, "backups, other runs that were made from this one, and services that are pinned to a segment"]
