@@ -30,7 +30,9 @@ ITEMS, CLIENTS, ROUNDS = 100_000, 8, 5
 
 def run_server(run: str, log: str, listener: socket.socket) -> None:
     unset = dict.fromkeys(("policy", "segment", "kafka", "token", "ab_test"))
-    settings = ServiceSettings(run=run, log=log, exploration=0.05, refresh_seconds=1, topic_prefix="", **unset)
+    settings = ServiceSettings(
+        run=run, log=log, exploration=0.05, refresh_seconds=1, topic_prefix="", shared=log, **unset
+    )
     app = make_app(ServiceWorker(settings), None)
 
     @app.get("/empty")

@@ -47,11 +47,11 @@ class FolderSource(MessageSource):
         self._drains = drains
         self._recorded: dict[str, StoredFile] = {}
         self._originals: dict[int, str] = {}  # By checksum.
+        self._of_service: set[str] = set()  # Of the recorded files.
         for file in self._worth_remembering(recorded).to_pylist():
             self._record(StoredFile(**file))
         self._run = run
         self._service = ServiceFolder(normalise(settings.folder or ""), run.root)
-        self._spent: list[str] = []  # The service's files that the micro-batch in hand stores.
         self._unread: dict[str, Source] | None = None  # By path. None until the folder is first listed.
         self._gone: list[str] = []  # Unread files that are no longer there.
         self._taken: list[Source] = []
@@ -70,11 +70,7 @@ class FolderSource(MessageSource):
     def remember(self, files: Iterable[StoredFile]) -> None:
         """Further ones that were read."""
         for file in files:
-            self._recorded.setdefault(file.name, file)
-
-    def delete_leftovers(self) -> None:
-        """The service's files that earlier jobs have stored."""
-        self._delete_spent(list(filter(is_service_file, self._recorded)))
+            self._record(self._recorded.get(file.name, file))
 
     def has_news(self, plan: Plan, position: SourcePosition) -> bool:
         if self._unread is None or not self._drains:
@@ -103,19 +99,26 @@ class FolderSource(MessageSource):
                 repeats.append(Notice.of(Code.COPIED_FILE, file.path, 1, original=self._originals[checksum]))
             review.files.append(self._record(StoredFile(file.path, file.size, file.modified, checksum)))
         review.notices += _the_first(repeats)
-        # A job with wrong settings accepts nothing, and its rejects hold only the start of a decision.
-        stored = [path for path, lane in by_path.items() if lane.accepted or self.is_reward]
-        self._spent = list(filter(is_service_file, stored))
         if time.monotonic() - self._checked_at >= _LISTING_SECONDS:
             self.look_around(review)
 
     def done(self) -> None:
-        self._delete_spent(self._spent)
         for file in self._taken if self._settings.cleaning != "off" else ():
             try:
                 self._clean(file)
             except OSError as error:
                 logger.warning("%s is stored, but could not be removed: %s", file.path, error)
+
+    def delete_service_files(self) -> None:
+        try:
+            if self._of_service and not self._settings.option("cleanSource", "") and self._service.may_delete():
+                self._run.flush()
+                for path in list(self._of_service):
+                    self._engine.files.delete(path)
+                    self._of_service.remove(path)
+                    del self._recorded[path]
+        except OSError as error:
+            logger.warning("The service's files are stored, but could not be removed: %s", error)
 
     def look_around(self, review: Review) -> None:
         self._checked_at = time.monotonic()
@@ -126,12 +129,15 @@ class FolderSource(MessageSource):
 
     def _record(self, file: StoredFile) -> StoredFile:
         self._recorded[file.name] = file
+        if is_service_file(file.name):
+            self._of_service.add(file.name)
         if file.checksum is not None:
             self._originals.setdefault(file.checksum, file.name)
         return file
 
     def _list(self) -> None:
         """A file is left alone while it is empty."""
+        self._service.join_readers()
         before = self._unread or {}
         paths = set(self._engine.folder_names(self._settings)).difference(self._recorded)
         new = paths - before.keys()
@@ -153,17 +159,6 @@ class FolderSource(MessageSource):
             self._oldest |= {file: oldest.get(file.path) for file in new}
         self._oldest = {file: self._oldest[file] for file in backlog}
         self.clock_limit = min((time - 1 for time in self._oldest.values() if time is not None), default=None)
-
-    def _delete_spent(self, paths: Sequence[str]) -> None:
-        if self._settings.option("cleanSource", "") or not self._service.may_delete() or not paths:
-            return
-        self._run.flush()
-        try:
-            for path in paths:
-                self._engine.files.delete(path)
-                del self._recorded[path]
-        except OSError as error:
-            logger.warning("The service's files are stored, but could not be removed: %s", error)
 
     def _clean(self, file: Source) -> None:
         """As Spark's options of these names do. A file that has changed since it was read stays."""

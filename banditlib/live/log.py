@@ -18,7 +18,7 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
 from banditlib.core.live_settings import LiveSettings, SourceSettings
-from banditlib.core.markers import LIVE_START, Position, RewardFlow, SegmentMarker
+from banditlib.core.markers import BEFORE_ALL_TIME, LIVE_START, Position, RewardFlow, SegmentMarker
 from banditlib.core.notices import Code, Notice
 from banditlib.core.times import MICROSECONDS
 from banditlib.engines.live import Clock, Join, LiveEngine, LiveFile, MicroBatch, ParsedBatch
@@ -129,8 +129,6 @@ class LiveLog:
             self._unlisted = [file for file in self._unlisted if file.name not in names]
         source = FolderSource(self._engine, settings, number, self._run, listed, self._survey, drains)
         source.remember(self._unlisted)
-        if history.totals.events:
-            source.delete_leftovers()
         return source
 
     def begin(self) -> None:
@@ -161,7 +159,14 @@ class LiveLog:
 
         for source in sources:
             source.done()
+        self._delete_service_files()
         return added
+
+    def _delete_service_files(self) -> None:
+        """A job with wrong settings accepts no impression, and then the files are needed for a second try."""
+        if self.position.newest_impression > BEFORE_ALL_TIME:
+            for source in self._sources:
+                source.delete_service_files()
 
     @contextmanager
     def _parsed(self, batch: MicroBatch, files: Sequence[LiveFile]) -> Iterator[tuple[ParsedBatch, list[Lane]]]:
@@ -283,6 +288,7 @@ class LiveLog:
     def look_around(self) -> None:
         """Between micro-batches: tell of what starts none. Notices get a segment without events."""
         self._items.warn_of_waiting_changes(self._encoding)
+        self._delete_service_files()
         review = self._new_review()
         for source in self._sources:
             source.look_around(review)

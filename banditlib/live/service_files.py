@@ -32,22 +32,24 @@ class ServiceFolder:
     def __init__(self, folder: str, run: str) -> None:
         self._folder = folder
         self._run = os.fsencode(os.path.realpath(run) if is_local(run) else run)
+        self._own_mark = Path(folder, _READER + hashlib.sha256(self._run).hexdigest()[:16])
         self._has_warned = False
 
+    def join_readers(self) -> bool:
+        """False unless it is a service's folder, and can be written to."""
+        with suppress(OSError):
+            if is_service_folder(self._folder):
+                return self._own_mark.exists() or bool(self._own_mark.write_bytes(self._run))
+        return False
+
     def may_delete(self) -> bool:
-        if not is_service_folder(self._folder):
+        if not self.join_readers():
             return False
-        own = Path(self._folder, _READER + hashlib.sha256(self._run).hexdigest()[:16])
-        try:
-            if not own.exists():
-                own.write_bytes(self._run)
-            readers = {mark: os.fsdecode(mark.read_bytes()) for mark in own.parent.glob(f"{_READER}*") if mark != own}
-        except OSError:
-            return False
-        others = [mark for mark, run in readers.items() if not is_local(run) or Path(run).exists()]
-        if others and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "The service's files stay, since %s reads them too. If not, delete %s", readers[others[0]], others[0]
-            )
-        return not others
+        for mark in set(Path(self._folder).glob(f"{_READER}*")) - {self._own_mark}:
+            run = os.fsdecode(mark.read_bytes())
+            if not is_local(run) or Path(run).exists():
+                if not self._has_warned:
+                    logger.warning("The service's files stay, since %s reads them too. If not, delete %s", run, mark)
+                self._has_warned = True
+                return False
+        return True

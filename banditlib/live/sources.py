@@ -51,6 +51,9 @@ class MessageSource:
     def done(self) -> None:
         pass
 
+    def delete_service_files(self) -> None:
+        """Those that are stored."""
+
     def look_around(self, review: Review) -> None:
         """Between micro-batches: look for what starts none."""
 

@@ -10,9 +10,12 @@ def part_sections(summary: Summary, labels: Sequence[str]) -> Iterator[Section]:
     """`labels` are the policies to show, best first."""
     yield _fixed_policies(summary)
     yield _outcomes(summary, labels)
-    yield _positions(summary)
-    for column in summary["slices"]:
-        yield _slices(summary, column, labels)
+    has_one_slot = len(summary["positions"]) == 1  # As for a service that has filled no page yet.
+    if not has_one_slot:
+        yield _positions(summary)
+    for column, slices in summary["slices"].items():
+        if not (has_one_slot and slices.keys() == summary["positions"].keys()):
+            yield _slices(summary, column, labels)
 
 
 def _fixed_policies(summary: Summary) -> Section:

@@ -67,7 +67,10 @@ class Requests:
         for name in {*given}.difference(self.features.names, self.features.candidate_names, self._unused):
             if len(self._unused) < _MOST_WARNINGS:
                 self._unused.add(name)
-                logger.warning("The model has no feature %r, so that is only recorded", name[:100])
+                logger.warning(
+                    "The model has no feature %r. It is recorded, and has no effect unless the run takes it up",
+                    name[:100],
+                )
 
     def visitor(self, user: Any, features: Any) -> tuple[str, np.ndarray, dict[str, Any]]:
         """Their id, their context, and the fields that a record has for it."""

@@ -3,12 +3,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from banditlib.core.markers import DUPLICATE_MESSAGE, Horizons
+from banditlib.core.markers import DUPLICATE_MESSAGE, NEVER_SHOWN, Horizons
 from banditlib.core.messages import PARSER_OUTPUT
 from banditlib.engines.live import Clock
 from banditlib.formats.table.settings import TableSettings
 from banditlib.live.id_index import IndexView
-from banditlib.live.join import LATE_IMPRESSION, LATE_REWARD, ORPHAN, UNPLACED
+from banditlib.live.join import LATE_IMPRESSION, LATE_REWARD, LATE_WITHDRAWAL, ORPHAN, UNPLACED, UNSHOWN_REWARD
 from banditlib.live.joiner import Joiner, StoredMessages
 from banditlib.store.open_log import DataFile
 from banditlib.store.storage import Disk
@@ -62,7 +62,7 @@ def slow_join(batches):
 
 
 def parsed(batch):
-    keys = ("event_id", "is_reward", "time", "reward", "line", "item_id")
+    keys = ("event_id", "is_reward", "time", "reward", "line", "item_id", "never_shown")
     rows = [{"item_id": "-", "file": "f", "is_learnt": False} | dict(zip(keys, row, strict=False)) for row in batch]
     return pa.RecordBatch.from_pylist([row | {"time": row["time"] * 10**6} for row in rows], PARSER_OUTPUT)
 
@@ -129,10 +129,40 @@ def test_one_stream_keeps_each_item_of_a_page_once(run_batches):
 def test_only_the_reward_of_a_page_must_name_its_item(run_batches):
     page = [("p", False, 19, 0.0, line, item) for line, item in enumerate("abcc")]
     first = [*page, ("p", True, 18, 5.0, 4, "a"), ("lone", False, 19, 0.0, 5, "a")]
-    second = [("p", True, 21, 7.0, 6, "b"), ("p", True, 21, 9.0, 7), ("lone", True, 21, 3.0, 8, "bought instead")]
+    second = [("p", True, 21, 7.0, 6, "b"), ("p", True, 21, 9.0, 7), ("lone", True, 21, 3.0, 8)]
     due, rejects = run_batches([first, second, []], joined=True)
     assert sorted(due) == [("lone", 3), ("p", 0), ("p", 5), ("p", 7)]
     assert sorted(rejects) == [(3, DUPLICATE_MESSAGE), (7, UNPLACED)]
+
+
+def test_a_reward_that_names_an_item_is_never_credited_to_another(run_batches):
+    first = [("e", False, 19, 0.0, 0, "a"), ("e", True, 19, 5.0, 1, "b"), ("f", False, 19, 0.0, 2, "a")]
+    due, rejects = run_batches([first, [("f", True, 21, 3.0, 3, "a"), ("f", True, 21, 4.0, 4)], []], joined=True)
+    assert sorted(due) == [("e", 0), ("f", 4)]
+    assert sorted(rejects) == [(1, UNPLACED), (3, DUPLICATE_MESSAGE)]
+
+
+def withdrawal(event, time, line, item="-"):
+    return event, True, time, 0.0, line, item, True
+
+
+def test_a_page_or_a_slot_that_was_never_shown_is_not_learnt_even_by_a_late_reward(run_batches):
+    pages = [(page, False, 19, 0.0, 2 * n + slot, "ab"[slot]) for n, page in enumerate("pq") for slot in (0, 1)]
+    first = [*pages, withdrawal("p", 19, 4), withdrawal("early", 19, 5)]
+    second = [withdrawal("q", 20, 6, "b"), withdrawal("p", 20, 7), ("q", True, 21, 1.0, 8, "a")]
+    second += [("early", False, 20, 0.0, 9, "a"), ("r", False, 30, 0.0, 10, "a"), withdrawal("r", 30, 11)]
+    third = [("r", True, 31, 1.0, 12)]
+    due, rejects = run_batches([first, second, third], joined=True)
+    assert due == [("q", 1)]
+    never_shown = [(line, NEVER_SHOWN) for line in (0, 1, 3, 9, 10)]
+    assert sorted(rejects) == sorted([*never_shown, (7, DUPLICATE_MESSAGE), (12, UNSHOWN_REWARD)])
+
+
+def test_a_decision_that_is_learnt_already_stays_so(run_batches):
+    second = [withdrawal("e", 18, 1), withdrawal("nothing", 18, 2), ("e", True, 19, 1.0, 3)]
+    due, rejects = run_batches([[("e", False, 16, 0.0, 0, "a")], second, []], joined=True)
+    assert due == [("e", 1)]
+    assert sorted(rejects) == [(1, LATE_WITHDRAWAL), (2, ORPHAN)]
 
 
 @pytest.mark.parametrize(("rule", "earned"), [("first", 2), ("last", 1), ("sum", 8), ("max", 5)])

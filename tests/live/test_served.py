@@ -123,20 +123,24 @@ def test_a_lost_table_is_said_and_gives_no_lift(tested, tmp_path):
 
 def test_a_record_that_refers_to_the_catalogue_is_learnt_as_if_it_listed_it(tmp_path):
     config = {"policies": {"ucb1": {}}, "live": {"impressions": {"folder": str(tmp_path / "in")}}}
-    drop_file(tmp_path / "in", "0.jsonl", [impression("first", 0, candidates=list("abcd"), reward=1)])
+    drop_file(
+        tmp_path / "in",
+        "0.jsonl",
+        [impression(item, 0, item=item, candidates=list("abcd"), reward=1) for item in "abcd"],
+    )
     model = banditlib.load_model(banditlib.learn(config, tmp_path / "run", drain=True), exploration=0.5)
     exclusions = [None, ["a"], ["b", "d", "unknown"], []] * 5
     records = [model.rank("u", exclude=exclude).record for exclude in exclusions]
     elsewhere = model.rank("u").record | {"catalogue_digest": catalogue_digest(["another"]), "item_id": "b"}
     altered = model.rank("u", exclude=["c"]).record | {"item_id": "c"}
-    drop_file(tmp_path / "in", "1.jsonl", [impression("a new item", 1, candidates=list("ae"), reward=0)])
+    drop_file(tmp_path / "in", "1.jsonl", [impression("a new item", 1, item="e", candidates=list("ae"), reward=1)])
     banditlib.learn(config, tmp_path / "run", drain=True)
     drop_file(tmp_path / "in", "2.jsonl", [*records, elsewhere, altered])
 
     run = banditlib.learn(config, tmp_path / "run", drain=True)
     pools = [sorted(set("abcd") - set(exclude or ())) for exclude in exclusions]
-    assert list(map(list, run.events["candidates"][2:])) == [*pools, ["b"], ["c"]]
-    assert list(run.events["propensity"][2:]) == [*(record["propensity"] for record in records), 1, 1]
+    assert list(map(list, run.events["candidates"][5:])) == [*pools, ["b"], ["c"]]
+    assert list(run.events["propensity"][5:]) == [*(record["propensity"] for record in records), 1, 1]
     (finding,) = [one for one in banditlib.report(run)["findings"] if one["code"] == "unlisted_pool"]
     assert "seen 2 times" in finding["message"]
 

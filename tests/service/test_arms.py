@@ -20,7 +20,9 @@ def arms_of(run, shares, name="main", exploration=0.0):
     unset = dict.fromkeys(("policy", "segment", "log", "kafka", "token"))
     test = ABTest.of(name, shares)
     return Arms(
-        ServiceSettings(run=run, exploration=exploration, refresh_seconds=1, topic_prefix="", ab_test=test, **unset)
+        ServiceSettings(
+            shared="", run=run, exploration=exploration, refresh_seconds=1, topic_prefix="", ab_test=test, **unset
+        )
     )
 
 

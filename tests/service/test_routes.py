@@ -1,3 +1,4 @@
+import re
 import resource
 import sys
 
@@ -69,6 +70,11 @@ def test_an_answer_is_the_models_and_its_records_appear_whole(service, root):
         ("/rank", b'{"candidates": ["a"], "features": {"userId": 3}}', 400, "cannot be named userId"),
         ("/reward", b'{"event_id": "e", "reward": 1e300}', 400, "reward: Input should be less than"),
         ("/reward", b'{"event_id": "e", "reward": 1, "outcomes": {"reward": 2}}', 400, "cannot be named reward"),
+        ("/reward", b'{"event_id": "e"}', 400, "reward: Field required"),
+        ("/reward", b'{"event_id": "e", "reward": 1, "never_shown": true}', 400, "cannot have earned anything"),
+        ("/rank", b'{"candidates": ["a"], "event_id": "null"}', 400, "stands for a missing value"),
+        ("/slate", b'{"candidates": ["a"]}', 400, "k: Field required"),
+        ("/slate", b'{"candidates": %s, "k": 999}' % str(list(range(9_999))).encode(), 413, "each slot lists"),
         ("/reward", b'{"event_id": "", "reward": 1}', 400, "event_id: String should have at least 1"),
     ],
 )
@@ -116,13 +122,28 @@ def test_metrics_count_what_the_model_has_not_seen(service):
 
 def test_openapi_describes_the_bodies(service):
     described = service.client.get("/openapi.json").json()
-    assert described["paths"].keys() == {"/rank", "/reward", "/health", "/metrics"}
+    assert described["paths"].keys() == {"/rank", "/slate", "/reward", "/health", "/metrics", "/report"}
+    assert described["paths"]["/slate"]["post"]["security"] == [{"HTTPBearer": []}]
     request = described["paths"]["/rank"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    assert request["properties"].keys() == {"user", "candidates", "exclude", "k", "features", "explain"}
+    assert request["properties"].keys() == {"user", "candidates", "exclude", "k", "features", "explain", "event_id"}
     assert described["components"]["schemas"]["RankAnswer"]["properties"].keys() == {
         *service.rank(explain=True).json(),
         "arm",
     }
+
+
+def test_the_documentation_needs_no_other_host(service):
+    links = re.findall(r'(?:src|href)="([^"]+)"', service.client.get("/docs").text)
+    assert len(links) > 1
+    assert all(link.startswith("/") and service.client.get(link).is_success for link in links)
+
+
+def test_health_fails_while_records_cannot_be_kept_and_recovers_without_traffic(root, tmp_path):
+    with served(root / "run", "--log", tmp_path / "traffic") as own:
+        (tmp_path / "traffic").rename(tmp_path / "away")
+        assert (own.client.get("/health").status_code, own.health()["is_recording"]) == (503, False)
+        (tmp_path / "away").rename(tmp_path / "traffic")
+        assert own.client.get("/health").status_code == 200
 
 
 def test_the_last_model_is_served_while_the_run_is_unreachable(tmp_path):
@@ -143,6 +164,7 @@ def test_a_full_disk_and_a_crash_lose_no_answered_request(root, tmp_path):
     with served(root / "run", "--log", tmp_path) as own:
         resource.prlimit(own.process.pid, resource.RLIMIT_FSIZE, (1_000, 1_000))  # It cuts the fifth record short.
         answers = [own.rank() for _ in range(30)]
+        assert own.client.get("/health").status_code == 503
         own.process.kill()
     assert {answer.status_code for answer in answers} == {200, 503}
     with served(root / "run", "--log", tmp_path):
@@ -157,6 +179,9 @@ def test_a_full_disk_and_a_crash_lose_no_answered_request(root, tmp_path):
         (["--log", "a", "--kafka", "b"], "and not both"),
         (["--workers", "0"], "must be above 0"),
         (["--policy", "nope"], "has no policy 'nope'"),
+        (["--learn"], "holds a replay"),
+        (["--config", "any.toml"], "needs --learn"),
+        (["--learn", "--kafka", "b"], "neither --kafka nor --segment"),
         (["--port", "70000"], "cannot listen on port 70000"),
     ],
 )

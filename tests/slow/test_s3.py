@@ -18,6 +18,7 @@ from banditlib.store import s3_access
 from banditlib.store.bucket import BucketTables
 from banditlib.store.staging import write_files
 from banditlib.training.run import RunWriter
+from tests.erasing.traces import files_with
 from tests.live.traffic import drop_file, part, split_rewards, visits
 from tests.live.versions import served, state
 from tests.logs import assert_same_tables, stored
@@ -291,3 +292,25 @@ def test_replaced_files_are_kept_for_a_time_that_is_no_whole_hour(s3, bucket):
     assert (files_after_vacuum(3600), files_after_vacuum(600)) == (2, 2)
     time.sleep(1.1)
     assert (files_after_vacuum(1), tables.count("table")) == (1, 1)
+
+
+def test_erase_with_a_kill(s3, bucket, spark, tmp_path):
+    out, config = f"{bucket}/run", live_config(tmp_path / "s3", bucket)
+    for name, value in s3.spark_settings(bucket).items():
+        spark.conf.set(name, value)
+    impressions, clicks = split_rewards(visits(200))
+    for folder, messages in (("rewards", clicks), ("in", impressions[:100]), ("in", impressions[100:])):
+        drop_file(tmp_path / folder, f"{len(messages)}-{messages[0]['event_id']}.jsonl", messages)
+        s3.upload(tmp_path / folder, f"{bucket}/{folder}")
+        if folder == "in":
+            events = banditlib.learn(config, out, drain=True).events
+    s3.download(out, tmp_path / "before")
+    assert files_with(tmp_path / "before", "user-17")
+
+    killed(s3, "segments", "erase", out, "--user", "user-17", out=out)
+    assert "earlier versions" in " ".join(banditlib.erase(out, "user-17")["out_of_reach"])
+
+    s3.download(out, tmp_path / "after")
+    assert files_with(tmp_path / "after", "user-17") == []
+    assert len(banditlib.learn(config, out, drain=True).events) == (events["user_id"] != "user-17").sum()
+    assert "user-17" not in set(banditlib.rollback(out, 1).user_state["user_id"])
