@@ -111,7 +111,8 @@ def test_schemathesis_finds_no_server_error_and_the_learner_survives_all_that_wa
         (learner,) = children(service, "learner")
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{service.client.base_url}/openapi.json"]
         command += ["--checks", "not_a_server_error", "--seed", "0", "--header", "Authorization: Bearer sesame"]
-        subprocess.run([*command, "--max-examples", "300", "--workers", "1"], cwd=tmp_path, check=True)
+        for routes, examples in (("--exclude-path", "300"), ("--include-path", "5")):  # A report takes seconds.
+            subprocess.run([*command, routes, "/report", "--max-examples", examples], cwd=tmp_path, check=True)
 
         service.client.headers["Authorization"] = "Bearer sesame"
         wild = [

@@ -29,7 +29,8 @@ _OLD_TYPES = {
     "stream": pa.string(),
     "format_version": pa.int64(),
 }
-_LATER_COLUMNS = ("late_rewards", "reward_flow", "min_reward", "checked", "tally", "total", "event_weight", "sample")
+_LATER_COLUMNS: tuple[str, ...] = ("late_rewards", "reward_flow", "min_reward", "checked", "tally", "total")
+_LATER_COLUMNS += ("event_weight", "sample", "erased", "erasures")
 _IN_SETTINGS = ("profile", "layouts", "traits", "recipes", "models", "starts", "carousel", "state_base")
 
 # How each sentence began.
