@@ -113,6 +113,7 @@ TABLES: dict[str, Columns] = {
         "tally": (_BYTES, "Sums by [group of users](estimates.md#intervals), by item and by hour, as compressed Arrow"),
         "total": (_BYTES, "In every 256th segment, the same for all segments so far"),
         "erasures": (_COUNT, "How often [`erase`](erasing.md) has run so far"),
+        "erased_keys": (pa.list_(_COUNT), "Hashes of the users erased after it, if a `start_from` run may hold them"),
     },
     "events": {
         **_SEGMENT,

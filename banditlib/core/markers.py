@@ -243,6 +243,7 @@ class ProgressMarker(Marker):
     carousel: _InJson[Carousel] | None = None
     state_base: StateBase = StateBase()
     erasures: int = 0
+    erased_keys: list[int] | None = None
     pairs: list[PairSums] = Field(default_factory=list)
     tally: bytes | None = None  # These two are as in `store.tallies`.
     total: bytes | None = None

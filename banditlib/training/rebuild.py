@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from banditlib.config import Config
 from banditlib.core.errors import BanditError
@@ -137,12 +138,11 @@ def _from_start(
         for name in STATE_KEYS:
             into.append(name, TASK_SCHEMAS[name].empty_table())
         return {}
-    if learnt.last.erasures:
-        raise BanditError(f"segment {segment} of {run.root} would be made from start_from, which may hold erased users")
     starts = learnt.first.starts
     if not starts and learnt.marker(segment).shared_state is None:  # Nothing would show that it has moved on.
         raise _start_is_gone(run, segment)
-    copied = copy_model(engine, into, config, learnt.encoding_at(0), records)
+    erased = pc.list_flatten(learnt.stored("erased_keys")).to_pylist()
+    copied = copy_model(engine, into, config, learnt.encoding_at(0), records, erased)
     if starts and not copied.digests.items() <= starts.items():
         raise _start_is_gone(run, segment)
     return copied.shared

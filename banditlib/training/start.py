@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from banditlib.compiled.draws import text_keys
 from banditlib.config import Config
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
@@ -30,9 +32,14 @@ class CopiedModel(NamedTuple):
 
 
 def copy_model(
-    engine: Engine, run: Tables, config: Config, encoding: Encoding, records: Mapping[str, Records]
+    engine: Engine,
+    run: Tables,
+    config: Config,
+    encoding: Encoding,
+    records: Mapping[str, Records],
+    erased: Sequence[int] = (),
 ) -> CopiedModel:
-    """Fill a new run's state tables from `start_from`."""
+    """Fill a new run's state tables from `start_from`, without the users whose keys are `erased`."""
     source, markers = starting_run(engine.tables, config.start_from or "")
     last = markers.last
     if markers.encoding != encoding:
@@ -44,7 +51,7 @@ def copy_model(
     base = last.state_base
     upgrade = Upgrade.of(source, "item_state", base.first_segment, last, encoding)
     for name in STATE_KEYS:
-        task = partial(_copied, upgrade, name, list(records))
+        task = partial(_copied, upgrade, name, list(records), erased)
         scan = StateScan(source, name, last.segment, TASK_SCHEMAS[name].names, task, base.first_segment)
         with engine.scan_state(scan, run) as outcome:
             run.overwrite(name, outcome.rows(name))
@@ -72,11 +79,15 @@ def _check_policies(source: str, stored: Mapping[str, Any], config: Config) -> N
             raise BanditError(f"start_from: {label} in {source} has {difference}")
 
 
-def _copied(upgrade: Upgrade, table: str, labels: Sequence[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Output]:
+def _copied(
+    upgrade: Upgrade, table: str, labels: Sequence[str], erased: Sequence[int], batches: Iterable[pa.RecordBatch]
+) -> Iterator[Output]:
     """The rows of these policies, without the counts of what happened in the other run."""
     fresh = {"segment": COPIED} | dict.fromkeys(USER_TALLIES, 0)
     for batch in batches:
         rows = upgrade.rows(of_policies(batch, labels))
+        if erased and table == "user_state":
+            rows = rows.filter(~np.isin(text_keys(rows["user_id"]).view(np.int64), erased))
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))
         for name in columns.keys() & fresh.keys():
             columns[name] = pa.repeat(fresh[name], len(rows))

@@ -127,6 +127,21 @@ def test_the_run_resumes_rolls_back_and_is_replayed_without_them(history, run, t
     assert_erased(history, run)
 
 
+def test_a_rollback_to_the_start_does_not_copy_them_from_the_run_that_it_started_from(history, tmp_path):
+    run = tmp_path / "later"
+    settings = config(run) | {"start_from": str(history.run)}
+    for first in (500, 600):
+        send(run, *split_rewards(with_person(visits(20, first=first, users=10))))
+        banditlib.learn(settings, run, drain=True, engine="embedded")
+        if first == 500:  # They then come back, as a new user.
+            assert str(history.run) in banditlib.erase(run, PERSON)["out_of_reach"][0]
+
+    banditlib.rollback(run, 0)
+
+    assert state(run).keys() == without_person(state(history.run)).keys()
+    assert without_person(state(run)) == state(run)
+
+
 class KilledError(BaseException):
     pass
 

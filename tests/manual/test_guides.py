@@ -75,7 +75,8 @@ def test_the_live_guides_print_what_they_show_with_other_numbers(tmp_path):
 
     for shown, printed in outputs:
         assert is_alike(shown, printed), f"The guide shows\n{shown}\nbut the command printed\n{printed}"
-    *_, damaged, rolled_back, _, pinned = (printed for _, printed in outputs)
+    *_, damaged, rolled_back, _, pinned, erased = (printed for _, printed in outputs)
     assert float(re.findall(r"(\S+) +\S+\nRejects", damaged)[0]) > 0.5  # The last segment's CTR.
     assert re.search(r"has the model of segment [1-9]\d*, without [1-9]", rolled_back)
     assert '"model_version":0,' in pinned
+    assert re.search(r"of 1 of 1 users, [1-9]\d* events", erased)

@@ -17,7 +17,7 @@ from banditlib.store.local import LocalTables
 from banditlib.store.schemas import EVENTS, PROGRESS, SEGMENTS
 from tests.logs import LOG_ORDER, ORDER, TIMINGS, stored
 
-_NEW_COLUMNS = ("min_reward", "checked", "tally", "total", "erased", "erasures")
+_NEW_COLUMNS = ("min_reward", "checked", "tally", "total", "erased", "erasures", "erased_keys")
 
 
 def unpacked(name, tmp_path_factory):

@@ -1,5 +1,6 @@
 """What an erasure leaves, for the person who has to answer for it."""
 
+from banditlib.store.erasing.plan import starting_runs
 from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.paths import is_local
 from banditlib.store.schemas import TRAFFIC
@@ -9,6 +10,7 @@ STAYS = (
     "what items and the shared weights have learnt from them",
     "their part in the report's sums, and in an A/B test's under a random name",
     "hashes of their event ids, which keep a file from being ingested twice",
+    "with start_from, a hash of each id, which keeps a rollback from copying them from that run",
     "the features of some visits, without an id, in the samples that encodings were fitted on",
 )
 
@@ -18,8 +20,7 @@ def out_of_reach(tables: Tables) -> list[str]:
     places = []
     if learnt and learnt.last.log:
         places.append(f"the log {learnt.last.log}, which holds this run's events: erase them there too")
-    starts = {recipe.run.get("start_from") for recipe in learnt.last.recipes.values()} if learnt else set()
-    places += [f"the run {start}, which this one started from" for start in sorted(filter(None, starts))]
+    places += [f"the run {start}, which this one started from" for start in starting_runs(learnt)]
     sources = (logged.first.settings or {}).get("live") if logged else None
     if logged and not sources:
         places.append("the files or DataFrames that were ingested")

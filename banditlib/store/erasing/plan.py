@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from banditlib.compiled.draws import text_keys
 from banditlib.core.errors import BanditError
 from banditlib.core.markers import SegmentMarker
 from banditlib.core.messages import UNIT_BYTES, ABTest, unit_of
@@ -55,6 +56,11 @@ def plan_erasure(tables: DirectTables, user_ids: Sequence[str]) -> Erasure:
     progress, users = _progress_without(tables, learnt, people) if learnt else ({}, 0)
     found = {"users": users, "events": events}
     return Erasure(people=people, segments=segments, progress=progress, folders=folders, found=found)
+
+
+def starting_runs(learnt: RunHistory) -> list[str]:
+    starts = {recipe.run.get("start_from") for recipe in learnt.last.recipes.values()} if learnt else set()
+    return sorted(filter(None, starts))
 
 
 def _event_ids(tables: DirectTables, people: People) -> set[str]:
@@ -105,5 +111,7 @@ def _progress_without(tables: DirectTables, learnt: RunHistory, people: People) 
     rows = tables.collect("user_state", columns, base.first_segment, last.segment)
     theirs = latest_rows(rows.filter(people.among(rows["user_id"])), "user_id")
     base = base._replace(user_events=base.user_events - pc.sum(theirs["events"], min_count=0).as_py())
-    change = {"state_base": base._asdict(), "erasures": last.erasures + 1}
+    change: dict[str, Any] = {"state_base": base._asdict(), "erasures": last.erasures + 1}
+    if starting_runs(learnt):  # A rollback may copy that model again, and must leave them out.
+        change["erased_keys"] = sorted({*(last.erased_keys or ()), *text_keys(people.ids).view(np.int64).tolist()})
     return {last.segment: change}, len(theirs["user_id"].unique())

@@ -30,7 +30,7 @@ _OLD_TYPES = {
     "format_version": pa.int64(),
 }
 _LATER_COLUMNS: tuple[str, ...] = ("late_rewards", "reward_flow", "min_reward", "checked", "tally", "total")
-_LATER_COLUMNS += ("event_weight", "sample", "erased", "erasures")
+_LATER_COLUMNS += ("event_weight", "sample", "erased", "erasures", "erased_keys")
 _IN_SETTINGS = ("profile", "layouts", "traits", "recipes", "models", "starts", "carousel", "state_base")
 
 # How each sentence began.
