@@ -44,6 +44,8 @@ CONTROL, RANDOM = "control", "random"  # The arms that need no model.
 SERVICE_FILE = r"/[0-9]{19}-[0-9a-f]{12}\.jsonl$"
 SERVICE_MARK = ".written-by-a-service"
 
+FUTURE_SECONDS = 300  # How far a producer's clock may run ahead of the driver's, at most.
+
 UNIT_BYTES = 8
 _SHARE_DIGITS = 6
 

@@ -19,6 +19,7 @@ from banditlib.core.errors import BanditError
 from banditlib.core.events import Items
 from banditlib.core.live_settings import LiveSettings, SourceSettings
 from banditlib.core.markers import BEFORE_ALL_TIME, LIVE_START, Position, RewardFlow, SegmentMarker
+from banditlib.core.messages import FUTURE_SECONDS
 from banditlib.core.notices import Code, Notice
 from banditlib.core.times import MICROSECONDS
 from banditlib.engines.live import Clock, Join, LiveEngine, LiveFile, MicroBatch, ParsedBatch
@@ -53,7 +54,6 @@ from banditlib.store.schemas import ARM_SUMS, MESSAGES, SIGHTINGS, TRAFFIC
 from banditlib.store.tables import NewRows, Tables, restored_error
 from banditlib.training.upkeep import Chores
 
-_FUTURE_SECONDS = 300  # How far a producer's clock may run ahead of the driver's, at most.
 _NAMED_LOSSES = 10
 _MOST_WARNINGS = 1_000
 
@@ -324,7 +324,7 @@ class LiveLog:
 
     def _parser(self) -> MessageParser:
         live = self._live
-        lead_seconds = min(_FUTURE_SECONDS, self._waiting.attribution / MICROSECONDS / 2)
+        lead_seconds = min(FUTURE_SECONDS, self._waiting.attribution / MICROSECONDS / 2)
         latest_time = round((time.time() + lead_seconds) * MICROSECONDS)
         encoding = table_encoding(self._encoding)
         joined, sampled = live.rewards is not None, self._features.sampled_rows()

@@ -49,6 +49,8 @@ class Requests:
         offers = NO_OFFERS
         if pool.features or self.features.candidate_names:
             offers, lists = self.features.encode_candidates(pool.features, len(pool.ids))
+            if taken := logged_features.keys() & self.features.candidate_names:
+                raise BanditError(f"{min(taken)} is a feature of this run's candidates, and cannot be the visitor's")
             if taken := {name for name in lists if name in logged_features or fold(name) in _FOLDED_KEYS}:
                 raise BanditError(f"a candidate's feature cannot be named {min(taken)}, since the record has that key")
             logged_features |= lists

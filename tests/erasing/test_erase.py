@@ -14,6 +14,7 @@ from banditlib.store.storage import Disk
 from tests.erasing.traces import files_with
 from tests.live.traffic import START, impression, reward, split_rewards, visits
 from tests.live.versions import state
+from tests.logs import stored
 from tests.releases.archives import unpacked
 from tests.releases.cases import UNDONE_DEFAULT, UNDONE_RUN, LiveRun
 
@@ -140,6 +141,15 @@ def test_a_rollback_to_the_start_does_not_copy_them_from_the_run_that_it_started
 
     assert state(run).keys() == without_person(state(history.run)).keys()
     assert without_person(state(run)) == state(run)
+
+
+def test_a_reward_stays_if_its_event_id_has_their_id_but_its_impression_is_anothers(run):
+    theirs, others = f"lone {PERSON}", f"for {PERSON}"
+    send(run, [impression(others, 502, "user-1", customer="user-1")], [reward(others, 503), reward(theirs, 503)])
+    learn(run)
+    banditlib.erase(run, PERSON)
+    kept = stored(run, "messages")["event_id"].to_pylist()
+    assert (kept.count(others), kept.count(theirs)) == (2, 0)
 
 
 class KilledError(BaseException):

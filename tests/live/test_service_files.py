@@ -72,6 +72,7 @@ def test_a_job_with_wrong_settings_keeps_the_decisions(tmp_path):
 def test_features_are_taken_up_once_they_recur_and_a_restart_changes_nothing(tmp_path):
     records = [visit | {"candidate_features": ["price"]} for visit in visits(1_500)]
     records[0]["slip"] = 1
+    records += [records[0] | {"event_id": f"slot {position}", "position": position} for position in range(2, 50)]
     for number, part in enumerate([slice(LEAST_SIGHTINGS - 1), slice(LEAST_SIGHTINGS - 1, 400), slice(400, None)]):
         drop_file(tmp_path / "in", f"{number}.jsonl", records[part])
         config = {"live": {"impressions": {"folder": str(tmp_path / "in")}, "new_features": True}}

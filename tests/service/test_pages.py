@@ -110,3 +110,22 @@ def test_one_command_learns_from_pages_retries_and_withdrawals_and_reports(tmp_p
     (tmp_path / "run").rename(tmp_path / "moved")
     with served(tmp_path / "moved", "--learn", "--config", tmp_path / "config.toml") as service:
         assert service.client.post("/slate", json=asked).json() == page
+
+
+@pytest.mark.slow
+def test_a_name_that_one_client_gave_a_visitors_feature_still_serves_another_for_its_candidates(tmp_path):
+    (tmp_path / "config.toml").write_text(
+        '[table]\nuser_features = ["price"]\ncandidate_features = ["kind"]\n'
+        '[live.impressions]\noptions.cleanSource = "off"'
+    )
+    with served(tmp_path / "run", "--learn", "--config", tmp_path / "config.toml") as service:
+        service.rank(candidates=[{"id": "a", "price": 1.5}]).raise_for_status()
+        service.rank(features={"kind": "new"}).raise_for_status()
+        service.until(lambda: len(banditlib.open_run(tmp_path / "run").events) == 2)
+        assert service.rank(features={"Dev": "x", "DEV": "y"}).status_code == 400
+        for wrong in ({"item_id": "-"}, {"timestamp": 1e13}):
+            assert service.client.post("/reward", json={"event_id": "e", "reward": 1} | wrong).status_code == 400
+        service.stop()
+
+    first, second = records(tmp_path / "run" / "_traffic" / "decisions")
+    assert (first["candidate price"], second["user kind"]) == ([1.5], "new")

@@ -152,7 +152,10 @@ class MessageParser:
             except (BanditError, ValueError, pa.ArrowException):
                 continue
             is_left[places] = False
-            counts = {name: len(table) - table[name].null_count for name in table.schema.names}
+            decisions = table
+            if {"model_version", self._position} <= {*table.schema.names}:
+                decisions = table.filter(list(map(_opens_page, table[self._position].to_pylist())))
+            counts = {name: len(decisions) - decisions[name].null_count for name in table.schema.names}
             yield from _unused_features(wanted, counts, table[:1].to_pylist()[0])
             yield from (_with_true_lines(part, lines.numbers) for part in parts)
         if is_left.any():
@@ -175,9 +178,16 @@ class MessageParser:
                 texts_by_keys[keys].append(text)
         for keys, texts in texts_by_keys.items():
             lines = np.array(lines_by_keys[keys])
-            yield from _unused_features(self._wanted(is_reward), dict.fromkeys(keys, len(texts)), json.loads(texts[0]))
+            decisions = len(texts)
+            if {"model_version", self._position} <= {*keys}:
+                decisions = sum(_opens_page(json.loads(text)[self._position]) for text in texts)
+            yield from _unused_features(self._wanted(is_reward), dict.fromkeys(keys, decisions), json.loads(texts[0]))
             for part in self._parse_alike(file, texts, is_reward):
                 yield _with_true_lines(part, lines)
+
+    @property
+    def _position(self) -> str:
+        return self.settings.position or POSITION
 
     def _parse_alike(self, file: str, texts: list[str], is_reward: bool) -> list[Part]:
         """Messages that have the same keys. Each one's line is its place in `texts`."""
@@ -346,10 +356,14 @@ def holds_json(name: str) -> bool:
     return name.lower().removesuffix(".gz").endswith(_JSON_SUFFIXES) or not is_table(name)
 
 
+def _opens_page(position: object) -> bool:
+    return position in (None, 1)
+
+
 def _unused_features(wanted: Wanted, counts: Mapping[str, int], example: Mapping[str, Any]) -> Iterator[Notice]:
     """In a decision's record, every key that is not the record's own was sent as a feature.
 
-    `counts` are by key, of messages that have the keys of the `example`.
+    `counts` are by key, of decisions that have the keys of the `example`. A page is one decision.
     """
     if counts.get("model_version"):
         read = [name for key, name in (wanted.required | wanted.optional).items() if not key.startswith(HINT)]

@@ -15,8 +15,12 @@ _FOLDED_KEYS = frozenset(map(fold, RECORD_KEYS))
 
 def check_names(given: Iterable[str], role: str, allowed: Collection[str] = (), position: str | None = None) -> None:
     """`given` is merged into a record, where `learn` reads `userId` as `user_id`."""
+    spellings: dict[str, str] = {}
     for name in given:
-        is_taken = fold(name) in _FOLDED_KEYS or (position and fold(name) == fold(position))
+        folded = fold(name)
+        if spellings.setdefault(folded, name) != name and not (name in allowed and spellings[folded] in allowed):
+            raise BanditError(f"{spellings[folded]:.60} and {name:.60} would be read as one name")
+        is_taken = folded in _FOLDED_KEYS or (position and folded == fold(position))
         if is_taken and name not in allowed:
             raise BanditError(f"{role} cannot be named {name}, since the record needs that key")
 

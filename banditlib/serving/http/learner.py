@@ -49,8 +49,8 @@ def learning_settings(run: str, config: ConfigSource, log: str | None) -> tuple[
     named = live.get("impressions", {}).get("folder")
     log = log or (str(Path(normalise(named)).parent) if named else f"{run}/{TRAFFIC}")
     for source, stream in _SOURCES.items():
-        folder = live.setdefault(source, {"folder": f"{log}/{stream}"}).get("folder")
-        if not folder or normalise(folder) != f"{log}/{stream}":
+        own = live[source] = {"folder": f"{log}/{stream}"} | live.get(source, {})
+        if own.get("kafka") or own.get("delta") or normalise(own["folder"]) != f"{log}/{stream}":
             raise BanditError(
                 f"--learn reads the service's own records, so remove live.{source} from the configuration"
             )

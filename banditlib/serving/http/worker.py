@@ -8,16 +8,25 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from typing import Any, TypeVar
 
 from pydantic_core import from_json, to_json
 
+from banditlib.core.encoding import Feature
 from banditlib.core.errors import BanditError
 from banditlib.core.extras import POSITION
-from banditlib.core.messages import AB_UNIT, ARM, CATALOGUE_DIGEST, NEVER_SHOWN_KEY
+from banditlib.core.messages import (
+    AB_UNIT,
+    ARM,
+    CANDIDATE_IDS,
+    CATALOGUE_DIGEST,
+    FUTURE_SECONDS,
+    NEVER_SHOWN_KEY,
+    NO_ITEM,
+)
 from banditlib.engines.opening import open_stored_run
 from banditlib.formats.table.columns import fold
 from banditlib.serving.candidates import id_text
@@ -117,15 +126,23 @@ class ServiceWorker:
         return arm, of_test
 
     def _completed(self, request: _Choice, arm: Arm) -> _Choice:
-        """Where the run takes up new features, an unknown name beside a missing one is no slip."""
-        if not (self.settings.learns and isinstance(request.features, dict)):
+        """Where the run takes up new features, one client's choice of a name must not get another refused."""
+        if not self.settings.learns:
             return request
-        absent = {feature.name for feature in encoding_of(arm.model).user_columns} - request.features.keys()
-        if not absent:
-            return request
-        spellings = {fold(name): name for name in absent}
-        given = {spellings.get(fold(name), name): value for name, value in request.features.items()}
-        return request.model_copy(update={"features": dict.fromkeys(absent) | given})
+        encoding, update = encoding_of(arm.model), Fields()
+        if isinstance(request.features, dict):
+            # An unknown name beside a missing one is then no slip.
+            absent = {feature.name for feature in encoding.user_columns} - request.features.keys()
+            spellings = {fold(name): name for name in absent} | _renamed(encoding.candidate_columns, "user")
+            given = _respelt(request.features, spellings)
+            update["features"] = dict.fromkeys(absent) | given
+        if encoding.user_columns and dict in map(type, request.candidates or ()):
+            spellings = _renamed(encoding.user_columns, "candidate")
+            update["candidates"] = [
+                _respelt(one, spellings, CANDIDATE_IDS) if isinstance(one, dict) else one
+                for one in request.candidates or ()
+            ]
+        return request.model_copy(update=update) if update else request
 
     def _recorded(
         self, request: ChoiceRequest, arm: Arm, of_test: Fields, answer: Fields, records: list[Fields]
@@ -180,6 +197,10 @@ class ServiceWorker:
             raise BanditError("reward: Field required")
         check_names(request.outcomes, "an outcome")
         timestamp = round(time.time(), 6) if request.timestamp is None else request.timestamp
+        if timestamp > time.time() + FUTURE_SECONDS:
+            raise BanditError("the timestamp is in the future; give it in seconds since 1970")
+        if request.item_id == NO_ITEM:
+            raise BanditError(f"the item_id {NO_ITEM!r} stands for a missing value")
         record: Fields = {"event_id": request.event_id, "timestamp": timestamp, "reward": request.reward or 0.0}
         if request.item_id is not None:
             record["item_id"] = id_text(request.item_id, "item_id", self._checks_ids)
@@ -246,6 +267,15 @@ class ServiceWorker:
             if str(error) != self._refresh_failure:
                 logger.warning("Still serving segment %d: %s", self._newest_model().segment, error)
             self._refresh_failure = str(error)
+
+
+def _renamed(of_other_side: Iterable[Feature], side: str) -> dict[str, str]:
+    """A record has one key for each name, so a visitor's feature and a candidate's cannot share one."""
+    return {fold(feature.name): f"{side} {feature.name}" for feature in of_other_side}
+
+
+def _respelt(values: Fields, spellings: dict[str, str], kept: Container[str] = ()) -> Fields:
+    return {name if name in kept else spellings.get(fold(name), name): value for name, value in values.items()}
 
 
 def _open_sink(settings: ServiceSettings, metrics: Metrics) -> Sink | None:

@@ -1,5 +1,6 @@
 """What an erasure leaves, for the person who has to answer for it."""
 
+from banditlib.store.erasing.people import TELLING_LENGTH
 from banditlib.store.erasing.plan import starting_runs
 from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.paths import is_local
@@ -12,6 +13,8 @@ STAYS = (
     "hashes of their event ids, which keep a file from being ingested twice",
     "with start_from, a hash of each id, which keeps a rollback from copying them from that run",
     "the features of some visits, without an id, in the samples that encodings were fitted on",
+    "an id that was sent as an item, or in another user's features or event id",
+    f"an id of under {TELLING_LENGTH} characters that is also a category of another column, as that may be chance",
 )
 
 
@@ -33,4 +36,4 @@ def out_of_reach(tables: Tables) -> list[str]:
             )
     if not is_local(tables.root):
         places.append("earlier versions of the deleted files, if the bucket keeps those")
-    return [*places, "backups, other runs that were made from this one, and services that are pinned to a segment"]
+    return [*places, "backups, archives of the input, runs that were made from this one, and pinned services"]

@@ -15,7 +15,7 @@ from banditlib.formats.table.columns import fold
 from banditlib.formats.table.values import as_mask, matching
 from banditlib.store.blocks import EVERY_BUCKET, decode_block, every_extra, user_ids_in
 
-_TELLING_LENGTH = 6  # A shorter id, such as 7, may equal some other value by chance.
+TELLING_LENGTH = 6  # A shorter id, such as 7, may equal some other value by chance.
 _IDS_IN_A_PATTERN = 200
 
 
@@ -34,7 +34,7 @@ class People(Stored):
 
     def alias_of(self, value: str | None, column: str | None) -> str | None:
         """A slice's or a category's value, unless that is one of their ids."""
-        is_telling = len(value or "") >= _TELLING_LENGTH or fold(column or "") == fold(self.user_column)
+        is_telling = len(value or "") >= TELLING_LENGTH or fold(column or "") == fold(self.user_column)
         return self.aliases.get(value, value) if value and is_telling else value
 
     def named_in(self, texts: pa.ChunkedArray, least_length: int = 1) -> np.ndarray:
@@ -48,7 +48,6 @@ class People(Stored):
 
     def in_messages(self, rows: pa.Table) -> np.ndarray:
         is_of_their_event = is_in(rows["event_id"], pa.array(self.event_ids, pa.string()))
-        is_of_their_event |= self.named_in(rows["event_id"], _TELLING_LENGTH)
         return np.asarray(self.among(rows["user_id"]) | (rows["is_reward"].to_numpy() & is_of_their_event))
 
     def in_rejects(self, rows: pa.Table) -> np.ndarray:

@@ -18,7 +18,7 @@ from banditlib.core.notices import Code
 from banditlib.core.settings import Stored
 from banditlib.formats.table.ids import whole_id
 from banditlib.store.direct import DirectTables
-from banditlib.store.erasing.people import People
+from banditlib.store.erasing.people import TELLING_LENGTH, People, is_in
 from banditlib.store.erasing.traffic import event_ids_in_traffic, source_folders
 from banditlib.store.history import LogHistory, RunHistory
 from banditlib.store.latest import latest_rows
@@ -64,8 +64,12 @@ def starting_runs(learnt: RunHistory) -> list[str]:
 
 
 def _event_ids(tables: DirectTables, people: People) -> set[str]:
-    rows = tables.collect("messages", pa.schema(map(MESSAGES.field, ("user_id", "event_id"))))
-    return set(rows["event_id"].filter(people.among(rows["user_id"])).drop_null().to_pylist())
+    """Those of their impressions, and of lone rewards whose id was made from one of theirs."""
+    rows = tables.collect("messages", pa.schema(map(MESSAGES.field, ("user_id", "event_id", "is_reward"))))
+    ids, is_reward = rows["event_id"], rows["is_reward"].to_numpy()
+    is_lone = is_reward & ~is_in(ids, ids.filter(~is_reward).combine_chunks().cast(pa.string()))
+    is_theirs = people.among(rows["user_id"]) | (is_lone & people.named_in(ids, TELLING_LENGTH))
+    return set(ids.filter(is_theirs).drop_null().to_pylist())
 
 
 def _units(logged: LogHistory, people: People) -> dict[str, str]:
