@@ -47,7 +47,7 @@ def assert_resumed_but_for_the_items_that_came_back(release, run):
     for name in ("events", "rejects", "metrics", "user_state"):
         assert_holds(comparable_rows(run, name), comparable_rows(then, name), name)
     found, expected = (banditlib.open_run(one).item_state.set_index("item_id")["updates"] for one in (run, then))
-    assert found[expected.index].equals(expected)
+    assert found.reindex(expected.index, fill_value=0).equals(expected)  # Those that are merely offered are not stored.
     retired_in_undone_segment = stored(run, "items").to_pandas().query("segment == 3 and features.isna()")
     assert set(found.index) - set(expected.index) <= set(retired_in_undone_segment["item_id"])
 
