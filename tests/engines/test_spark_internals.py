@@ -19,6 +19,7 @@ PACKAGE = Path(banditlib.__file__).parent
 # The modules that hold what is private to PySpark, Numba and isal.
 ISOLATED = {"engines/spark/internals.py", "compiled/internals.py", "formats/lines.py"}
 PUBLIC_DESPITE_THE_UNDERSCORE = {"_asdict", "_replace", "_fields", "_make"}
+PUBLIC_DESPITE_THE_UNDERSCORE |= {"_ALL_BROKERS_DOWN", "_TRANSPORT"}  # Kafka's client so names its own error codes.
 
 
 def test_no_other_module_uses_another_librarys_private_names():
