@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple, overload
@@ -43,7 +44,7 @@ from banditlib.serving.pages import page
 from banditlib.serving.requests import Requests, check_draws
 from banditlib.serving.scorer import Scorer, Visit
 from banditlib.store.paths import PathLike
-from banditlib.store.snapshot import Snapshot, open_snapshot
+from banditlib.store.snapshot import Snapshot, open_markers, open_snapshot
 
 Id = str | int
 Candidate = Id | Mapping[str, Any]
@@ -244,7 +245,11 @@ class Model:
         if self._is_pinned:
             return False
         with self._refresh_locks.setdefault(os.getpid(), threading.Lock()):
-            return self._advance(open_snapshot(self._path, self._mark.segment))
+            known = self._mark
+            with suppress(BanditError, OSError, pa.ArrowInvalid):  # The whole reading says what is wrong.
+                if marks_from(open_markers(self._path, known.segment), known.segment) == [known]:
+                    return False
+            return self._advance(open_snapshot(self._path, known.segment))
 
     def _advance(self, run: Snapshot) -> bool:
         for attempts_left in reversed(range(_READ_ATTEMPTS)):

@@ -66,8 +66,8 @@ class Scorer:
         """The profiles of the items that a user recalls."""
         if self._recall is None or stored_user is None:
             return []
-        keys = recalled_keys(np.frombuffer(stored_user, self._origin.records.user))
-        return list(map(profiles.get, keys.tolist()))
+        keys = np.frombuffer(stored_user, self._origin.records.user)["recalled"].ravel().tolist()
+        return list(map(profiles.get, filter(None, keys)))
 
     def user(
         self, id_: str, stored: bytes | None, shared: np.ndarray, recalled: Iterable[bytes | None] = ()

@@ -203,6 +203,12 @@ def open_snapshot(path: PathLike, known_segment: int = 0) -> Snapshot:
     raise BanditError(f"{root} changed during each of {_ATTEMPTS} attempts to read it; try again")
 
 
+def open_markers(root: str, known_segment: int) -> Snapshot:
+    """Only the table `progress`, which is enough to tell whether the run has changed."""
+    progress, last_segment = _read_progress(root, known_segment)
+    return Snapshot(root, {"progress": progress}, last_segment)
+
+
 def _read_progress(root: str, first: int) -> tuple[ds.Dataset, int]:
     progress = open_table(root, "progress")
     if progress is None and open_table(root, "segments") is not None:

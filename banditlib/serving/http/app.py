@@ -20,8 +20,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from banditlib.core.errors import BanditError
 from banditlib.serving.http.messages import (
@@ -69,11 +68,13 @@ def make_app(worker: ServiceWorker, token: str | None) -> FastAPI:
         cause = f"{request.method} {request.url.path}: {error.detail}"
         return JSONResponse({"error": cause}, error.status_code, error.headers)
 
+    posts: dict[str, _Endpoint] = {}
+    app.add_middleware(_Shortcut, posts)
+
     def add_post(path: str, summary: str, body: type[_Body], act: Callable[[_Body], Any], answer: Any) -> None:
         """FastAPI's own reading of a body has no limit, and takes longer than ranking. It only describes the route."""
-        endpoint = _endpoint(worker, token, path, body, act)
+        endpoint = posts[path] = _endpoint(worker, token, path, body, act)
         described = {"required": True, "content": {"application/json": {"schema": body.model_json_schema()}}}
-        app.router.routes.insert(0, Route(path, endpoint, methods=["POST"], include_in_schema=False))
         about = {"summary": summary, "response_model": answer, "openapi_extra": {"requestBody": described}}
         app.post(path, responses=refusals, dependencies=guarded, **about)(endpoint)
 
@@ -105,6 +106,21 @@ def make_app(worker: ServiceWorker, token: str | None) -> FastAPI:
         return Response(worker.metrics.page(), media_type=CONTENT_TYPE_LATEST)
 
     return app
+
+
+class _Shortcut:
+    """Takes a POST straight to its endpoint, since FastAPI's routing is a large part of a request's time."""
+
+    def __init__(self, app: ASGIApp, posts: dict[str, _Endpoint]) -> None:
+        self._app = app
+        self._posts = posts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST" and (endpoint := self._posts.get(scope["path"])):
+            response = await endpoint(Request(scope, receive))
+            await response(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
 
 def _endpoint(
@@ -154,14 +170,13 @@ def _check_token(request: Request, token: str | None, takes_password: bool = Fal
 
 async def _limited_body(request: Request) -> bytes:
     content = bytearray()
-    try:
-        async for chunk in request.stream():
-            content += chunk
-            if len(content) > MAX_BODY_BYTES:
-                raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body has over {MAX_BODY_BYTES:,} bytes")
-    except ClientDisconnect:
-        raise RefusedError(HTTPStatus.BAD_REQUEST, "the client left before the end of its request") from None
-    return bytes(content)
+    while (message := await request.receive())["type"] == "http.request":
+        content += message.get("body", b"")
+        if len(content) > MAX_BODY_BYTES:
+            raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body has over {MAX_BODY_BYTES:,} bytes")
+        if not message.get("more_body"):
+            return bytes(content)
+    raise RefusedError(HTTPStatus.BAD_REQUEST, "the client left before the end of its request")
 
 
 def _first_fault(error: ValidationError) -> str:
