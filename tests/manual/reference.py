@@ -81,11 +81,16 @@ def column_rows(name):
 
 
 def finding_rows(_name):
+    """A notice's meaning opens its message, so those with no advice to add share a row."""
     kinds = [kind for kind in vars(findings).values() if isinstance(kind, findings.Kind)]
-    kinds += findings.NOTICES.values()
+    kinds += [kind for kind in findings.NOTICES.values() if kind.advice]
+    plain = [kind for kind in findings.NOTICES.values() if not kind.advice]
     yield "Code", "Severity", "When", "What helps"
-    for kind in sorted(kinds, key=lambda kind: (SEVERITIES.index(kind.severity), kind.code)):
-        yield f"`{kind.code}`", kind.severity, kind.meaning, kind.advice
+    for severity in SEVERITIES:
+        for kind in sorted(kind for kind in kinds if kind.severity == severity):
+            yield f"`{kind.code}`", severity, kind.meaning, kind.advice
+        if codes := sorted(f"`{kind.code}`" for kind in plain if kind.severity == severity):
+            yield ", ".join(codes), severity, "As the message says", ""
 
 
 def key_rows(name):
