@@ -10,6 +10,8 @@ from numba.extending import intrinsic
 from banditlib.compiled.internals import array_data
 from banditlib.compiled.jit import kernel, routine
 
+WORD_BYTES = 8  # As many as `word_at` gives.
+
 _BYTES = ir.IntType(8).as_pointer()
 _WORD = ir.IntType(64)
 _INT = ir.IntType(32)

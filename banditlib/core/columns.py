@@ -166,6 +166,7 @@ TABLES: dict[str, Columns] = {
         "is_learnt": (_FLAG, "Whether it can change no more. It is then kept, in part, only to spot duplicates"),
         "unpinned_position": (pa.int32(), "As in the record of a [page with pins](carousels.md#serving-a-page)"),
         "never_shown": (_FLAG, "Whether it says that its decision was [never shown](live.md#messages)"),
+        "id_bucket": (pa.int32(), "A hash of its event id, by which tasks share the join"),
     },
     "sightings": {
         **_SEGMENT,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 Extras = Mapping[str, pa.Array]
@@ -44,6 +45,15 @@ def conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
         [rows[field.name] if field.name in given else pa.nulls(len(rows), field.type) for field in schema],
         schema=schema,
     )
+
+
+def all_bytes(values: pa.Array) -> pa.Buffer:
+    """Those of binary values, one after another. They are not copied."""
+    if not len(values):
+        return pa.py_buffer(b"")
+    _, offsets, data = values.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[values.offset :]
+    return data[int(bounds[0]) : int(bounds[len(values)])]
 
 
 def _absent(kind: pa.DataType, count: int) -> pa.Array:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from banditlib.core.columns import schema_of
 from banditlib.core.errors import BanditError
+from banditlib.core.events import CODED_LISTS
 from banditlib.core.extras import UNPINNED
 
 # The keys of a decision in an A/B test. The unit is a hash that stands for the user.
@@ -115,7 +116,12 @@ def pinned_version(arm: str) -> tuple[str, int | None]:
     return (label, int(segment)) if at and segment.isdecimal() else (arm, None)
 
 
-PARSED = schema_of("messages").remove(0)  # It has no segment yet.
+_STORED = schema_of("messages")
+HELD = _STORED.set(_STORED.get_field_index("candidates"), pa.field("candidates", CODED_LISTS))  # As tasks hold them.
+PARSED = HELD.remove(0)  # It has no segment yet.
+
+ID_BUCKET = "id_bucket"
+ID_BUCKETS = 2**12
 
 # What only an impression that falls due needs. A message that `is_learnt` is stored without it.
 BULK = (
@@ -132,4 +138,6 @@ BULK = (
 )
 
 # A row is a message; or a reject, if it has a `reason`; or a note for the driver on one `lane` of a source.
-PARSER_OUTPUT = pa.schema([*PARSED, *((name, pa.string()) for name in ("reason", "detail", "text", "lane"))])
+_REMARKS = [pa.field(name, pa.string()) for name in ("reason", "detail", "text", "lane")]
+PARSER_OUTPUT = pa.schema([*PARSED, *_REMARKS])
+UNCODED_OUTPUT = pa.schema([*_STORED.remove(0), *_REMARKS])  # Spark takes no dictionaries.

@@ -120,7 +120,7 @@ class EmbeddedEngine(LiveEngine):
     def parse(self, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile], run: Tables) -> Iterator[ParsedBatch]:
         tables = _local(run)
         with tables.temporary_folder() as folder:
-            yield SpooledBatch(self, tables, parse_local(self, parser, files, tables, folder))
+            yield SpooledBatch(self, tables, folder, parse_local(self, parser, files, tables, folder))
 
     def map(self, function: Callable[[Value, Any], Result], values: Sequence[Value], shared: Any) -> Iterator[Result]:
         return (function(value, shared) for value in values)

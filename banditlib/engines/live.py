@@ -56,22 +56,25 @@ def within(times: np.ndarray, span: range) -> np.ndarray:
     return (times >= span.start) & (times < span.stop)
 
 
+def overlap(one: range, other: range) -> bool:
+    return one.start < other.stop and other.start < one.stop
+
+
 class JoinShare(NamedTuple):
-    """What one of the tasks of a join is given."""
+    """What one of the tasks of a join is given. It takes its own part of the `rows`, which are mapped from files."""
 
-    # Rows of PARSER_OUTPUT. Where tasks cannot read the run, also the stored messages that matter, with a `segment`.
-    parsed: Sequence[pa.RecordBatch]
-    number: int
-    tasks: int
-
-
-JoinTask = Callable[[JoinShare], Iterator[Output]]
+    rows: Sequence[pa.RecordBatch]
+    number: int = 0
+    tasks: int = 1
 
 
 class Join(NamedTuple):
-    """How the new messages of one micro-batch become a segment."""
+    """How the new messages of one micro-batch become a segment, in two rounds of tasks."""
 
-    task: JoinTask
+    # It is given rows of PARSER_OUTPUT. Where tasks cannot read the run, they include the stored messages that matter,
+    # with a `segment`. The bare batches that it yields are the second round's rows.
+    settle: Callable[[JoinShare], Iterator[Output | pa.RecordBatch]]
+    make_events: Callable[[JoinShare], Iterator[Output]]
     tasks: int  # How many are worth starting.
     clock: Clock
     two_streams: bool

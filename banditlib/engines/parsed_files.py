@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from banditlib.core.errors import BanditError
 from banditlib.core.notices import Notice
-from banditlib.formats.records import Duplicates, Reject
+from banditlib.formats.records import INPUT_CHANGED, Duplicates, Reject
 from banditlib.formats.table.columns import Raw
 from banditlib.formats.table.files import Read
 from banditlib.formats.table.text import BlockLines
@@ -23,7 +23,6 @@ from banditlib.store.arrays import from_bytes, to_bytes
 # Beyond these a file is parsed again.
 _MOST_BYTES = 2**31
 _MOST_REMARKS = 10_000  # Rejects and the like, which stay in memory.
-_CHANGED = "the input changed while it was being read; run the command again"
 
 
 class _Block(NamedTuple):
@@ -118,7 +117,7 @@ class _Originals:
         while self._number < number:
             self._number, self._block = self._number + 1, next(self._blocks, None)
         if self._number > number or self._block is None or self._block.text is None:
-            raise BanditError(_CHANGED)
+            raise BanditError(INPUT_CHANGED)
         return self._block.text
 
 
@@ -133,4 +132,4 @@ class _LinesOnDemand(BlockLines):
         try:
             return self._text().take(numbers)
         except pa.ArrowIndexError:
-            raise BanditError(_CHANGED) from None
+            raise BanditError(INPUT_CHANGED) from None

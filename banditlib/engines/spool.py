@@ -1,9 +1,10 @@
 """A micro-batch whose tasks can reach the run. Its parsed messages go from one set of tasks to the next in files."""
 
 import itertools
+import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +12,7 @@ import pyarrow as pa
 
 from banditlib.core.messages import PARSER_OUTPUT, PAYLOADS
 from banditlib.core.tasks import Output, TaskResult
-from banditlib.engines.live import Join, JoinShare, JoinTask, LiveEngine, LiveFile, ParsedBatch, Parser
+from banditlib.engines.live import Join, JoinShare, LiveEngine, LiveFile, ParsedBatch, Parser
 from banditlib.engines.outcome import Outcome
 from banditlib.formats.messages.parser import holds_json
 from banditlib.store.direct import DirectTables
@@ -23,22 +24,80 @@ _LEAST_SPAN_BYTES = 2**22  # A file is shared among tasks only if each gets this
 
 @dataclass(frozen=True)
 class Spooled(TaskResult):
-    path: str  # A file of the messages and rejects that one task has parsed.
+    path: str  # A file of one task's rows, for the next round.
     lanes: list[str]
 
 
 class SpooledBatch(ParsedBatch):
-    def __init__(self, engine: LiveEngine, run: DirectTables, spooled: Sequence[Spooled]) -> None:
+    def __init__(self, engine: LiveEngine, run: DirectTables, folder: str, spooled: Sequence[Spooled]) -> None:
         self._engine = engine
         self._run = run
+        self._folder = folder
         self._spooled = spooled
 
     def lanes(self) -> list[str]:
         return [lane for one in self._spooled for lane in one.lanes]
 
-    def join(self, join: Join) -> AbstractContextManager[Outcome]:
-        share = partial(join_spooled, join.task, self._run.storage, [one.path for one in self._spooled])
-        return self._engine.run([partial(share, number, join.tasks) for number in range(join.tasks)], self._run)
+    @contextmanager
+    def join(self, join: Join) -> Iterator[Outcome]:
+        storage = self._run.storage
+        if join.tasks == 1:
+            with self._round(partial(join_alone, join), self._spooled, 1) as outcome:
+                yield outcome
+            return
+        with (
+            self._round(partial(_settle, join, storage, self._folder), self._spooled, join.tasks) as settled,
+            self._round(join.make_events, settled.results(Spooled), join.tasks) as made,
+        ):
+            yield Outcome([*settled.all_results, *made.all_results])
+
+    def _round(
+        self, task: Callable[[JoinShare], Iterator[Output]], spooled: Sequence[Spooled], count: int
+    ) -> AbstractContextManager[Outcome]:
+        share = partial(_run_on_files, task, self._run.storage, [one.path for one in spooled])
+        return self._engine.run([partial(share, number, count) for number in range(count)], self._run)
+
+
+def _run_on_files(
+    task: Callable[[JoinShare], Iterator[Output]], storage: Storage, paths: Sequence[str], number: int, count: int
+) -> Iterator[Output]:
+    rows = [batch for path in storage.local_files(paths, "spooled") for batch in mapped_batches(path)]
+    return task(JoinShare(rows, number, count))
+
+
+def join_alone(join: Join, share: JoinShare) -> Iterator[Output]:
+    """Both rounds in one task. The events that fall due may not fit in memory, so they too wait in a file."""
+    with tempfile.NamedTemporaryFile() as file:
+        yield from _passing_on(join.settle(share), file.name)
+        yield from join.make_events(JoinShare(mapped_batches(file.name)))
+
+
+def _settle(join: Join, storage: Storage, folder: str, share: JoinShare) -> Iterator[Output]:
+    path = _new_path(folder)
+    yield from _passing_on(join.settle(share), storage.draft(path))
+    storage.publish(path)
+    yield Spooled(path, [])
+
+
+def _passing_on(outputs: Iterable[Output | pa.RecordBatch], path: str) -> Iterator[Output]:
+    """Write the batches to a file, and yield the rest."""
+    with pa.OSFile(path, "wb") as sink:
+        stream = None
+        for output in outputs:
+            if isinstance(output, pa.RecordBatch):
+                stream = stream or pa.ipc.new_stream(sink, output.schema)
+                stream.write(output)
+            else:
+                yield output
+
+
+def mapped_batches(path: str) -> list[pa.RecordBatch]:
+    with pa.memory_map(path) as file:
+        return list(pa.ipc.open_stream(file.read_buffer())) if file.size() else []
+
+
+def _new_path(folder: str) -> str:
+    return f"{folder}/{uuid.uuid4().hex}.arrow"
 
 
 def parse_local(
@@ -59,7 +118,7 @@ def _parse_share(storage: Storage, folder: str, parsed: Callable[[], Iterator[pa
 def spool(
     storage: Storage, folder: str, parsed: Iterable[pa.RecordBatch], schema: pa.Schema = PARSER_OUTPUT
 ) -> Spooled:
-    path = f"{folder}/{uuid.uuid4().hex}.arrow"
+    path = _new_path(folder)
     lanes: list[str] = []
     with pa.OSFile(storage.draft(path), "wb") as sink, pa.ipc.new_stream(sink, schema) as file:
         for batch in parsed:
@@ -67,17 +126,9 @@ def spool(
                 lanes += batch["lane"].drop_null().to_pylist()
                 batch = batch.filter(batch["lane"].is_null())
             if len(batch):
-                file.write(batch.cast(schema))
+                file.write(batch if batch.schema == schema else batch.cast(schema))
     storage.publish(path)
     return Spooled(path, lanes)
-
-
-def join_spooled(task: JoinTask, storage: Storage, paths: Sequence[str], number: int, count: int) -> Iterator[Output]:
-    parsed = []
-    for path in storage.local_files(paths, "parsed"):
-        with pa.memory_map(path) as file:
-            parsed += pa.ipc.open_stream(file.read_buffer())
-    return task(JoinShare(parsed, number, count))
 
 
 def local_payloads(files: Sequence[LiveFile], cores: int) -> list[pa.RecordBatch]:

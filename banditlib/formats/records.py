@@ -12,6 +12,7 @@ from banditlib.core.notices import Notice
 # Larger values would lose λ to rounding once they are squared and summed.
 MAX_FEATURE = 1e6
 REJECT_TEXT_LENGTH = 2_000
+INPUT_CHANGED = "the input changed while it was being read; run the command again"
 
 
 class Reject(NamedTuple):

@@ -11,12 +11,12 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.events import Items
 from banditlib.core.tasks import Output, Parcel, TaskResult
 from banditlib.formats.records import Parsed
+from banditlib.formats.table.coded import with_own_dictionaries
 from banditlib.formats.table.columns import Raw
 from banditlib.formats.table.combining import with_totals
 from banditlib.formats.table.duplicates import Combined
 from banditlib.formats.table.encoding import to_events
 from banditlib.formats.table.files import Read
-from banditlib.formats.table.offers import with_own_dictionaries
 from banditlib.formats.table.order import Key, in_order, range_numbers
 from banditlib.formats.table.rewards import BEYOND_LIMITS, within_limits
 from banditlib.formats.table.rows import Faults, check_rows

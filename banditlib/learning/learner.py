@@ -26,6 +26,7 @@ from banditlib.policies.recall import known_items, recalls
 
 # A young model merges whenever it may have grown by this share, but not after fewer events than this.
 _EARLY_GROWTH, _LEAST_GAP = 0.25, 16
+_SPARE_BYTES = 2**27
 
 
 class Saved(NamedTuple):
@@ -76,7 +77,8 @@ class Learner:
         """Start new users in the rows from `first_row` on."""
         stop = first_row + len(ids)
         if stop > len(self.users):
-            grown = np.zeros(max(stop, 2 * len(self.users)), self.records.user)
+            spare = min(3 * stop, _SPARE_BYTES // self.records.user.itemsize)  # It takes no memory until it is used.
+            grown = np.zeros(max(stop + spare, 2 * len(self.users)), self.records.user)
             as_matrix(grown)[:first_row] = as_matrix(self.users)[:first_row]  # NumPy copies records field by field.
             self.users = grown
             self._favourites = np.zeros((len(grown), 2), np.int32)

@@ -1,6 +1,7 @@
 """How one policy's records start, and how a stored user is brought up to date. Learning and serving share this."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class Origin:
         constants = {"unused": 0.0} | self.policy.constants(shape)
         settings_type = np.dtype([(name, np.float64) for name in constants], align=True)
         self.settings = np.array([tuple(constants.values())], settings_type)
-        self._layout = repr((self.settings.dtype, self.records.user, self.records.item, self.records.shared))
+        self._layout = _spelt(self.settings.dtype, self.records.user, self.records.item, self.records.shared)
 
     def compile(self, template: Any) -> Any:
         """`template` for these records, calling this policy's kernels. Any thread may ask."""
@@ -92,6 +93,11 @@ class Origin:
         keys = np.array([text_key("shared", self.key)])
         self.policy.start_shared(records, keys)
         return records
+
+
+@lru_cache
+def _spelt(*record_types: np.dtype) -> str:
+    return repr(record_types)
 
 
 class Recall:

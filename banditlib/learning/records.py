@@ -7,7 +7,7 @@ import numpy as np
 
 from banditlib.core.errors import BanditError
 from banditlib.core.markers import DEFAULT_POLICY
-from banditlib.policies.base import Fields, Policy, Shape
+from banditlib.policies.base import Fields, Layout, Policy, Shape
 
 MAX_RECORD_VALUES = 200_000
 _OWNERS = {"user": "each user's", "item": "each item's", "shared": "the shared"}
@@ -32,10 +32,15 @@ class Records:
     def of(cls, policy: Policy, shape: Shape, models_context: bool = False) -> "Records":
         layout = policy.layout(shape)
         common: Fields = dict.fromkeys(_COMMON, ())
-        user = _record_type(policy, shape, "user", {})
         model: Fields = dict.fromkeys(_CONTEXT_MODEL if models_context else (), (shape.user_features,))
-        item = _record_type(policy, shape, "item", model)
-        shared = _record_type(policy, shape, "shared", model)
+        types = []
+        for record, further in (("user", {}), ("item", model), ("shared", model)):
+            fields = _fields(layout, shape, record)
+            if _values_in(fields) > MAX_RECORD_VALUES:
+                raise _too_large(policy, shape, record)
+            fields += further.items()
+            types.append(np.dtype([(name, np.float64, sides) for name, sides in fields], align=True))
+        user, item, shared = types
         item_sums = _mask(item, common, layout.item_sums, model)
         shared_sums = _mask(shared, common, layout.shared_sums, model)
         return cls(user, item, shared, item_sums, shared_sums)
@@ -46,9 +51,8 @@ def as_matrix(records: np.ndarray) -> np.ndarray:
     return records.view(np.float64).reshape(len(records), records.dtype.itemsize // 8)
 
 
-def _fields(policy: Policy, shape: Shape, record: str) -> list[tuple[str, tuple[int, ...]]]:
+def _fields(layout: Layout, shape: Shape, record: str) -> list[tuple[str, tuple[int, ...]]]:
     """The names and shapes in the "user", "item" or "shared" record."""
-    layout = policy.layout(shape)
     common: Fields = dict.fromkeys(_COMMON, ())
     clock: Fields = {"clock": ()}  # For forgetting. Items go by the shared record's.
     groups: dict[str, list[Fields]] = {
@@ -59,15 +63,12 @@ def _fields(policy: Policy, shape: Shape, record: str) -> list[tuple[str, tuple[
     return [field for group in groups[record] for field in group.items()]
 
 
+def _values_in(fields: list[tuple[str, tuple[int, ...]]]) -> int:
+    return sum(math.prod(sides) for _, sides in fields)
+
+
 def _size(policy: Policy, shape: Shape, record: str) -> int:
-    return sum(math.prod(sides) for _, sides in _fields(policy, shape, record))
-
-
-def _record_type(policy: Policy, shape: Shape, record: str, further: Fields) -> np.dtype:
-    if _size(policy, shape, record) > MAX_RECORD_VALUES:
-        raise _too_large(policy, shape, record)
-    fields = [*_fields(policy, shape, record), *further.items()]
-    return np.dtype([(name, np.float64, sides) for name, sides in fields], align=True)
+    return _values_in(_fields(policy.layout(shape), shape, record))
 
 
 def _too_large(policy: Policy, shape: Shape, record: str) -> BanditError:

@@ -23,11 +23,10 @@ class Arrivals(NamedTuple):
     delay: np.ndarray  # Of the last of its `rewards`, in seconds. NaN without any.
 
     @classmethod
-    def of(cls, joined: Joined) -> "Arrivals | None":
-        """None with one stream."""
+    def of(cls, joined: Joined) -> "Arrivals":
+        """For a join of two streams."""
         found, times = joined.decided.rewards, joined.entries.time
-        if found is None:
-            return None
+        assert found is not None
         impression = found.impression.clip(min=0)
         is_late = found.is_fresh & found.amended[impression]
         is_learnt_now = is_late | (found.counts & joined.decided.due[impression])
@@ -37,14 +36,10 @@ class Arrivals(NamedTuple):
         counts = [np.bincount(impression[own], minlength=len(times)) for own in (is_learnt_now, is_late, found.is_lost)]
         return cls(counts[0], counts[1], counts[2], delay)
 
-    def of_learnt(self, places: np.ndarray) -> dict[str, np.ndarray]:
-        """Columns of `arm_sums`."""
-        return {"rewards": self.rewards[places], "late": self.late[places], "delay": self.delay[places]}
-
 
 @dataclass(frozen=True)
 class RewardTally(TaskResult):
-    """What a micro-batch adds to the `RewardFlow`."""
+    """What one task of a join adds to the `RewardFlow`."""
 
     rewards: int
     late: int

@@ -1,10 +1,12 @@
 """A user's streaming DataFrame. Spark's checkpoint says what is read, and the markers which micro-batch is stored."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 from banditlib.core.live_settings import FrameSettings
 from banditlib.core.markers import BEFORE_ALL_TIME, SourcePosition
+from banditlib.core.times import MICROSECONDS
 from banditlib.engines.live import FramePlan, LiveEngine, Plan, Portion
 from banditlib.formats.table.columns import Wanted, fold
 from banditlib.live.lanes import Lane
@@ -22,6 +24,7 @@ class FrameSource(MessageSource):
     ) -> None:
         super().__init__(engine, settings, number)
         self._run = run
+        self._started = time.time() * MICROSECONDS
         self._was_full: bool | None = start.is_behind or None  # None if that is not known.
         self.clock_limit = BEFORE_ALL_TIME if start.is_behind else None
 
@@ -46,12 +49,12 @@ class FrameSource(MessageSource):
         of_files = [portion for portion in portions if portion.files]
         was_full = any(portion.most_bytes for portion in of_files) if self._was_full is None else self._was_full
         self._was_full = any(map(_is_full, of_files))
+        reached = min((lane.oldest - 1 for lane in lanes if lane.oldest is not None), default=BEFORE_ALL_TIME)
         # One short micro-batch ends no backlog: Spark's last listing may be used up, or the next file be too large.
         if of_files and (self._was_full or was_full):
-            return BEFORE_ALL_TIME
-        if len(of_files) == len(portions):
-            return None
-        return min((lane.oldest - 1 for lane in lanes if lane.oldest is not None), default=BEFORE_ALL_TIME)
+            # Spark takes the oldest files first. So with messages from after the start, only running traffic is left.
+            return reached if reached > self._started else BEFORE_ALL_TIME
+        return None if len(of_files) == len(portions) else reached
 
 
 def _is_full(portion: Portion) -> bool:

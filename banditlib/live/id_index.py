@@ -1,7 +1,7 @@
 """Finding the stored messages that have some ids, at a cost that does not follow how many are stored.
 
-The index is a few files of `Entries` in order of key. Each micro-batch adds one, and those of like size are merged. It
-is only a cache of the table `messages`, and a job makes it anew when it starts.
+The index is a few files of `Entries` in order of key. Each task of a join adds one, and those of like size are merged.
+It is only a cache of the table `messages`, and a job makes it anew when it starts.
 """
 
 import math
@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from banditlib.core.tasks import Output, TaskResult
-from banditlib.engines.live import LiveEngine
+from banditlib.engines.live import LiveEngine, overlap
+from banditlib.formats.messages.columns import buckets_of
 from banditlib.live.join import FIELDS, Entries
 from banditlib.live.message_rows import stored_briefs
 from banditlib.store.arrays import mapped_numbers
@@ -33,6 +34,7 @@ class IndexFile(TaskResult):
     path: str
     entries: int
     last_time: int
+    buckets: range  # Those of its ids lie within it.
 
 
 class IndexView(NamedTuple):
@@ -49,10 +51,12 @@ class IndexView(NamedTuple):
             for path, file in zip(paths, self.files, strict=True)
         ]
 
-    def find(self, keys: np.ndarray) -> Iterator[Entries]:
+    def find(self, keys: np.ndarray, buckets: range) -> Iterator[Entries]:
+        """The `keys` are of these `buckets`."""
         keys = np.sort(keys)  # A search is quicker for keys that come in order.
         keys = keys[np.append(True, np.diff(keys) != 0)[: len(keys)]]
-        for file, entries in zip(self.files, self.read(), strict=True):
+        files = [file for file in self.files if overlap(file.buckets, buckets)]
+        for file, entries in zip(files, self._replace(files=files).read(), strict=True):
             starts = np.searchsorted(entries.key, keys)
             is_stored = entries.key[starts.clip(max=file.entries - 1)] == keys
             starts = starts[is_stored]
@@ -66,9 +70,11 @@ class IndexView(NamedTuple):
             path = f"{self.folder}/{uuid.uuid4().hex}.ids"
             draft = Path(self.storage.draft(path))
             draft.parent.mkdir(parents=True, exist_ok=True)
-            entries.take(rows[np.argsort(entries.key[rows])]).numbers.tofile(draft)
+            entries = entries.take(rows[np.argsort(entries.key[rows])])
+            entries.numbers.tofile(draft)
             self.storage.publish(path)
-            yield IndexFile(path, len(rows), int(entries.time[rows].max()))
+            first, last = buckets_of(entries.key[[0, -1]]).tolist()
+            yield IndexFile(path, len(rows), int(entries.time.max()), range(first, last + 1))
 
 
 class IdIndex:

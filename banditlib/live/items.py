@@ -24,7 +24,7 @@ from banditlib.ingestion.item_table import ItemTable
 from banditlib.ingestion.log import LogWriter
 from banditlib.ingestion.needs import named_encoding
 from banditlib.ingestion.summary import Summary
-from banditlib.live.tasks import Offered
+from banditlib.live.event_making import Offered
 from banditlib.store.listing import Source
 from banditlib.store.paths import normalise
 

@@ -1,4 +1,4 @@
-"""Gathering what the join of one micro-batch needs: its new messages, and the stored ones that bear on them."""
+"""Gathering what one task of a join needs: the new messages of its event ids, and the stored ones that bear on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.markers import DUPLICATE_MESSAGE
-from banditlib.engines.live import Clock, within
+from banditlib.core.messages import HELD, ID_BUCKET, ID_BUCKETS
+from banditlib.engines.live import Clock, JoinShare, overlap, within
 from banditlib.formats.table.rewards import BEYOND_LIMITS, beyond_limits
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.values import as_mask
 from banditlib.live.id_index import IndexView
 from banditlib.live.join import Decided, Entries, Messages, decide_one_stream, decide_two_streams
-from banditlib.live.message_rows import MessageRows, Part, Times, stored_parts
+from banditlib.live.message_rows import MessageRows, Part, Times, stored_parts, times_of
 from banditlib.store.open_log import DataFile
-from banditlib.store.schemas import MESSAGES
 
 UNDONE = "the impression was still waiting when its segment was rolled back"
 UNDONE_REWARD = "the reward's impression was rolled back"
@@ -30,8 +30,9 @@ class StoredMessages(NamedTuple):
     ids: IndexView
     files: Sequence[DataFile]  # Of `messages`.
 
-    def local_files(self, times: Times) -> list[str]:
-        paths = [file.path for file in self.files if times.reach_into(file.first_time, file.last_time)]
+    def local_files(self, times: Times, buckets: range) -> list[str]:
+        own = [file for file in self.files if overlap(file.id_buckets, buckets)]
+        paths = [file.path for file in own if times.reach_into(file.first_time, file.last_time)]
         return self.ids.storage.local_files(paths, "messages")
 
 
@@ -65,25 +66,29 @@ class Joiner:
         """Those that rewards bring."""
         return self.table.outcomes if self.two_streams else ()
 
-    def join(self, parsed: Sequence[pa.RecordBatch]) -> Joined:
+    def join(self, share: JoinShare) -> Joined:
+        buckets = range(ID_BUCKETS * share.number // share.tasks, ID_BUCKETS * (share.number + 1) // share.tasks)
         parts, unparsed = [], []
-        for batch in map(self._with_copies_rejected, parsed):
+        for batch in map(self._with_copies_rejected, share.rows):
+            is_own = within(_buckets(batch), buckets)
             if batch["reason"].null_count < len(batch):
-                unparsed.append(batch.filter(batch["reason"].is_valid()))
-                batch = batch.filter(batch["reason"].is_null())
-            parts.append(Part.of(self._as_stored(batch)))
-        new = Entries.of(MessageRows(parts).brief, self.outcomes)
-        found = self._with_same_ids(new)
+                is_rejected = as_mask(batch["reason"].is_valid())
+                unparsed.append(batch.filter(is_own & is_rejected))
+                is_own &= ~is_rejected
+            parts.append(Part.of(self._as_stored(batch), np.flatnonzero(is_own)))
+        rows = MessageRows(parts)
+        new = Entries.of(rows.brief, self.outcomes)
+        found = self._with_same_ids(new, buckets)
         wanted = self._wanted_times(found)
         stirring: list[Part] = []
-        for path in self.stored.local_files(wanted) if self.stored else ():
-            stirring += stored_parts(path, wanted, partial(self._is_wanted, wanted))
+        for path in self.stored.local_files(wanted, buckets) if self.stored else ():
+            stirring += stored_parts(path, wanted, partial(self._is_wanted, wanted, buckets))
 
-        rows = MessageRows(parts + stirring)
         at_hand = [new]
         if stirring:
+            rows = MessageRows(parts + stirring)
             at_hand.append(Entries.of(rows.brief.slice(len(new.time)), self.outcomes))
-            found = Entries.joined([found, self._with_same_ids(at_hand[-1], but_not=new)])
+            found = Entries.joined([found, self._with_same_ids(at_hand[-1], buckets, but_not=new)])
             found = found.take(np.flatnonzero(~self._stirring(wanted, found.time, found.is_reward)))
         entries = Entries.joined([*at_hand, found])
         padding = (0, entries.numbers.shape[1] - len(rows.brief))
@@ -123,7 +128,7 @@ class Joiner:
 
     def _as_stored(self, batch: pa.RecordBatch) -> pa.Table:
         segments = batch["segment"] if "segment" in batch.schema.names else pa.nulls(len(batch), pa.int64())
-        return pa.table([segments.fill_null(self.segment), *batch.select(MESSAGES.names[1:])], schema=MESSAGES)
+        return pa.table([segments.fill_null(self.segment), *batch.select(HELD.names[1:])], schema=HELD)
 
     def _wanted_times(self, found: Entries) -> Times:
         """Of the stored messages that stir: they fall due, may become orphans, or may be amended.
@@ -135,20 +140,29 @@ class Joiner:
         was_learnt = ~found.is_reward & (found.time <= self.clock.was.learnt)
         return Times([self.clock.falling_due, self.clock.being_orphaned], np.unique(found.time[was_learnt]))
 
-    def _is_wanted(self, wanted: Times, stored: pa.Table) -> np.ndarray:
-        return self._stirring(wanted, stored["time"].cast(pa.int64()).to_numpy(), stored["is_reward"].to_numpy())
+    def _is_wanted(self, wanted: Times, buckets: range, stored: pa.Table) -> np.ndarray:
+        stirs = self._stirring(wanted, times_of(stored), stored["is_reward"].to_numpy())
+        return stirs & within(stored[ID_BUCKET].to_numpy(), buckets)
 
     def _stirring(self, wanted: Times, times: np.ndarray, is_reward: np.ndarray) -> np.ndarray:
         impression_stirs = within(times, self.clock.falling_due) | np.isin(times, wanted.moments)
         return np.where(is_reward, within(times, self.clock.being_orphaned), impression_stirs)
 
-    def _with_same_ids(self, at_hand: Entries, but_not: Entries | None = None) -> Entries:
+    def _with_same_ids(self, at_hand: Entries, buckets: range, but_not: Entries | None = None) -> Entries:
         keys = at_hand.key[at_hand.has_id]
         if but_not is not None:
             keys = keys[~pc.is_in(pa.array(keys), pa.array(but_not.key)).to_numpy(zero_copy_only=False)]
         none = at_hand.take(np.zeros(0, np.int64))
-        found = Entries.joined([none, *(self.stored.ids.find(keys) if self.stored else ())])
+        found = Entries.joined([none, *(self.stored.ids.find(keys, buckets) if self.stored else ())])
         return found.take(np.flatnonzero(found.time > self.clock.was.forgotten))
+
+
+def _buckets(parsed: pa.RecordBatch) -> np.ndarray:
+    """A line that could not be parsed goes by its number."""
+    buckets = parsed[ID_BUCKET]
+    if buckets.null_count:
+        buckets = pc.coalesce(buckets, pa.array(parsed["line"].fill_null(0).to_numpy() % ID_BUCKETS))
+    return np.asarray(buckets.to_numpy())
 
 
 def _without_rewards_of(impressions: np.ndarray, reason: str, decided: Decided) -> Decided:

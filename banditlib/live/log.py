@@ -32,6 +32,7 @@ from banditlib.ingestion.log import LogWriter
 from banditlib.ingestion.needs import check_widths, with_kept_columns
 from banditlib.ingestion.summary import Summary
 from banditlib.live.arrivals import RewardTally
+from banditlib.live.event_making import EventMaker, Offered
 from banditlib.live.features import LiveFeatures, to_store
 from banditlib.live.folder_source import FolderSource
 from banditlib.live.frame_source import FrameSource, check_columns
@@ -40,12 +41,13 @@ from banditlib.live.items import LiveItems, Met
 from banditlib.live.joiner import Joiner, StoredMessages, Undone
 from banditlib.live.kafka_source import KafkaSource
 from banditlib.live.lanes import Lane, newest_of, read_lanes
+from banditlib.live.message_rows import CHUNK_MESSAGES
 from banditlib.live.parsing import parse_payloads, survey_payloads
 from banditlib.live.retirement import Crowding, Retirement
 from banditlib.live.served import Catalogues
+from banditlib.live.settling import KeptMessages, settle
 from banditlib.live.sources import DeltaSource, MessageSource, Review
-from banditlib.live.tasks import CHUNK_MESSAGES, KeptMessages, Offered, SegmentMaker
-from banditlib.live.waiting import Waiting, with_tally
+from banditlib.live.waiting import Waiting, with_tallies
 from banditlib.store.direct import DirectTables
 from banditlib.store.history import LogHistory
 from banditlib.store.log import SegmentItems
@@ -254,7 +256,7 @@ class LiveLog:
         with parsed.join(self._join(clock, review, new_messages or 0)) as outcome:
             if flow:
                 heard_until = reached if backlog is not None else max(reached, flow.newest, flow.heard_until)
-                flow = with_tally(flow, *outcome.results(RewardTally)).model_copy(update={"heard_until": heard_until})
+                flow = with_tallies(flow, outcome.results(RewardTally)).model_copy(update={"heard_until": heard_until})
             name = "pause" if new_messages is None else f"batch {after.batch}"
             added = self._commit(name, outcome, review, after, flow, sample)
             if self._index:
@@ -281,8 +283,8 @@ class LiveLog:
             stored = StoredMessages(self._index.view(), self._run.data_files("messages"))
         joiner = Joiner(self._log.count, clock, two_streams, in_order, self._table, review.copies, stored, self._undone)
         tasks = min(max(math.ceil(new_messages / CHUNK_MESSAGES), 1), self._engine.cores)
-        maker = SegmentMaker(joiner, table_encoding(self._encoding), self._table, self._catalogues.by_digest)
-        return Join(maker, tasks, clock, two_streams, new_messages, any_stored=self.position.messages > 0)
+        maker = EventMaker(self._log.count, table_encoding(self._encoding), self._table, self._catalogues.by_digest)
+        return Join(partial(settle, joiner), maker, tasks, clock, two_streams, new_messages, self.position.messages > 0)
 
     def _forget(self, clock: Clock, position: Position, segments: int) -> None:
         """The last messages stay, since a job that starts checks the table by them."""

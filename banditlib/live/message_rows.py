@@ -1,5 +1,6 @@
 """Messages that may not fit in memory. A few columns of all are read at once, and the bulk only of those in hand."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,24 +11,49 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from banditlib.core.extras import conformed
-from banditlib.core.messages import BULK
-from banditlib.store.schemas import MESSAGES
+from banditlib.core.messages import BULK, HELD, ID_BUCKET
+from banditlib.formats.table.coded import with_own_dictionaries
 
-BRIEF = pa.schema(field for field in MESSAGES if field.name not in BULK)
-_BULK = pa.schema(map(MESSAGES.field, BULK))
-_KINDS = pa.schema(map(MESSAGES.field, ("time", "is_reward")))
+BRIEF = pa.schema(field for field in HELD if field.name not in BULK)
+_BULK = pa.schema(map(HELD.field, BULK))
+_KINDS = pa.schema(map(HELD.field, ("time", "is_reward", ID_BUCKET)))
+
+CHUNK_MESSAGES = 2**16
+_CHUNK_CANDIDATES = 2**22
+_LONGEST_PAGE = 1_000  # Rows of one time stay in one chunk, up to so many.
 
 
 class Part(NamedTuple):
     brief: pa.Table
-    bulk: Callable[[], pa.Table]
+    bulk: Callable[[np.ndarray], pa.Table]  # Of some of its rows.
     candidates: int  # About how many its messages list together.
 
     @classmethod
-    def of(cls, messages: pa.Table) -> "Part":
-        """For rows of MESSAGES that are mapped from a file."""
-        candidates = pc.sum(pc.list_value_length(messages["candidates"])).as_py() or 0
-        return cls(messages.select(BRIEF.names), partial(messages.select, BULK), candidates)
+    def of(cls, messages: pa.Table, rows: np.ndarray) -> "Part":
+        """Some rows of messages that are mapped from a file."""
+        brief = _taken(messages.select([name for name in messages.column_names if name not in BULK]), rows)
+        candidates = candidates_in(messages) * len(rows) // max(len(messages), 1)
+        return cls(brief, lambda own: _taken(messages.select(BULK), rows[own]), candidates)
+
+
+def candidates_in(messages: pa.Table | pa.RecordBatch) -> int:
+    return pc.sum(pc.list_value_length(messages["candidates"])).as_py() or 0
+
+
+def times_of(messages: pa.Table | pa.RecordBatch) -> np.ndarray:
+    return np.asarray(messages["time"].cast(pa.int64()).to_numpy())
+
+
+def chunks(times: np.ndarray, mean_candidates: float) -> list[slice]:
+    """Of about equal size, for messages in order of time."""
+    count = math.ceil(len(times) * max(1 / CHUNK_MESSAGES, mean_candidates / _CHUNK_CANDIDATES))
+    if count <= 1:
+        return [slice(0, len(times))] * count
+    cuts = np.linspace(0, len(times), min(count, len(times)) + 1).astype(np.int64)
+    ends_of_pages = np.searchsorted(times, times[cuts[1:] - 1], "right")
+    cuts[1:] = np.where(ends_of_pages - cuts[1:] <= _LONGEST_PAGE, ends_of_pages, cuts[1:])
+    bounds = np.unique(cuts).tolist()
+    return list(map(slice, bounds, bounds[1:]))
 
 
 class Times(NamedTuple):
@@ -42,7 +68,7 @@ class Times(NamedTuple):
 
 
 def stored_parts(path: str, times: Times, chosen: Callable[[pa.Table], np.ndarray]) -> Iterator[Part]:
-    """The messages of a Parquet file that are `chosen` by their time and kind. They are of the `times`."""
+    """The messages of a Parquet file that are `chosen` by their time, kind and bucket. They are of the `times`."""
     with pq.ParquetFile(path) as file:
         leaves = [column.path.partition(".")[0] for column in file.schema]
         for number in range(file.num_row_groups):
@@ -54,7 +80,7 @@ def stored_parts(path: str, times: Times, chosen: Callable[[pa.Table], np.ndarra
             if len(rows):
                 brief = _taken(_read(file, number, BRIEF), rows)
                 candidates = group.column(leaves.index("candidates")).num_values * len(rows) // group.num_rows
-                yield Part(brief, partial(_stored_bulk, path, number, rows), candidates)
+                yield Part(brief, partial(_stored_bulk, path, file.metadata, leaves, number, rows), candidates)
 
 
 def stored_briefs(path: str) -> Iterator[pa.Table]:
@@ -67,28 +93,28 @@ class MessageRows:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
         self._starts = np.cumsum([0, *(len(part.brief) for part in parts)])
-        empty = BRIEF.empty_table()
-        self.brief = pa.concat_tables([empty, *(part.brief for part in parts)]).combine_chunks()
+        briefs = [part.brief for part in parts] or [BRIEF.empty_table()]
+        self.brief = pa.concat_tables(briefs).combine_chunks()
         self.mean_candidates = sum(part.candidates for part in parts) / max(len(self.brief), 1)
 
     def whole(self, rows: np.ndarray) -> pa.Table:
-        """Some rows of MESSAGES, in the order given."""
+        """Some of the messages, in the order given."""
         in_order = np.argsort(rows, kind="stable")
         by_part = np.split(rows[in_order], np.searchsorted(rows[in_order], self._starts[1:-1]))
         pieces = [
-            _taken(part.bulk(), own - start)
+            with_own_dictionaries(part.bulk(own - start))
             for part, start, own in zip(self._parts, self._starts, by_part, strict=False)
             if len(own)
         ]
-        return self._with_bulk(rows, _taken(pa.concat_tables(pieces), np.argsort(in_order)))
+        places = np.empty_like(in_order)
+        places[in_order] = np.arange(len(rows))
+        brief, bulk = _taken(self.brief, rows), _taken(pa.concat_tables(pieces), places)
+        return pa.table([*brief.columns, *bulk.columns], [*brief.column_names, *BULK])
 
     def as_learnt(self, rows: np.ndarray) -> pa.Table:
+        """Without their bulk."""
         brief = _taken(self.brief, rows).drop_columns("is_learnt")
-        return conformed(brief.append_column("is_learnt", pa.repeat(True, len(rows))), MESSAGES)
-
-    def _with_bulk(self, rows: np.ndarray, bulk: pa.Table) -> pa.Table:
-        brief = _taken(self.brief, rows)
-        return pa.table([(bulk if name in BULK else brief)[name] for name in MESSAGES.names], schema=MESSAGES)
+        return brief.append_column("is_learnt", pa.repeat(True, len(rows)))
 
 
 def _read(file: pq.ParquetFile, group: int, schema: pa.Schema) -> pa.Table:
@@ -96,9 +122,11 @@ def _read(file: pq.ParquetFile, group: int, schema: pa.Schema) -> pa.Table:
     return conformed(file.read_row_group(group, schema.names, use_threads=False), schema)
 
 
-def _stored_bulk(path: str, group: int, rows: np.ndarray) -> pa.Table:
-    with pq.ParquetFile(path) as file:
-        return _taken(_read(file, group, _BULK), rows)
+def _stored_bulk(
+    path: str, footer: pq.FileMetaData, leaves: list[str], group: int, chosen: np.ndarray, rows: np.ndarray
+) -> pa.Table:
+    with pq.ParquetFile(path, metadata=footer, read_dictionary=[leaves.index("candidates")]) as file:
+        return _taken(_read(file, group, _BULK), chosen[rows])
 
 
 def _taken(table: pa.Table, rows: np.ndarray) -> pa.Table:

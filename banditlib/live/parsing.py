@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.extras import conformed
-from banditlib.core.messages import PARSED, PARSER_OUTPUT
+from banditlib.core.messages import ID_BUCKET, PARSED, PARSER_OUTPUT
 from banditlib.core.notices import Code, Notice, added_up
 from banditlib.formats.lines import READING_ERRORS, inflated
+from banditlib.formats.messages.columns import id_buckets
 from banditlib.formats.messages.lines import Lines
 from banditlib.formats.messages.parser import MessageParser, Part, holds_json
 from banditlib.formats.records import Reject
@@ -142,6 +143,7 @@ def _rows(parser: MessageParser, stretches: Sequence[_Stretch], parts: Iterable[
                 tally.notice(Notice(Code.UNTIMED_REWARD, events=part["time"].null_count))
             accepted = _timed_by_arrival(part, stretches)
             tally.add(accepted)
+            accepted = accepted.set_column(PARSED.get_field_index(ID_BUCKET), ID_BUCKET, id_buckets(accepted))
             yield from conformed(accepted, PARSER_OUTPUT).to_batches()
     lanes = [{"lane": lane.to_json()} for lane in tally.lanes()]
     yield pa.RecordBatch.from_pylist([*rejects, *lanes], PARSER_OUTPUT)

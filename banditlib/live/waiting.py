@@ -65,14 +65,15 @@ class Waiting:
         return max(flow.newest, newest_impression - self.attribution) if flow.stall else newest_impression
 
 
-def with_tally(flow: RewardFlow, tally: RewardTally) -> RewardFlow:
-    delays = np.array(tally.delays, float)
+def with_tallies(flow: RewardFlow, tallies: Sequence[RewardTally]) -> RewardFlow:
+    """Those of one micro-batch."""
+    delays = np.sum([tally.delays for tally in tallies], axis=0, dtype=float)
     delays[: len(flow.delays)] += np.array(flow.delays) * np.exp(-delays.sum() / _REMEMBERED_REWARDS)
     counts = {
-        "rewards": flow.rewards + tally.rewards,
-        "late": flow.late + tally.late,
-        "lost": flow.lost + tally.lost,
-        "unmatched": max(flow.unmatched + flow.just_unmatched - tally.matched, 0),
-        "just_unmatched": tally.unmatched,
+        "rewards": flow.rewards + sum(tally.rewards for tally in tallies),
+        "late": flow.late + sum(tally.late for tally in tallies),
+        "lost": flow.lost + sum(tally.lost for tally in tallies),
+        "unmatched": max(flow.unmatched + flow.just_unmatched - sum(tally.matched for tally in tallies), 0),
+        "just_unmatched": sum(tally.unmatched for tally in tallies),
     }
     return flow.model_copy(update=counts | {"delays": tuple(np.trim_zeros(delays.round(2), "b").tolist())})

@@ -279,7 +279,7 @@ class DirectTables(Tables):
     def _widened(self, name: str, schema: pa.Schema) -> pa.Schema | None:
         """The table's schema with these columns too. None if it has them all."""
         stored = self._log(name).schema
-        missing = [field for field in schema if field.name not in stored.names]
+        missing = [schema.field(name) for name in schema.names if stored.get_field_index(name) < 0]
         return pa.schema([*stored, *missing]) if missing else None
 
     def _replace(self, name: str, unwanted: Selection, added: Sequence[StagedFile]) -> None:

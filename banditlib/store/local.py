@@ -102,17 +102,25 @@ class LocalTables(DirectTables):
 
     def _written(self, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> list[StagedFile]:
         """Straight into the table, since making and removing a folder takes as long as writing a marker."""
-        folder = Path(self.root, name)
-        folder.mkdir(parents=True, exist_ok=True)
-        staging = Staging(self.storage, str(folder), frozenset(self.uncompressed))
-        return self._placed(name, write_files(staging, name, schema, batches).files)
+        staging = Staging(self.storage, str(self._folder(name)), frozenset(self.uncompressed))
+        return self._noted(name, write_files(staging, name, schema, batches).files)
 
     def _placed(self, name: str, files: Sequence[StagedFile]) -> list[StagedFile]:
-        folder = Path(self.root, name)
-        (folder / "_delta_log").mkdir(parents=True, exist_ok=True)
+        folder = self._folder(name)
         paths = [Path(file.path).rename(folder / Path(file.path).name) for file in files]
-        self._unflushed += paths if name in _HOLD_MESSAGES else []
-        return [replace(file, path=str(path)) for file, path in zip(files, paths, strict=True)]
+        return self._noted(name, [replace(file, path=str(path)) for file, path in zip(files, paths, strict=True)])
+
+    def _folder(self, name: str) -> Path:
+        folder = Path(self.root, name)
+        if name not in self._logs:
+            (folder / "_delta_log").mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def _noted(self, name: str, files: list[StagedFile]) -> list[StagedFile]:
+        """For `flush`."""
+        if name in _HOLD_MESSAGES:
+            self._unflushed += [Path(file.path) for file in files]
+        return files
 
     def _note_replaced(self, paths: Sequence[str]) -> None:
         for path in paths:

@@ -136,19 +136,30 @@ def _newest_entries(
     files = np.full(len(keys), -1)
     entries = np.full((len(_FIELDS), len(keys)), np.iinfo(np.int64).min)
     for number, index in enumerate(indexes):
-        if not index.shape[1]:
-            continue
-        places = np.searchsorted(index[_KEY], keys).clip(max=index.shape[1] - 1)
-        hits = np.flatnonzero(index[_KEY, places] == keys)
-        for hit in hits[index[_CHECK, places[hits]] != checks[hits]]:  # Two ids share a key.
-            stop = np.searchsorted(index[_KEY], keys[hit], "right")
-            places[hit] += np.argmax(index[_CHECK, places[hit] : stop] == checks[hit])
-        found = index[:, places[hits]]
-        is_newer = (found[_CHECK] == checks[hits]) & (found[_SEGMENT] > entries[_SEGMENT, hits])
-        entries[:, hits[is_newer]] = found[:, is_newer]
-        files[hits[is_newer]] = number
+        _take_newer(index, number, keys, checks, files, entries)
     stored = files >= 0
     return order[stored], files[stored], entries[:, stored]
+
+
+@routine
+def _take_newer(index: Any, number: int, keys: Any, checks: Any, files: Any, entries: Any) -> None:
+    """Where the file with this `number` has a later row of a key, that replaces its place in `files` and `entries`."""
+    count, place = index.shape[1], 0
+    for row in range(len(keys)):
+        stop = count
+        while place < stop:  # Both are in order of key, so the search goes on from the last.
+            middle = (place + stop) // 2
+            if index[_KEY, middle] < keys[row]:
+                place = middle + 1
+            else:
+                stop = middle
+        own = place
+        while own < count and index[_KEY, own] == keys[row] and index[_CHECK, own] != checks[row]:  # Another id's.
+            own += 1
+        if own < count and index[_KEY, own] == keys[row] and index[_SEGMENT, own] > entries[_SEGMENT, row]:
+            files[row] = number
+            for field in range(len(index)):
+                entries[field, row] = index[field, own]
 
 
 def _make_index(path: str, key: str, record_bytes: Mapping[str, int]) -> np.ndarray:

@@ -21,6 +21,7 @@ from deltalake import DeltaTable, Schema
 from deltalake.transaction import AddAction
 
 from banditlib.core.errors import BanditError
+from banditlib.core.messages import ID_BUCKET, ID_BUCKETS
 from banditlib.core.times import as_microseconds
 from banditlib.store.staging import StagedFile
 from banditlib.store.storage import Storage
@@ -43,10 +44,12 @@ class DataFile(NamedTuple):
     last_segment: float
     first_time: float  # In microseconds.
     last_time: float
+    id_buckets: range
 
     @classmethod
     def of(cls, path: str, size: int, lowest: dict[str, Any], highest: dict[str, Any]) -> "DataFile":
         first_time, last_time = lowest.get("time"), highest.get("time")
+        last_bucket = highest.get(ID_BUCKET)
         return cls(
             path,
             size,
@@ -54,6 +57,7 @@ class DataFile(NamedTuple):
             math.inf if highest.get("segment") is None else highest["segment"],
             -math.inf if first_time is None else as_microseconds(first_time),
             math.inf if last_time is None else as_microseconds(last_time),
+            range(lowest.get(ID_BUCKET) or 0, ID_BUCKETS if last_bucket is None else last_bucket + 1),
         )
 
 

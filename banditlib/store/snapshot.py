@@ -17,9 +17,9 @@ from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError, PassingError, first_line, is_passing
 from banditlib.core.extras import conformed
 from banditlib.core.markers import ProgressMarker, StateBase
-from banditlib.store import delta_access as delta_log
-from banditlib.store.delta_access import ForkedError, delta_runtime, table_uri
+from banditlib.store.delta_access import delta_runtime, table_uri
 from banditlib.store.latest import scan_latest
+from banditlib.store.log_reader import UnusualTableError, read_table
 from banditlib.store.migrate.markers import OldMarkers, is_old
 from banditlib.store.paths import PathLike, is_local, normalise, require_text
 from banditlib.store.s3_access import storage_options
@@ -37,10 +37,11 @@ def open_table(root: str, name: str) -> ds.Dataset | None:
             return _open_remote_table(path)
         if not Path(path, "_delta_log").is_dir():
             return None
+        require_text(path)
         try:
+            return read_table(path)
+        except UnusualTableError:
             return open_local_table(path)
-        except ForkedError:
-            return delta_log.read_table(path)
     except TableNotFoundError:
         return None
     except (DeltaError, OSError, pa.ArrowInvalid) as error:

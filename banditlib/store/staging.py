@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from banditlib.core.messages import ID_BUCKET
 from banditlib.core.tasks import Rows, TaskResult
 from banditlib.store.schemas import BULKY_COLUMNS
 from banditlib.store.storage import Storage
@@ -19,7 +20,8 @@ _FILE_ROWS = 500_000  # Readers of state hold the ids of one file at a time.
 _ROW_GROUP_BYTES = 2**24
 # Parquet is read by row group, and a reader wants only its own buckets' blocks, the messages that are due, or a marker.
 _SMALL_ROW_GROUP_BYTES = {"events": 2**15, "messages": 2**21, "progress": 2**21}
-_SELDOM_REPEATED = ("event_id", "time", "line")  # A dictionary of these would only cost time.
+_SKIPPED_BY = {"messages": ("time", ID_BUCKET), "sightings": ("time",)}  # Besides the segment.
+_SELDOM_REPEATED = ("event_id", "time", "line", ID_BUCKET)  # A dictionary of these would only cost time.
 
 
 class Staging(NamedTuple):
@@ -123,9 +125,8 @@ class _OpenFile:
         self._waiting: list[pa.RecordBatch] = []
         self._waiting_bytes = 0
         self.rows = 0
-        self._extremes: dict[str, list[Any]] = {"segment": []} if "segment" in first.batch.schema.names else {}
-        if first.table in ("messages", "sightings"):
-            self._extremes["time"] = []
+        skipped_by = ("segment", *_SKIPPED_BY.get(first.table, ()))
+        self._extremes: dict[str, list[Any]] = {name: [] for name in skipped_by if name in first.batch.schema.names}
 
         self._sink = pa.OSFile(str(self._draft), "wb")
         self._writer = parquet_writer(self._sink, first.batch.schema, first.table not in staging.uncompressed)

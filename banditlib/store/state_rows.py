@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.core.events import NEW_ITEM, Items, user_buckets
+from banditlib.core.extras import all_bytes
 from banditlib.learning.learner import Learner, Saved
 from banditlib.learning.records import TALLY_PLACES, USER_TALLIES, Records, as_matrix
 from banditlib.learning.worker import Worker
@@ -88,7 +89,7 @@ def restamped(rows: pa.RecordBatch, segment: int) -> pa.RecordBatch:
     """Rows of a state table, as those of another segment."""
     if "user_id" in rows.schema.names:  # Only its segment says that a copied record's counts are another run's.
         states = rows["state"]
-        numbers = np.frombuffer(_all_bytes(states)).copy()
+        numbers = np.frombuffer(all_bytes(states)).copy()
         bounds = np.append(0, pc.binary_length(states).to_numpy().cumsum()).astype(np.int32)
         starts = bounds[:-1][rows["segment"].to_numpy() == COPIED] // numbers.itemsize
         numbers[np.add.outer(starts, TALLY_PLACES)] = 0.0
@@ -122,18 +123,10 @@ def _of_policy(rows: pa.Table, label: str) -> pa.Table:
 
 def _joined_states(rows: pa.Table, label: str, record_type: np.dtype) -> Any:
     """Their bytes. Those of one chunk are not copied."""
-    parts = list(map(_all_bytes, rows["state"].chunks))
+    parts = list(map(all_bytes, rows["state"].chunks))
     states = parts[0] if len(parts) == 1 else b"".join(parts)
     check_size(label, record_type, states, len(rows))
     return states
-
-
-def _all_bytes(values: pa.Array) -> pa.Buffer | bytes:
-    if not len(values):
-        return b""
-    _, offsets, data = values.buffers()
-    bounds = np.frombuffer(offsets, np.int32)[values.offset :]
-    return data[int(bounds[0]) : int(bounds[len(values)])]
 
 
 def _in_batches(rows: np.ndarray, records: np.ndarray) -> Iterator[np.ndarray]:

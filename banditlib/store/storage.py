@@ -1,6 +1,7 @@
 """The files under a folder of tables, as the driver and its tasks reach them from Python."""
 
 import errno
+import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -55,7 +56,7 @@ class Disk(Storage):
         """It was written in its place."""
 
     def exists(self, path: str) -> bool:
-        return Path(path).exists()
+        return os.access(path, os.F_OK)
 
     def read(self, path: str) -> bytes:
         return Path(path).read_bytes()

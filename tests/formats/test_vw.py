@@ -50,7 +50,7 @@ def as_values(column):
 def assert_read_alike(block):
     quick, slow = dsjson.in_columns(5, block), Decisions.of(list(dsjson.line_by_line(5, block, "")))
     assert (quick.lines.tolist(), quick.sizes.tolist()) == (slow.lines.tolist(), slow.sizes.tolist())
-    assert quick.ids.equals(slow.ids)
+    assert quick.ids.to_pylist() == slow.ids.to_pylist()
     for one, other in ((quick.fields, slow.fields), (quick.shared, slow.shared), (quick.candidates, slow.candidates)):
         assert one.keys() == other.keys()
         for name, column in other.items():

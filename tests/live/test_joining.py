@@ -4,8 +4,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from banditlib.core.markers import DUPLICATE_MESSAGE, NEVER_SHOWN, Horizons
-from banditlib.core.messages import PARSER_OUTPUT
-from banditlib.engines.live import Clock
+from banditlib.core.messages import ID_BUCKET, PARSER_OUTPUT
+from banditlib.engines.live import Clock, JoinShare
+from banditlib.formats.messages.columns import id_buckets
 from banditlib.formats.table.settings import TableSettings
 from banditlib.live.id_index import IndexView
 from banditlib.live.join import LATE_IMPRESSION, LATE_REWARD, LATE_WITHDRAWAL, ORPHAN, UNPLACED, UNSHOWN_REWARD
@@ -64,7 +65,8 @@ def slow_join(batches):
 def parsed(batch):
     keys = ("event_id", "is_reward", "time", "reward", "line", "item_id", "never_shown")
     rows = [{"item_id": "-", "file": "f", "is_learnt": False} | dict(zip(keys, row, strict=False)) for row in batch]
-    return pa.RecordBatch.from_pylist([row | {"time": row["time"] * 10**6} for row in rows], PARSER_OUTPUT)
+    table = pa.Table.from_pylist([row | {"time": row["time"] * 10**6} for row in rows], PARSER_OUTPUT)
+    return table.set_column(PARSER_OUTPUT.get_field_index(ID_BUCKET), ID_BUCKET, id_buckets(table)).to_batches()
 
 
 @pytest.fixture
@@ -72,28 +74,32 @@ def amended():
     return []
 
 
-@pytest.fixture
-def run_batches(tmp_path, amended):
-    """What each event has earned in the end, and the rejects."""
+@pytest.fixture(params=[1, 3])
+def run_batches(request, tmp_path, amended):
+    """What each event has earned in the end, and the rejects. The number of tasks changes from batch to batch."""
 
     def run(batches, joined, rule=None):
         files, index, due, rejects = [], [], [], []
         for segment, (batch, before, after) in enumerate(zip(batches, CLOCKS, CLOCKS[1:], strict=False)):
             was, now = (Horizons(*((time - age) * 10**6 for age in AGES)) for time in (before, after))
             clock = Clock(before * 10**6, after * 10**6, was, now, ATTRIBUTION * 10**6, LEAD * 10**6)
-            stored = StoredMessages(IndexView(Disk(), str(tmp_path), index), files)
+            stored = StoredMessages(IndexView(Disk(), str(tmp_path), list(index)), list(files))
             joiner = Joiner(segment, clock, joined, False, TableSettings(combine_rewards=rule), (), stored)
-            rows, entries, decided, _ = joiner.join([parsed(batch)])
-            ids = rows.brief["event_id"].to_pylist()
-            due += [(ids[row], decided.earned[0, row]) for row in np.flatnonzero(decided.due)]
-            for row in np.flatnonzero(decided.rewards.amended) if joined else ():
-                due[due.index((ids[row], decided.rewards.earlier[0, row]))] = ids[row], decided.earned[0, row]
-                amended.append(ids[row])
-            rejects += [(line, reason) for reason, mask in decided.rejected.items() for line in entries.line[mask]]
-            if len(kept := np.flatnonzero(decided.keep)):
-                files.append(DataFile.of(str(tmp_path / f"{segment}.parquet"), 0, {}, {}))
-                pq.write_table(rows.whole(kept).sort_by("time"), files[-1].path, row_group_size=20)
-                index += IndexView(Disk(), str(tmp_path)).write(entries.take(kept), was.forgotten)
+            tasks = request.param - segment % request.param
+            for number in range(tasks):
+                rows, entries, decided, _ = joiner.join(JoinShare(parsed(batch), number, tasks))
+                ids = rows.brief["event_id"].to_pylist()
+                due += [(ids[row], decided.earned[0, row]) for row in np.flatnonzero(decided.due)]
+                for row in np.flatnonzero(decided.rewards.amended) if joined else ():
+                    due[due.index((ids[row], decided.rewards.earlier[0, row]))] = ids[row], decided.earned[0, row]
+                    amended.append(ids[row])
+                rejects += [(line, reason) for reason, mask in decided.rejected.items() for line in entries.line[mask]]
+                if len(kept := np.flatnonzero(decided.keep)):
+                    messages = rows.whole(kept).sort_by("time")
+                    bounds = [{ID_BUCKET: end(messages[ID_BUCKET].to_pylist())} for end in (min, max)]
+                    files.append(DataFile.of(str(tmp_path / f"{segment}-{number}.parquet"), 0, *bounds))
+                    pq.write_table(messages, files[-1].path, row_group_size=20)
+                    index += IndexView(Disk(), str(tmp_path)).write(entries.take(kept), was.forgotten)
         return due, rejects
 
     return run

@@ -13,7 +13,7 @@ from banditlib.formats.messages import lines as message_files
 from banditlib.formats.messages import lines as regular_messages
 from banditlib.formats.messages.lines import Lines, line_chunks
 from banditlib.formats.messages.parser import MessageParser
-from banditlib.live import id_index, tasks
+from banditlib.live import id_index, message_rows
 from tests.live.test_messages import parser, sort_out
 from tests.live.traffic import START, as_learnt, as_sent, drop_file, impression, learn, part, split_rewards, visits
 
@@ -100,7 +100,7 @@ def test_files_and_joins_that_tasks_share_give_every_event_in_order(engine, tmp_
 
 
 def test_chunks_are_even_and_keep_the_rows_of_one_time_together(monkeypatch):
-    monkeypatch.setattr(tasks, "CHUNK_MESSAGES", 4)
-    assert tasks._chunks(np.array([0, 1, 2, 2, 3, 4, 5, 6, 7]), 2) == [slice(0, 4), slice(4, 6), slice(6, 9)]
-    assert tasks._chunks(np.arange(0), 2) == []
-    assert len(tasks._chunks(np.zeros(4_000), 2)) > 1
+    monkeypatch.setattr(message_rows, "CHUNK_MESSAGES", 4)
+    assert message_rows.chunks(np.array([0, 1, 2, 2, 3, 4, 5, 6, 7]), 2) == [slice(0, 4), slice(4, 6), slice(6, 9)]
+    assert message_rows.chunks(np.arange(0), 2) == []
+    assert len(message_rows.chunks(np.zeros(4_000), 2)) > 1

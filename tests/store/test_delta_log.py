@@ -6,9 +6,9 @@ import pytest
 from deltalake import write_deltalake
 
 from banditlib import BanditError
-from banditlib.store.delta_access import read_table
 from banditlib.store.local import LocalTables
-from banditlib.store.snapshot import open_local_table
+from banditlib.store.log_reader import read_table
+from banditlib.store.snapshot import open_local_table, open_table
 from tests.releases.archives import unpacked
 
 
@@ -49,7 +49,9 @@ def test_the_tables_that_spark_wrote_for_the_first_release(tmp_path_factory):
         assert_read_alike(log.parent)
 
 
-def test_a_table_with_other_features_is_refused(tmp_path):
-    write_deltalake(tmp_path, pa.table({"segment": [0]}), configuration={"delta.enableDeletionVectors": "true"})
-    with pytest.raises(BanditError, match="forked"):
-        read_table(str(tmp_path))
+def test_a_table_with_other_features_is_left_to_deltalake(tmp_path):
+    write_deltalake(tmp_path / "parts", pa.table({"segment": [0, 1], "day": ["a", "b"]}), partition_by="day")
+    assert sorted(open_table(str(tmp_path), "parts").to_table()["day"].to_pylist()) == ["a", "b"]
+    write_deltalake(tmp_path / "new", pa.table({"segment": [0]}), configuration={"delta.enableDeletionVectors": "true"})
+    with pytest.raises(BanditError, match="deletionVectors"):
+        open_table(str(tmp_path), "new")

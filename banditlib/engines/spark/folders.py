@@ -11,7 +11,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from banditlib.core.live_settings import SourceSettings
-from banditlib.core.messages import PARSER_OUTPUT, PAYLOADS
+from banditlib.core.messages import PAYLOADS, UNCODED_OUTPUT
 from banditlib.engines.live import LiveFile, Parser
 from banditlib.engines.spark.files import joined, lines_of
 from banditlib.engines.spark.session import spark_schema
@@ -40,8 +40,8 @@ def _folder(spark: SparkSession, source: SourceSettings) -> DataFrame:
 
 
 def parse_files(spark: SparkSession, files: Sequence[LiveFile], parser: Parser) -> list[DataFrame]:
-    """Frames of PARSER_OUTPUT, which together cover the files."""
-    schema = spark_schema(PARSER_OUTPUT)
+    """Frames of UNCODED_OUTPUT, which together cover the files."""
+    schema = spark_schema(UNCODED_OUTPUT)
     cores = spark.sparkContext.defaultParallelism
     local = [file for file in files if is_local(file.source.path)]
     remote = [file for file in files if not is_local(file.source.path)]

@@ -12,16 +12,16 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
-from banditlib.core.messages import BULK, PARSER_OUTPUT
+from banditlib.core.messages import BULK, PARSER_OUTPUT, UNCODED_OUTPUT
 from banditlib.core.tasks import Output
-from banditlib.engines.live import Clock, Join, JoinTask, LiveEngine, LiveFile, MicroBatch, ParsedBatch, Parser
+from banditlib.engines.live import Clock, Join, JoinShare, LiveEngine, LiveFile, MicroBatch, ParsedBatch, Parser
 from banditlib.engines.outcome import Outcome, with_retries
 from banditlib.engines.spark.folders import parse_files
 from banditlib.engines.spark.internals import computed_once
 from banditlib.engines.spark.outputs import Launcher, launch, spare_lasting_objects
 from banditlib.engines.spark.session import adopt, no_rows, spark_schema
 from banditlib.engines.spark.tables import read_frame
-from banditlib.engines.spool import Spooled, SpooledBatch, join_spooled, parse_local, spool
+from banditlib.engines.spool import Spooled, SpooledBatch, join_alone, mapped_batches, parse_local, spool
 from banditlib.store.direct import DirectTables
 from banditlib.store.paths import is_local
 from banditlib.store.storage import Disk, Storage
@@ -63,7 +63,7 @@ def parse(
     engine: LiveEngine, spark: SparkSession, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile], run: Tables
 ) -> Iterator[ParsedBatch]:
     if not isinstance(run, DirectTables):
-        with computed_once(_united(spark, _frames(spark, parser, batch, files))) as parsed:
+        with computed_once(_united(spark, _frames(spark, partial(_uncoded, parser), batch, files))) as parsed:
             yield _InSpark(parsed, run)
         return
 
@@ -74,19 +74,23 @@ def parse(
         others = [file for file in files if not is_local(file.source.path)]
         if frames := _frames(spark, partial(_only_notes, run.storage, folder, parser), batch, others):
             spooled += [Spooled(note.file, note.text.splitlines()) for note in _united(spark, frames).collect()]
-        yield SpooledBatch(engine, run, spooled)
+        yield SpooledBatch(engine, run, folder, spooled)
 
 
 def _frames(spark: SparkSession, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile]) -> list[DataFrame]:
     frames = parse_files(spark, files, parser)
     if batch.messages is not None:
         spread = adopt(spark, batch.messages).coalesce(_TASKS_PER_CORE * spark.sparkContext.defaultParallelism)
-        frames.append(spread.mapInArrow(parser, spark_schema(PARSER_OUTPUT)))
+        frames.append(spread.mapInArrow(parser, spark_schema(UNCODED_OUTPUT)))
     return frames
 
 
 def _united(spark: SparkSession, frames: Sequence[DataFrame]) -> DataFrame:
-    return reduce(DataFrame.union, frames) if frames else no_rows(spark, spark_schema(PARSER_OUTPUT))
+    return reduce(DataFrame.union, frames) if frames else no_rows(spark, spark_schema(UNCODED_OUTPUT))
+
+
+def _uncoded(parser: Parser, payloads: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    return (batch.cast(UNCODED_OUTPUT) for batch in parser(payloads))
 
 
 def _only_notes(
@@ -95,7 +99,7 @@ def _only_notes(
     """A parser that leaves its rows in a file, and gives one row with that file and the lanes."""
     spare_lasting_objects()
     spooled = spool(storage, folder, parser(payloads))
-    yield pa.RecordBatch.from_pylist([{"file": spooled.path, "text": "\n".join(spooled.lanes)}], PARSER_OUTPUT)
+    yield pa.RecordBatch.from_pylist([{"file": spooled.path, "text": "\n".join(spooled.lanes)}], UNCODED_OUTPUT)
 
 
 class _InSpark(ParsedBatch):
@@ -113,7 +117,7 @@ class _InSpark(ParsedBatch):
             rows = rows.unionByName(self._earlier(rows, join), allowMissingColumns=True)
 
         def outputs(launcher: Launcher) -> DataFrame:
-            return launcher.over_frame(rows.repartition(1), partial(_join_rows, join.task))
+            return launcher.over_frame(rows.repartition(1), partial(_join_rows, join))
 
         return with_retries(partial(launch, self._spark, self._run, outputs))
 
@@ -124,7 +128,7 @@ class _InSpark(ParsedBatch):
         return remembered(stored, join.clock, join.two_streams, new, few_ids=stirring <= _BROADCAST_IDS)
 
 
-def _join_rows(task: JoinTask, rows: Iterator[pa.RecordBatch]) -> Iterator[Output]:
+def _join_rows(join: Join, rows: Iterator[pa.RecordBatch]) -> Iterator[Output]:
     with tempfile.TemporaryDirectory() as folder:
         spooled = spool(Disk(), folder, rows, PARSER_OUTPUT.append(pa.field("segment", pa.int64())))
-        yield from join_spooled(task, Disk(), [spooled.path], 0, 1)
+        yield from join_alone(join, JoinShare(mapped_batches(spooled.path)))

@@ -7,16 +7,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts
 from banditlib.core.encoding import Encoding
 from banditlib.core.extras import KEPT, OUTCOME, POSITION, UNPINNED
-from banditlib.core.messages import AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, PARSED, SERVED_KEYS
+from banditlib.core.messages import AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, ID_BUCKETS, PARSED, SERVED_KEYS
 from banditlib.formats.table.columns import FEATURE, OFFERED
 from banditlib.formats.table.ids import without
 from banditlib.formats.table.kept import kept_text
 from banditlib.formats.table.lists import as_list_text
 from banditlib.formats.table.offers import joined, parted
 from banditlib.formats.table.settings import TableSettings
-from banditlib.formats.table.values import as_id_lists
+from banditlib.formats.table.values import as_id_lists, as_mask
 
 _PREFIXES = {"features": FEATURE, "outcomes": OUTCOME, "kept": KEPT}  # Of their keys in checked rows.
 
@@ -78,6 +79,21 @@ def named(lists: pa.ChunkedArray, names: Sequence[str]) -> list[pa.Array]:
     name_of_entry = pc.index_in(entries.field("name"), pa.array(names)).fill_null(len(names)).to_numpy()
     places[name_of_entry, pc.list_parent_indices(whole).to_numpy()] = np.arange(len(entries))
     return [entries.field("value").take(pa.array(own, mask=own < 0)) for own in places[:-1]]
+
+
+def id_buckets(messages: pa.Table) -> pa.Array:
+    """They rise with the keys in the index of ids. Messages without an id are spread by their times and lines."""
+    ids = messages["event_id"].combine_chunks()
+    keys = mixed_with_texts(np.zeros(len(ids), np.int64), ids)
+    if ids.null_count:
+        times = messages["time"].cast(pa.int64()).fill_null(0).to_numpy()
+        others = mixed_with_numbers(times, messages["line"].fill_null(0).to_numpy())
+        keys = np.where(as_mask(ids.is_null()), others, keys)
+    return pa.array(buckets_of(keys), pa.int32())
+
+
+def buckets_of(keys: np.ndarray) -> np.ndarray:
+    return keys // (2**64 // ID_BUCKETS) + ID_BUCKETS // 2
 
 
 def served_columns(columns: Mapping[str, pa.Array], count: int) -> dict[str, pa.Array]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from banditlib.compiled.bytes import line_ends
+from banditlib.core.extras import all_bytes
 from banditlib.formats.lines import MAX_LINE_BYTES
 from banditlib.formats.table.json_lines import read_objects
 from banditlib.formats.table.text import BlockLines
@@ -69,9 +70,15 @@ def _read(payloads: pa.Array, places: np.ndarray) -> Iterator[Alike]:
 
 
 def _as_table(payloads: pa.Array) -> pa.Table | None:
-    data = pc.binary_join(pa.ListArray.from_arrays([0, len(payloads)], payloads), pa.scalar(b"\n"))[0].as_buffer()
-    table = read_objects(data, payloads[0].as_py(), len(payloads))
+    table = read_objects(_as_lines(payloads), payloads[0].as_py(), len(payloads))
     return table if table is not None and table.column_names else None
+
+
+def _as_lines(payloads: pa.Array) -> pa.Buffer:
+    """Those of a file are lines already, and need no copy."""
+    if pc.ends_with(payloads, "\n").false_count:
+        return pc.binary_join(pa.ListArray.from_arrays([0, len(payloads)], payloads), pa.scalar(b"\n"))[0].as_buffer()
+    return all_bytes(payloads)
 
 
 def _by_keys(table: pa.Table, places: np.ndarray) -> Iterator[Alike]:

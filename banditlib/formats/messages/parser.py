@@ -9,6 +9,7 @@ import pickle
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -86,20 +87,16 @@ class MessageParser:
     def _parse_all_or_nothing(self, local: Path, path: str, is_reward: bool, span: range | None) -> Iterator[Part]:
         """A file that turns out to be damaged gives no message, so a mended copy repeats none."""
         name = path.rpartition("/")[2]
-        with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
-            parts = 0
+        with closing(_WaitingParts()) as parts:
             try:
                 for part in self._parse_local(local, name, path, is_reward, span):
-                    pickle.dump(part, spool, pickle.HIGHEST_PROTOCOL)  # It never outlives this call.
-                    parts += 1
+                    parts.add(part)
             except (BanditError, ValueError, OSError, pa.ArrowException) as error:
                 if is_passing(error):
                     raise  # A reject is final, and would lose the file's messages.
                 yield Reject(path, 0, "the file cannot be read", str(error).replace(str(local), name), "")
                 return
-            spool.seek(0)
-            for _ in range(parts):
-                yield pickle.load(spool)
+            yield from parts
 
     def _parse_local(self, local: Path, name: str, path: str, is_reward: bool, span: range | None) -> Iterator[Part]:
         if not holds_json(name):
@@ -307,7 +304,9 @@ class MessageParser:
 
         # The rows that are left must also pass the checks that only messages have.
         places = np.searchsorted(raw.lines, rows["line"].to_numpy())
-        kept_columns = {key: column.take(places) for key, column in columns.items()}
+        kept_columns = columns
+        if len(places) < len(raw.lines):
+            kept_columns = {key: column.take(places) for key, column in columns.items()}
         kept = raw._replace(lines=raw.lines[places], columns=kept_columns, faults=())
         faults = Faults(kept)
         times = rows["time"].combine_chunks()
@@ -353,6 +352,32 @@ class MessageParser:
         for name in self.feature_names:
             usable = pc.and_(usable, rows[FEATURE + name].combine_chunks().is_null())
         return pc.if_else(usable, ids, None)
+
+
+class _WaitingParts:
+    """In memory, and on disk beyond a size."""
+
+    def __init__(self) -> None:
+        self._held: list[Part] = []
+        self._bytes = self._spilt = 0
+        self._file = tempfile.SpooledTemporaryFile(1)  # noqa: SIM115  # It is opened by the first write.
+
+    def add(self, part: Part) -> None:
+        self._bytes += part.get_total_buffer_size() if isinstance(part, pa.Table) else REJECT_TEXT_LENGTH
+        if self._bytes <= _SPOOL_BYTES:
+            self._held.append(part)
+        else:
+            pickle.dump(part, self._file, pickle.HIGHEST_PROTOCOL)  # The file never outlives this object.
+            self._spilt += 1
+
+    def __iter__(self) -> Iterator[Part]:
+        yield from self._held
+        self._file.seek(0)
+        for _ in range(self._spilt):
+            yield pickle.load(self._file)
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def holds_json(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ class Raw(NamedTuple):
     omitted: Mapping[str, str] = {}  # By key, the error for a feature that is null because JSON has left it out.
 
 
+@lru_cache(4_096)
 def fold(name: str) -> str:
     """What `User ID`, `userId` and `user_id` have in common."""
     return re.sub(r"[\s_\-\ufeff]", "", name).casefold()

@@ -110,6 +110,16 @@ def is_compact(text: pa.Array) -> np.ndarray:
     return matching(text, _COMPACT)
 
 
+def may_be_compact(column: pa.Array) -> bool:
+    """False for numbers of which none begins as a year does. That is far quicker to tell than `is_compact`."""
+    if column.type not in (pa.float64(), pa.int64()):
+        return True
+    numbers = as_numbers(column)
+    numbers = numbers[np.isfinite(numbers) & (numbers > 0)]
+    first_digits = numbers / 10.0 ** np.floor(np.log10(numbers))
+    return bool(((first_digits > 1.89) & (first_digits < 2.11)).any())
+
+
 def is_short_date(text: pa.Array) -> np.ndarray:
     """Such as 2403011230 and 01032024, which do not show their order."""
     return matching(text, f"^(?:{'|'.join(_SHORT_DATES)})$")

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from banditlib.core.encoding import Embedding, Encoding, Feature
 from banditlib.core.errors import BanditError
-from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE, Events, Items, select_pools
+from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE, Events, Items, renumber, select_pools
 from banditlib.core.extras import FILE, KEPT, LINE, LISTED, OUTCOME, POSITION, UNPINNED, WEIGHT, Extras, names_after
 from banditlib.core.notices import Code, Notice
 from banditlib.core.times import MICROSECONDS
@@ -18,8 +18,9 @@ from banditlib.formats.clusters import assign_clusters, fit_centres
 from banditlib.formats.pools import distinct_pools, places_in_pools
 from banditlib.formats.propensities.check import check_propensities
 from banditlib.formats.propensities.estimate import estimate_propensities
-from banditlib.formats.records import Parsed
+from banditlib.formats.records import INPUT_CHANGED, Parsed
 from banditlib.formats.table.catalogue import ListedItems
+from banditlib.formats.table.coded import as_coded, codes_of
 from banditlib.formats.table.columns import FEATURE, fold
 from banditlib.formats.table.features import Encoder, fit_features, width
 from banditlib.formats.table.ids import whole_ids
@@ -189,7 +190,7 @@ def to_events(
         extras=_extras(rows, pools),
     )
     if (events.shown < 0).any():
-        raise BanditError("the input changed while it was being read; run the command again")
+        raise BanditError(INPUT_CHANGED)
     if encoding.centres is not None:
         events = assign_clusters(events, np.array(encoding.centres))
         named = as_mask(user_ids.is_valid())  # Only a live message can name its cluster.
@@ -249,19 +250,21 @@ class _Pools(NamedTuple):
 def _pools(candidates: pa.Array, everything: pa.Array | None) -> _Pools:
     has_own = as_mask(candidates.is_valid())
     lists = candidates.drop_null()
-    entries = lists.flatten()
+    entries = as_coded(lists.flatten())
+    used, codes = renumber(codes_of(entries), len(entries.dictionary))
+    texts = entries.dictionary.take(used)
     sizes = pc.list_value_length(lists).to_numpy()
     if not has_own.all():  # The other rows share one more list, which comes last.
         assert everything is not None
-        entries = pa.concat_arrays([entries, everything])
+        codes = np.append(codes, len(texts) + np.arange(len(everything)))
+        texts = pa.concat_arrays([texts, everything])
         sizes = np.append(sizes, len(everything))
     list_of_row = np.where(has_own, has_own.cumsum() - 1, -1)
 
-    numbered = entries.dictionary_encode()
-    ids = numbered.dictionary.sort()
-    places = _places(numbered.dictionary, ids).take(numbered.indices.to_numpy())
+    ids = texts.unique().sort()
+    places = _places(texts, ids).take(codes)
     offsets, items, pool_of_list, _ = distinct_pools(offsets_of(sizes), places)
-    return _Pools(ids, offsets, items, pool_of_list[list_of_row], places[: len(lists.flatten())])
+    return _Pools(ids, offsets, items, pool_of_list[list_of_row], places[: len(entries)])
 
 
 def _extras(rows: pa.Table, pools: _Pools) -> Extras:

@@ -10,6 +10,7 @@ from banditlib.core.errors import BanditError
 from banditlib.core.notices import Code, Notice
 from banditlib.core.times import DAY, MICROSECONDS
 from banditlib.formats.table import dates, objects
+from banditlib.formats.table.coded import as_coded, as_coded_lists
 from banditlib.formats.table.columns import FEATURE, HINT, OFFERED, Raw
 from banditlib.formats.table.files import Read
 from banditlib.formats.table.ids import (
@@ -31,7 +32,6 @@ from banditlib.formats.table.strays import FAR_FUTURE, FAR_PAST
 from banditlib.formats.table.values import (
     NO_TIME,
     Fault,
-    as_id_lists,
     as_numbers,
     as_text,
     as_times,
@@ -150,7 +150,7 @@ class _Mender:
     def _mend_lone_compact_times(self) -> None:
         """A message's 2024030112 is a date, unless counting from 1970 makes it a recent time."""
         now = self._spelling.message_clock
-        if now is None:
+        if now is None or not dates.may_be_compact(self.columns["timestamp"]):
             return
         text = as_text(self.columns["timestamp"])
         is_compact = dates.is_compact(text)
@@ -210,8 +210,8 @@ class _Mender:
         column = self.columns["candidates"]
         is_plain_text = column.type == pa.string() and not may_be_floats(column)
         if self._spelling.whole_ids and not is_plain_text:
-            lists = convert(self._raw, "candidates", as_id_lists, self._settings.list_separator)
-            self.columns["candidates"] = with_entries(lists, whole_ids(lists.flatten()))
+            lists = convert(self._raw, "candidates", as_coded_lists, self._settings.list_separator)
+            self.columns["candidates"] = with_entries(lists, as_coded(lists.flatten(), whole_ids))
 
     def _mend_propensities(self) -> None:
         column = self.columns["propensity"]

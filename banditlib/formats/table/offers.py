@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from banditlib.compiled.jit import routine
 from banditlib.compiled.vectors import padded
 from banditlib.core.encoding import Embedding, Encoding, Feature, places_taken
-from banditlib.core.events import renumber
 from banditlib.core.notices import Notice
+from banditlib.formats.table.coded import as_coded, codes_of, is_codable
 from banditlib.formats.table.columns import FEATURE, OFFERED
 from banditlib.formats.table.features import Columns, Encoder, fit_features, width
 from banditlib.formats.table.ids import NULLS, without
@@ -48,12 +48,8 @@ def as_offered(column: pa.Array) -> pa.Array:
     else:
         lists = pc.if_else(text.is_null(), None, as_id_lists(text, None).fill_null([]))
     entries = lists.flatten()
-    is_plain = pa.types.is_dictionary(entries.type) or entries.type in (pa.string(), pa.float64(), pa.int64())
-    coded = (entries if is_plain else as_list_text(as_feature(entries))).dictionary_encode()
-    texts, codes = without(as_text(coded.dictionary), NULLS), coded.indices.cast(pa.int32())
-    if texts.null_count:
-        codes = pc.if_else(texts.is_valid().take(codes), codes, None)
-    return with_entries(lists, pa.DictionaryArray.from_arrays(codes, texts.fill_null(""), safe=False))
+    plain = entries if is_codable(entries) else as_list_text(as_feature(entries))
+    return with_entries(lists, as_coded(plain, lambda values: without(as_text(values), NULLS)))
 
 
 def _entries_in(text: str | None) -> list[str | None] | None:
@@ -79,19 +75,11 @@ def offers_in(rows: pa.Table) -> Offers:
 
 def entries_of(offers: Offers) -> Columns:
     """As the features of so many rows as there are candidates."""
-    return {FEATURE + key.removeprefix(OFFERED): lists.flatten().cast(pa.string()) for key, lists in offers.items()}
+    return {_as_feature_key(key): lists.flatten().cast(pa.string()) for key, lists in offers.items()}
 
 
-def with_own_dictionaries(rows: pa.Table) -> pa.Table:
-    """For a few of a block's rows, which would otherwise bring along the values of all."""
-    for key, lists in offers_in(rows).items():
-        coded = _Coded.of(lists.flatten())
-        used, codes = renumber(coded.codes, len(coded.values))
-        values = coded.values.take(used)
-        missing = as_mask(values.is_null())[codes]
-        entries = pa.DictionaryArray.from_arrays(codes, values.fill_null(""), mask=missing, safe=False)
-        rows = rows.set_column(rows.column_names.index(key), key, with_entries(lists, entries))
-    return rows
+def _as_feature_key(key: str) -> str:
+    return FEATURE + key.removeprefix(OFFERED)
 
 
 def fit_offers(entries: Columns, settings: TableSettings) -> tuple[Feature, ...]:
@@ -166,7 +154,7 @@ class _Coded(NamedTuple):
     def of(cls, entries: pa.Array) -> "_Coded":
         coded = entries.dictionary_encode()
         values = pa.concat_arrays([coded.dictionary, pa.nulls(min(coded.null_count, 1), pa.string())])
-        return cls(values, np.require(coded.indices.fill_null(len(values) - 1).to_numpy(), np.int32, "W"))
+        return cls(values, codes_of(coded, missing=len(values) - 1))
 
     def spelt_out(self) -> pa.Array:
         return self.values.take(self.codes)
@@ -180,5 +168,5 @@ def _aligned(offers: Offers, sizes: np.ndarray) -> dict[str, _Coded]:
         if (lengths != sizes).any():
             places = np.arange(sizes.sum()) + np.repeat(offsets_of(lengths)[:-1] - offsets_of(sizes)[:-1], sizes)
             entries = entries.take(pa.array(places, mask=np.repeat(lengths != sizes, sizes)))
-        aligned[FEATURE + key.removeprefix(OFFERED)] = _Coded.of(entries)
+        aligned[_as_feature_key(key)] = _Coded.of(entries)
     return aligned

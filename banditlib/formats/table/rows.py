@@ -10,10 +10,11 @@ import pyarrow as pa
 from banditlib.compiled.hashes import counter_order, mixed_with_texts
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
-from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE
+from banditlib.core.events import ANONYMOUS, CODED_LISTS, MAX_POOL_SIZE
 from banditlib.core.extras import KEPT, OUTCOME, POSITION, UNPINNED, WEIGHT
 from banditlib.formats.pools import check_pools
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Reject
+from banditlib.formats.table.coded import as_coded_lists, codes_of
 from banditlib.formats.table.columns import FEATURE, OFFERED, Raw, is_categorical, is_numberless, is_words
 from banditlib.formats.table.features import Encoder
 from banditlib.formats.table.kept import is_position, kept_text
@@ -21,9 +22,7 @@ from banditlib.formats.table.lists import as_feature, as_tags, compact
 from banditlib.formats.table.offers import as_offered, offer_faults
 from banditlib.formats.table.settings import TableSettings
 from banditlib.formats.table.values import (
-    ID_LISTS,
     NO_TIME,
-    as_id_lists,
     as_mask,
     as_numbers,
     as_text,
@@ -70,7 +69,8 @@ def check_rows(raw: Raw, settings: TableSettings, encoding: Encoding | None = No
     reward = _rewards(raw, faults)
     has_propensities = "propensity" in raw.columns and count > 0
     propensity = _propensities(raw, faults) if has_propensities else np.full(count, np.nan)
-    candidates = _candidates(raw, item, settings, faults) if "candidates" in raw.columns else pa.nulls(count, ID_LISTS)
+    has_candidates = "candidates" in raw.columns
+    candidates = _candidates(raw, item, settings, faults) if has_candidates else pa.nulls(count, CODED_LISTS)
     extras = {key: _outcomes(raw, key, faults) for key in raw.columns if key.startswith(OUTCOME)}
     if POSITION in raw.columns:
         extras |= _positions(raw, candidates, faults)
@@ -283,7 +283,7 @@ def _numbers(raw: Raw, key: str, faults: Faults) -> np.ndarray:
 
 def _candidates(raw: Raw, shown: pa.Array, settings: TableSettings, faults: Faults) -> pa.Array:
     given = raw.columns["candidates"]
-    lists = convert(raw, "candidates", as_id_lists, settings.list_separator)
+    lists = convert(raw, "candidates", as_coded_lists, settings.list_separator)
     sizes = lengths_of(lists)
     faults.add(sizes == 0, "the candidates are missing or not a list", given)
     faults.add(sizes > MAX_POOL_SIZE, f"there are more than {MAX_POOL_SIZE:,} candidates", given)
@@ -295,10 +295,11 @@ def _candidates(raw: Raw, shown: pa.Array, settings: TableSettings, faults: Faul
         lacks_an_id[row_of_entry[as_mask(entries.is_null())]] = True
         faults.add(lacks_an_id, "a candidate has no id", given)
 
-    ids = pa.concat_arrays([entries, shown]).fill_null("").dictionary_encode()
-    numbers = ids.indices.to_numpy()
-    offsets = offsets_of(sizes)
-    repeats, absent = check_pools(offsets, numbers[: len(entries)], numbers[len(entries) :], len(ids.dictionary))
+    # The last number stands for a missing id.
+    ids = pa.concat_arrays([entries.dictionary, shown.fill_null(""), pa.array([""])]).dictionary_encode()
+    numbers, first_shown = ids.indices.to_numpy(), len(entries.dictionary)
+    items = numbers.take(codes_of(entries, missing=-1))
+    repeats, absent = check_pools(offsets_of(sizes), items, numbers[first_shown:-1], len(ids.dictionary))
     faults.add(repeats, "the candidates list an item twice", given)
     unsplit = "the shown item is not among its candidates, which are one id (table.list_separator splits them)"
     faults.add(absent & (sizes == 1), unsplit, shown)

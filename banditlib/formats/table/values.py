@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ def matching(text: pa.Array, pattern: str) -> np.ndarray:
 
 
 def as_mask(flags: pa.Array) -> np.ndarray:
-    return flags.fill_null(False).to_numpy(zero_copy_only=False)
+    return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
 
 
 def is_text(column: pa.Array | pa.ChunkedArray) -> bool:
@@ -73,7 +73,7 @@ def as_text(column: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(column.type) and len(column.dictionary) <= len(column):
         return as_text(column.dictionary).take(column.indices)
     column = uncoded(column)
-    text = column.cast(pa.string())
+    text = column if column.type == pa.string() else column.cast(pa.string())
     if pa.types.is_floating(column.type):
         values = as_numbers(column)
         whole = (np.abs(values) < EXACT_FLOATS) & (values == np.floor(values))
@@ -129,6 +129,8 @@ def as_times(column: pa.Array, time_format: str | None) -> np.ndarray:
         if pa.types.is_floating(column.type):  # Arrow would spell 20240131235959.5 with an exponent.
             column = pa.array(map(python_text, column.to_pylist()), pa.string())
         times = _parse_times(as_text(column), time_format)
+    elif column.type in (pa.float64(), pa.int64()):
+        times = _epoch_times(column, time_format)
     elif column.type == pa.string() and (iso := cast_whole(column, *ISO_TYPES)) is not None:
         times = _microseconds(iso)
     else:
@@ -140,14 +142,15 @@ def as_times(column: pa.Array, time_format: str | None) -> np.ndarray:
     return np.where(np.abs(times.astype(np.float64)) < _LATEST_TIME, times, NO_TIME)
 
 
-def as_id_lists(column: pa.Array, separator: str | None) -> pa.Array:
+def as_id_lists(column: pa.Array, separator: str | None, as_ids: Callable[[pa.Array], pa.Array] = as_text) -> pa.Array:
     """Lists of ids, from a column of lists or of text. `split_ids` says what each text means."""
     column = uncoded(column)
     if pa.types.is_nested(column.type):
         lists = column.cast(pa.list_(column.type.field(0).type))
-        return with_entries(lists, as_text(lists.flatten()))
+        return with_entries(lists, as_ids(lists.flatten()))
     texts = as_text(column).dictionary_encode()
     distinct = _split_column(texts.dictionary, separator)
+    distinct = with_entries(distinct, as_ids(distinct.flatten()))
     none_repeats = len(distinct) == len(texts)
     return distinct if none_repeats else distinct.take(texts.indices)
 
@@ -161,8 +164,8 @@ def _microseconds(times: pa.Array) -> np.ndarray:
     return times.cast(pa.int64()).fill_null(NO_TIME).to_numpy()
 
 
-def _epoch_times(text: pa.Array, unit: str | None) -> np.ndarray:
-    values = as_numbers(text)
+def _epoch_times(counts: pa.Array, unit: str | None) -> np.ndarray:
+    values = as_numbers(counts)
     scale = TIME_UNITS[unit] if unit else _units_by_size(values)
     with np.errstate(over="ignore"):
         scaled = np.rint(values * scale)
@@ -171,8 +174,11 @@ def _epoch_times(text: pa.Array, unit: str | None) -> np.ndarray:
     usable = np.abs(scaled) < _LATEST_TIME
     times = np.where(usable, scaled, NO_TIME).astype(np.int64)
     # A float cannot hold nanoseconds, and rounding them could swap two events.
-    exact = usable & (scale == TIME_UNITS["ns"]) & matching(text, r"^\d+$")
-    times[exact] = text.filter(exact).cast(pa.int64()).to_numpy() // 1_000
+    exact = usable & (scale == TIME_UNITS["ns"])
+    if exact.any():
+        text = as_text(counts)
+        exact &= matching(text, r"^\d+$")
+        times[exact] = text.filter(exact).cast(pa.int64()).to_numpy() // 1_000
     return times
 
 
@@ -211,7 +217,8 @@ def _parse_times(text: pa.Array, pattern: str) -> np.ndarray:
 
 def lengths_of(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """0 for a missing list."""
-    return pc.list_value_length(lists).fill_null(0).to_numpy()
+    lengths = pc.list_value_length(lists)
+    return (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy()
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

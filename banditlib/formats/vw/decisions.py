@@ -110,7 +110,7 @@ def as_rows(
     own = {
         "timestamp": fields[TIME],
         "event_id": fields[EVENT],
-        "item_id": found.ids.take(shown),
+        "item_id": uncoded(found.ids.take(shown)),
         "candidates": _lists(offsets, found.ids),
         "reward": pa.array(0.0 - as_numbers(fields[COST]), from_pandas=True),
         "propensity": pa.array(as_numbers(fields[PROBABILITY]), from_pandas=True),
@@ -155,7 +155,7 @@ def as_rows(
 
 
 def _is_no_feature(name: str, values: pa.Array, ids: pa.Array) -> bool:
-    repeats_id = _last_part(name) == "id" and as_text(values).equals(ids)
+    repeats_id = _last_part(name) == "id" and (values.equals(ids) or as_text(values).equals(uncoded(ids)))
     return repeats_id or name in NO_FEATURES
 
 

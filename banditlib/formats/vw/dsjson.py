@@ -16,9 +16,10 @@ import pyarrow.compute as pc
 
 from banditlib.core.notices import Notice
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Duplicates, Reject
+from banditlib.formats.table.coded import as_coded
 from banditlib.formats.table.columns import Raw, Wanted
 from banditlib.formats.table.text import BlockLines, split_lines
-from banditlib.formats.table.values import EXACT_FLOATS, as_text, contains_bytes
+from banditlib.formats.table.values import EXACT_FLOATS, contains_bytes
 from banditlib.formats.vw.decisions import FIELDS, INDEX, TAG, Decision, Decisions, Values, as_rows, column_of, id_names
 from banditlib.formats.vw.scan import keys_with_values, scan
 from banditlib.formats.vw.texts import NO_VALUE, Texts, texts_of
@@ -131,7 +132,7 @@ def in_columns(first_line: int, block: str) -> Decisions | None:
     names = id_names(list(candidates))
     if not names or not sizes.all() or INDEX not in fields or fields[INDEX].null_count:
         return None
-    ids = as_text(candidates.pop(names[0]))
+    ids = as_coded(candidates.pop(names[0]))
     lines = first_line + found.decisions["line"].astype(np.int64)
     return None if ids.null_count else Decisions(lines, fields, shared, sizes, ids, candidates)
 

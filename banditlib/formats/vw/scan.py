@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import uint64
 
-from banditlib.compiled.bytes import hash_bytes, same, word_at
+from banditlib.compiled.bytes import WORD_BYTES, hash_bytes, same, word_at
 from banditlib.compiled.jit import kernel, routine
 from banditlib.compiled.lanes import borrow
 
@@ -23,7 +23,6 @@ OTHER, CONTEXT, CANDIDATES, IN_CANDIDATE = range(4)
 _MAX_PATHS = 2**14
 _SLOTS = 2 * _MAX_PATHS
 _MAX_DEPTH = 32
-_WORD = 8
 _CONTEXT_KEY, _CANDIDATES_KEY, _TRUE, _FALSE, _NULL = (
     np.frombuffer(word, np.uint8) for word in (b'"c"', b'"_multi"', b"true", b"false", b"null")
 )
@@ -173,12 +172,12 @@ def _read_key(found: Any, parent: int, previous: Any, start: int) -> tuple[int, 
 @kernel
 def _is_repeat(data: Any, earlier: int, start: int, size: int) -> bool:
     """Of `size` bytes. Keys are too short to be worth a call of `same`."""
-    if start + size + _WORD > len(data) or earlier + size + _WORD > len(data):
+    if start + size + WORD_BYTES > len(data) or earlier + size + WORD_BYTES > len(data):
         return start + size <= len(data) and same(data, earlier, start, size)
     at = 0
-    while at + _WORD < size and word_at(data, earlier + at) == word_at(data, start + at):
-        at += _WORD
-    spare_bits = uint64(8 * max(at + _WORD - size, 0))
+    while at + WORD_BYTES < size and word_at(data, earlier + at) == word_at(data, start + at):
+        at += WORD_BYTES
+    spare_bits = uint64(8 * max(at + WORD_BYTES - size, 0))
     return (word_at(data, earlier + at) ^ word_at(data, start + at)) << spare_bits == 0
 
 

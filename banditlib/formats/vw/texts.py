@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int64, uint64
 
-from banditlib.compiled.bytes import hash_bytes, same, word_at
+from banditlib.compiled.bytes import WORD_BYTES, hash_bytes, same, word_at
 from banditlib.compiled.draws import mix
 from banditlib.compiled.jit import routine
 from banditlib.core.events import renumber
@@ -14,7 +14,6 @@ from banditlib.formats.vw.scan import IN_CANDIDATE, Scan
 
 NO_VALUE = -1
 _UNWANTED = -1
-_WORD = 8
 _DISTINCT = np.dtype([("key", np.int64), *((name, np.int32) for name in ("start", "stop", "path"))], align=True)
 
 
@@ -64,9 +63,9 @@ def _number_values(data: Any, values: Any, firsts: Any, slots: Any, distinct: An
         if firsts[value.path] == _UNWANTED:
             continue
         size = value.stop - value.start
-        is_short = size <= _WORD <= value.stop  # Then its bytes are its key.
+        is_short = size <= WORD_BYTES <= value.stop  # Then its bytes are its key.
         if is_short:
-            key = int64(word_at(data, value.stop - _WORD) >> uint64(8 * (_WORD - size)))
+            key = int64(word_at(data, value.stop - WORD_BYTES) >> uint64(8 * (WORD_BYTES - size)))
         else:
             key = hash_bytes(data, value.start, value.stop)
         slot = mix(key, value.path) & mask

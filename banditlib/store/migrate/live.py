@@ -12,9 +12,9 @@ from banditlib.core.errors import BanditError
 from banditlib.core.extras import POSITION, conformed
 from banditlib.core.live_settings import SourceSettings
 from banditlib.core.markers import Horizons, Position, SourcePosition, StoredFile
-from banditlib.core.messages import PARSED, SERVED_KEYS
+from banditlib.core.messages import ID_BUCKET, PARSED, SERVED_KEYS
 from banditlib.core.times import MICROSECONDS
-from banditlib.formats.messages.columns import Carried
+from banditlib.formats.messages.columns import Carried, id_buckets
 from banditlib.store.history import LogHistory
 from banditlib.store.listing import Files
 from banditlib.store.paths import from_hadoop, normalise
@@ -29,9 +29,10 @@ def upgrade_messages(run: Tables, carried: Carried) -> None:
 
 def _with_named_columns(carried: Carried, old: pa.Table) -> pa.Table:
     rows = [_unpacked(carried, values) for values in old["features"].to_pylist()]
-    names = PARSED.names[PARSED.get_field_index("features") :]
+    names = PARSED.names[PARSED.get_field_index("features") : PARSED.get_field_index(ID_BUCKET)]
     new = pa.Table.from_pylist(rows, pa.schema(map(PARSED.field, names)))
-    return conformed(pa.table({name: (new if name in names else old)[name] for name in MESSAGES.names}), MESSAGES)
+    columns = {name: table[name] for table in (old, new) for name in table.column_names}
+    return conformed(pa.table(columns | {ID_BUCKET: id_buckets(old)}), MESSAGES)
 
 
 def _unpacked(carried: Carried, packed: list[str | None] | None) -> dict[str, Any]:
