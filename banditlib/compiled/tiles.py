@@ -10,7 +10,7 @@ from numba import uint64
 
 from banditlib.compiled.jit import kernel, rare_kernel
 from banditlib.compiled.lanes import LANES, lane, lanes
-from banditlib.compiled.vectors import copy_into, load, put, scale, tail, total, zeros
+from banditlib.compiled.vectors import copy_into, load, put, scale, total, zeros
 
 _TILE = LANES * LANES
 
@@ -151,25 +151,61 @@ def invert(matrix: Any, diagonal: Any, inverse: Any, column: Any) -> None:
 
 
 @rare_kernel
-def factorise(matrix: Any, diagonal: Any, row: Any) -> None:
+def factorise(matrix: Any, diagonal: Any) -> None:
     """Write a positive semidefinite `matrix` plus a positive `diagonal` as UᵀDU, where U has ones on its diagonal.
 
-    The `matrix` becomes U without those ones, and the `diagonal` becomes D⁻¹. `row` is scratch.
+    The `matrix` becomes U without those ones, and the `diagonal` becomes D⁻¹.
     """
-    side = len(diagonal)
-    for k in range(side):
-        top = k // LANES * LANES
-        first = _place(side, k, top)
-        pivot = max(matrix[first + k - top], 0.0) + diagonal[k]  # Only rounding could take the first term below zero.
-        diagonal[k] = 1.0 / pivot
-        kept = lanes(0.0, k < top + 1, k < top + 2, k < top + 3)  # What lies right of the diagonal.
-        for left in range(top, side, LANES):
-            at = first + LANES * (left - top)
-            part = kept * load(matrix, at)
-            put(row, left, part)
-            put(matrix, at, diagonal[k] * part)
-            kept = lanes(1.0, 1.0, 1.0, 1.0)
-        add_outer(tail(matrix, _place(side, top, top)), tail(row, top), -diagonal[k])
+    side, corner = len(diagonal), 0
+    for top in range(0, side, LANES):  # Four pivots at a time. Their tile on the diagonal starts at `corner`.
+        first, second, third = load(matrix, corner), load(matrix, corner + 4), load(matrix, corner + 8)
+        a = _pivot(diagonal, top, lane(first, 0))
+        first = lanes(0.0, 1.0, 1.0, 1.0) * first
+        second = second + lane(first, 1) * (a * first)
+        b = _pivot(diagonal, top + 1, lane(second, 1))
+        second = lanes(0.0, 0.0, 1.0, 1.0) * second
+        third = third + lane(first, 2) * (a * first) + lane(second, 2) * (b * second)
+        c = _pivot(diagonal, top + 2, lane(third, 2))
+        third = lanes(0.0, 0.0, 0.0, 1.0) * third
+        last = load(matrix, corner + 12) + lane(first, 3) * (a * first) + lane(second, 3) * (b * second)
+        d = _pivot(diagonal, top + 3, lane(last + lane(third, 3) * (c * third), 3))
+        _put_tile(matrix, corner, -a * first, -b * second, -c * third, zeros())
+
+        stop = corner + LANES * (side - top)
+        for across in range(corner + _TILE, stop, _TILE):  # The tiles to the right, each with those below it.
+            one = a * load(matrix, across)
+            put(matrix, across + 4, load(matrix, across + 4) + lane(first, 1) * one)
+            two = b * load(matrix, across + 4)
+            put(matrix, across + 8, load(matrix, across + 8) + lane(first, 2) * one + lane(second, 2) * two)
+            three = c * load(matrix, across + 8)
+            last = load(matrix, across + 12) + lane(first, 3) * one + lane(second, 3) * two + lane(third, 3) * three
+            put(matrix, across + 12, last)
+            at = across
+            for down in range(corner + _TILE, across + 1, _TILE):
+                at += stop - down  # One tile lower.
+                for row in (0, 1, 2, 3):
+                    part = load(matrix, at + LANES * row) + _at(matrix, down + row) * one
+                    part = part + _at(matrix, down + 4 + row) * two + _at(matrix, down + 8 + row) * three
+                    put(matrix, at + LANES * row, part + _at(matrix, down + 12 + row) * (d * last))
+        for at in range(corner + _TILE, stop, _TILE):
+            one, two, three, last = load(matrix, at), load(matrix, at + 4), load(matrix, at + 8), load(matrix, at + 12)
+            _put_tile(matrix, at, -a * one, -b * two, -c * three, -d * last)
+        corner = stop
+
+
+@kernel
+def _pivot(diagonal: Any, k: int, entry: float) -> float:
+    """Set one entry of D⁻¹, and return its negative."""
+    diagonal[uint64(k)] = inverse = 1.0 / (max(entry, 0.0) + _at(diagonal, k))  # Only rounding makes an entry negative.
+    return -inverse
+
+
+@kernel
+def _put_tile(matrix: Any, at: int, first: Any, second: Any, third: Any, fourth: Any) -> None:
+    put(matrix, at, first)
+    put(matrix, at + 4, second)
+    put(matrix, at + 8, third)
+    put(matrix, at + 12, fourth)
 
 
 @rare_kernel
@@ -208,21 +244,28 @@ def solve(factor: Any, scales: Any, vector: Any, out: Any) -> None:
 
 @rare_kernel
 def inverse_diagonal(factor: Any, scales: Any, block: Any, out: Any) -> None:
-    """The diagonal of U⁻¹D⁻¹U⁻ᵀ. `block` is scratch for four columns of U⁻ᵀ, with a set of lanes for each row."""
+    """The diagonal of U⁻¹D⁻¹U⁻ᵀ. `block` is scratch for four columns of −U⁻ᵀ, with a set of lanes for each row."""
     side = len(scales)
     for top in range(0, side, LANES):
-        for row in range(top, side):
-            put(block, LANES * row, lanes(row == top, row == top + 1, row == top + 2, row == top + 3))
         sums = zeros()
-        for k in range(top, side):
-            known = load(block, LANES * k)
-            sums += scales[k] * known * known
-            known = -1.0 * known
-            start = k // LANES * LANES
-            at = _place(side, k, start)
-            for left in range(start, side, LANES):
-                for offset in range(LANES):
-                    place = LANES * (left + offset)
-                    put(block, place, load(block, place) + factor[at + offset] * known)
-                at += _TILE
+        for left in range(top, side, LANES):  # Four rows at a time, whose sums stay in registers.
+            one = 1.0 if left == top else 0.0
+            a, b = lanes(one, 0.0, 0.0, 0.0), lanes(0.0, one, 0.0, 0.0)
+            c, d = lanes(0.0, 0.0, one, 0.0), lanes(0.0, 0.0, 0.0, one)
+            at = _place(side, top, left)
+            for down in range(top, left, LANES):
+                for k in (down, down + 1, down + 2, down + 3):
+                    known = load(block, LANES * k)
+                    a, b = a + _at(factor, at) * known, b + _at(factor, at + 1) * known
+                    c, d = c + _at(factor, at + 2) * known, d + _at(factor, at + 3) * known
+                    at += LANES
+                at += LANES * (side - down) - 2 * _TILE  # To the tile below.
+            b = b + -_at(factor, at + 1) * a
+            c = c + -_at(factor, at + 2) * a + -_at(factor, at + 6) * b
+            d = d + -_at(factor, at + 3) * a + -_at(factor, at + 7) * b + -_at(factor, at + 11) * c
+            row = left
+            for known in (a, b, c, d):
+                sums += _at(scales, row) * known * known
+                put(block, LANES * row, -1.0 * known)
+                row += 1
         put(out, top, sums)

@@ -58,7 +58,7 @@ def test_products_cover_every_remainder_of_the_lanes(rows, columns):
 def ridge(rows, vector, diagonal, gram, scratch, solved, doubts):
     for first in range(0, len(rows), 4):
         tiles.add_outers(gram, rows[first : first + 4].ravel(), lanes(0.5, 1.0, 0.0, 2.0))
-    tiles.factorise(gram, diagonal, solved[0])
+    tiles.factorise(gram, diagonal)
     tiles.solve(gram, diagonal, vector, solved[0])
     tiles.inverse_diagonal(gram, diagonal, scratch, doubts)
     diagonal[3:] = 0.0

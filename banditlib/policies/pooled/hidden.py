@@ -73,7 +73,7 @@ def _solve_without(shared: Record, user: Record, known: Known, fold: int) -> Non
     moment, penalty = flat(scratch_like(user.moment)), flat(scratch_like(user.moment))
     users.add_up(shared, user, known, fold, gram, moment, penalty)
     taught = _taught(user, fold)
-    tiles.factorise(gram, penalty, taught)
+    tiles.factorise(gram, penalty)
     tiles.solve(gram, penalty, moment, taught)
 
     # The plain taste is solved as if θ were zero. So features explain all that they can, and v does not copy them.
@@ -101,6 +101,6 @@ def solve_item(shared: Record, item: Record) -> None:
         total[i] = item.taste_moment[i] + penalty[i] * prior_spread * item.start[i]
     gram, solved = flat(scratch_like(item.taste_gram)), flat(scratch_like(item.taste_moment))
     copy_into(gram, flat(item.taste_gram))
-    tiles.factorise(gram, penalty, solved)
+    tiles.factorise(gram, penalty)
     tiles.solve(gram, penalty, total, solved)
     copy_into(tail(flat(item.hidden), 1), stretch(solved, 0, len(item.hidden) - 1))

@@ -78,7 +78,7 @@ def solve_user(shared: Record, user: Record, known: Known) -> None:
     gram, block = flat(scratch_like(user.gram)), flat(scratch_like(user.taught))
     moment, penalty = flat(scratch_like(user.moment)), flat(scratch_like(user.moment))
     add_up(shared, user, known, _NO_FOLD, gram, moment, penalty)
-    tiles.factorise(gram, penalty, flat(user.doubt))
+    tiles.factorise(gram, penalty)
     tiles.solve(gram, penalty, moment, flat(user.deviation))
     tiles.inverse_diagonal(gram, penalty, block, flat(user.doubt))
     copy_into(flat(user.shared_weights), stretch(flat(shared.weights), 0, len(user.shared_weights)))
