@@ -7,9 +7,10 @@ ENGINE ?= auto
 CONDA ?= micromamba
 FROM_CONDA_FORGE = $(CONDA) create --quiet --yes --override-channels --channel conda-forge --prefix
 HAS_JAVA = "$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version 2>&1 | grep -qE 'version "(1[7-9]|[2-9][0-9])'
+ON_TWO_CORES = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help install java demo paper test test-slow test-sparks archive lint docs kafka live-demo bench bench-live clean
+.PHONY: help install java demo paper test test-long test-slow test-sparks archive lint docs kafka live-demo bench bench-live clean
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -46,7 +47,10 @@ paper: java install ## Run the paper's experiments, on the real sets that DATA h
 	done
 
 test: java install ## Run the tests
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(ON_TWO_CORES)
+
+test-long: java install ## Repeat on Spark the tests that either engine can run, and run the longest others
+	$(ON_TWO_CORES) -m 'long and not slow'
 
 test-slow: java install $(VENV)/seaweedfs ## Run the fault suite, on S3 and a standalone cluster too, and install the package
 	$(BIN)/pytest -m slow

@@ -52,9 +52,9 @@ def traffic_goes_on(monkeypatch):
     monkeypatch.setattr("banditlib.live.log.LiveLog.end_pause", lambda *_: None)
 
 
-@pytest.fixture(params=["embedded", "spark"])
+@pytest.fixture(params=["embedded", pytest.param("spark", marks=pytest.mark.long)])
 def engine(request):
-    """A test that takes this runs on both engines."""
+    """A test that takes this runs on the embedded engine, and `make test-long` repeats it on Spark."""
     if request.param == "spark":
         request.getfixturevalue("spark")
     return request.param

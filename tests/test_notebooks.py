@@ -55,7 +55,7 @@ def test_notebook_is_stored_clean(name):
     assert not any(cell.outputs or cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_notebook_from_a_frame_to_a_campaign(spark, shell, capsys):
     printed = run_notebook(shell, capsys, ON_SPARK)
     commonest = re.findall(r"\| *(free|plus|pro)\| *(\w+)\| *\d+\|", printed)
@@ -63,7 +63,7 @@ def test_the_notebook_from_a_frame_to_a_campaign(spark, shell, capsys):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG)) for name in NAMES if name != ON_SPARK]
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name in LONG)) for name in NAMES if name != ON_SPARK]
 )
 def test_a_notebook_without_spark(shell, capsys, monkeypatch, name):
     monkeypatch.setattr("banditlib.choice._spark_is_running", lambda: False)  # As in a kernel of its own.

@@ -9,7 +9,7 @@ import pyarrow as pa
 from banditlib.core.events import BUCKETS, user_buckets
 from banditlib.core.tasks import Output
 from banditlib.learning.merging import Exchange
-from banditlib.store.blocks import Block, read_blocks, user_ids_in
+from banditlib.store.blocks import Block, item_ids_in, read_blocks, user_ids_in
 from banditlib.store.direct import DirectTables
 from banditlib.store.lookup import StateFiles
 from banditlib.store.storage import Storage
@@ -24,6 +24,7 @@ class Share(NamedTuple):
     users: Iterable[pa.RecordBatch]  # Rows of `user_state`. Later batches have the later rows of a user.
     blocks: Iterable[Block]  # In order of segment, start and bucket.
     exchange: Exchange
+    offered: Callable[[], pa.Array] | None = None  # The items in its blocks' pools, if the task reads those itself.
 
 
 class Division(NamedTuple):
@@ -75,12 +76,15 @@ class FileInput(NamedTuple):
         buckets = self.division.buckets_of(number)
         files = self.log.local_files(self.event_files, "events")
         blocks = read_blocks(files, self.segments, buckets, self.uses_context)
-        return Share(number, self.division.shards_of(number), self._stored_users(files, buckets), blocks, exchange)
+        users, offered = self._stored_users(files, buckets), lambda: item_ids_in(self._bare_blocks(files, buckets))
+        return Share(number, self.division.shards_of(number), users, blocks, exchange, offered)
+
+    def _bare_blocks(self, event_files: Sequence[str], buckets: set[int]) -> Iterator[pa.Buffer]:
+        return (block.data for block in read_blocks(event_files, self.segments, buckets, with_context=False))
 
     def _stored_users(self, event_files: Sequence[str], buckets: set[int]) -> Iterator[pa.RecordBatch]:
         if self.users and self.users.paths:
-            blocks = read_blocks(event_files, self.segments, buckets, with_context=False)
-            touched = user_ids_in(block.data for block in blocks)
+            touched = user_ids_in(self._bare_blocks(event_files, buckets))
             if self.division.tasks > 1:
                 touched = touched.filter(np.isin(user_buckets(touched), list(buckets)))
             yield from self.users.find(touched)

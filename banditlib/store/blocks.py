@@ -51,11 +51,19 @@ def blocks_of(rows: pa.RecordBatch) -> Iterator[Block]:
 
 def user_ids_in(blocks: Iterable[bytes | pa.Buffer]) -> pa.Array:
     """The distinct users of some values of the column `block`."""
+    return _distinct("user_ids", blocks)
+
+
+def item_ids_in(blocks: Iterable[bytes | pa.Buffer]) -> pa.Array:
+    return _distinct("item_ids", blocks)
+
+
+def _distinct(name: str, blocks: Iterable[bytes | pa.Buffer]) -> pa.Array:
     distinct = pa.array([], pa.string())
     waiting: list[pa.Array] = []
     waiting_ids = 0
     for block in blocks:
-        waiting.append(unpack(block, "user_ids".__eq__)["user_ids"])
+        waiting.append(unpack(block, name.__eq__)[name])
         waiting_ids += len(waiting[-1])
         if waiting_ids > max(len(distinct), _IDS_AT_ONCE):
             distinct = pa.chunked_array([distinct, *waiting]).unique()

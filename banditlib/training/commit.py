@@ -21,14 +21,16 @@ from banditlib.learning.records import Records
 from banditlib.policies.base import Calibrated
 from banditlib.policies.recall import recalls
 from banditlib.store.blocks import user_ids_in
+from banditlib.store.direct import DirectTables
 from banditlib.store.latest import latest_rows, without_retired
 from banditlib.store.log import SegmentItems, read_items, read_retired
 from banditlib.store.schemas import EVENTS, ITEM_STATE
 from banditlib.store.state_rows import saved_state, without_blank_records
 from banditlib.store.tables import Tables
-from banditlib.training.items import CommitItems, Recalled, commit_items, keys_recalled_by
+from banditlib.training.items import CommitItems, InUse, Recalled, commit_items, keys_recalled_by
 from banditlib.training.task import LearningTask
 
+_FEW_ITEM_BYTES = 2**24  # So many records cost less than a pass over the events to find those in use.
 _EVENTS_PER_TASK = 250_000  # Below this, starting a second task costs more than it saves.
 _UPDATES_PER_TASK = 10_000  # The same if every event is learnt from.
 
@@ -81,17 +83,17 @@ class Commit(NamedTuple):
 
     def _task(self) -> LearningTask:
         retired = self.retired()
-        if self.touched and not self._changes_every_item():
+        takes_all, in_use = self._changes_every_item(), None
+        if self.touched and not takes_all:
             items, saved = self._touched_items(self.touched)
-            recalled = self._recalled(retired)
         else:
-            items, saved = self._all_items(retired)
-            recalled = None
+            items, saved, in_use = self._logged_items(retired, takes_all)
+        recalled = self._recalled(retired) if in_use or (self.touched and not takes_all) else None
         before = itertools.accumulate((marker.events for marker in self.segments), initial=self.events_before)
         segments = [
             for_engine(one)._replace(events_before=count) for one, count in zip(self.segments, before, strict=False)
         ]
-        return LearningTask(self.plan, segments, items, saved, retired, self.item_sums, recalled)
+        return LearningTask(self.plan, segments, items, saved, retired, self.item_sums, recalled, in_use)
 
     def _recalled(self, retired: pa.Array) -> Recalled | None:
         if not any(recalls(own.user) for own in self.records.values()):
@@ -106,8 +108,8 @@ class Commit(NamedTuple):
 
     def _changes_every_item(self) -> bool:
         """A policy does as it is calibrated, and whenever its forgetting takes a step."""
-        last_time = self.segments[-1].last_time
-        if not self.shared or not self.segments[-1].has_lessons:
+        last_time = max(filter(None, (marker.last_time for marker in self.segments)), default=None)
+        if not self.shared or not any(marker.has_lessons for marker in self.segments):
             return not self.shared
         for variant in self.plan.config.variants():
             shared = np.frombuffer(self.shared[variant.label], self.records[variant.label].shared)[0]
@@ -127,13 +129,27 @@ class Commit(NamedTuple):
         find = self.state.finder("item_state", items.items.ids, self._record_bytes("item"))
         return items, partial(_looked_up, find, items.items, self.shared, self.records)
 
-    def _all_items(self, retired: pa.Array) -> tuple[CommitItems, Callable[[], dict[str, Saved]]]:
-        stored = without_retired(latest_rows(self.state.collect("item_state", ITEM_STATE), "item_id"))
+    def _logged_items(
+        self, retired: pa.Array, takes_all: bool
+    ) -> tuple[CommitItems, Callable[[], dict[str, Saved]], InUse | None]:
+        """The driver reads the records of all, unless they are many and tasks can look up those in use."""
+        first = self.segments[0]
+        logged, row_segments = read_items(self.log, self.segments[-1].segment, self.plan.item_features)
+        are_many = len(logged.ids) * sum(self._record_bytes("item").values()) > _FEW_ITEM_BYTES
+        looks_up = are_many and not takes_all and self.log.is_direct and self.state.is_direct
+        columns = ITEM_STATE.remove(ITEM_STATE.get_field_index("state")) if looks_up else ITEM_STATE
+        stored = without_retired(latest_rows(self.state.collect("item_state", columns), "item_id"))
         if len(retired):
             stored = stored.filter(pc.invert(pc.is_in(stored["item_id"], retired)))
-        logged, row_segments = read_items(self.log, self.segments[-1].segment, self.plan.item_features)
-        items = commit_items(logged, row_segments, self.segments[0], stored)
-        return items, partial(dict, saved_state(items.items, stored, self.shared, self.records))
+        items = commit_items(logged, row_segments, first, stored)
+        records = ITEM_STATE.empty_table() if looks_up else stored
+        saved = saved_state(items.items, records, self.shared, self.records).copy
+        if not looks_up:
+            return items, saved, None
+        assert isinstance(self.state, DirectTables)
+        is_stored = pc.is_in(items.items.ids, stored["item_id"].combine_chunks()).to_numpy(zero_copy_only=False)
+        files = self.state.state_files("item_state", self._record_bytes("item"))
+        return items, saved, InUse(files, self.records, is_stored, first.segment)
 
 
 def _looked_up(

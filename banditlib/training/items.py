@@ -16,6 +16,7 @@ from banditlib.learning.learner import Saved
 from banditlib.learning.records import Records
 from banditlib.policies.recall import recalled_keys, recalls
 from banditlib.store.arrays import to_matrix
+from banditlib.store.lookup import StateFiles
 from banditlib.store.schemas import COPIED
 from banditlib.store.state_rows import records_in, saved_state, without_blank_records
 
@@ -39,6 +40,13 @@ class CommitItems(NamedTuple):
         from_the_start = np.full(len(ids), COPIED)
         stored_from = None if self.stored_from is None else np.append(self.stored_from, from_the_start)
         return self._replace(items=united, segments=np.append(self.segments, from_the_start), stored_from=stored_from)
+
+    def only(self, rows: np.ndarray) -> "CommitItems":
+        """These are in order, and include every item that changes."""
+        changes = {key: one._replace(rows=np.searchsorted(rows, one.rows)) for key, one in self.changes.items()}
+        stored_from = None if self.stored_from is None else self.stored_from[rows]
+        items = Items(self.items.ids.take(rows), self.items.features[rows])
+        return CommitItems(items, self.segments[rows], changes, stored_from)
 
 
 def commit_items(logged: Items, row_segments: np.ndarray, first: SegmentMarker, stored: pa.Table) -> CommitItems:
@@ -116,6 +124,33 @@ def keys_recalled_by(users: Iterable[pa.Table], records: Mapping[str, Records]) 
     return np.unique(np.concatenate(keys)).astype(np.int64)
 
 
+def _with_other_tasks(own: np.ndarray, share: Share) -> np.ndarray:
+    """Some whole numbers of every task. All must get the same items in the same order, since they merge by row."""
+    posts = share.exchange({share.shards[0]: [own[np.newaxis].astype(np.float64)]}, 0)
+    return np.unique(np.concatenate([matrix[0] for (matrix,) in posts.values()])).astype(np.int64)
+
+
+class InUse(NamedTuple):
+    """Narrows a commit's items to those that it offers or changes, and looks up their records."""
+
+    files: StateFiles
+    records: Mapping[str, Records]
+    is_stored: np.ndarray  # For each of the commit's items.
+    first_segment: int
+
+    def taken_from(
+        self, items: CommitItems, saved: dict[str, Saved], share: Share
+    ) -> tuple[CommitItems, dict[str, Saved]]:
+        assert share.offered is not None
+        offered = pa.concat_arrays([share.offered(), pa.array([NEW_ITEM])])
+        is_offered = pc.is_in(items.items.ids, offered).to_numpy(zero_copy_only=False)
+        rows = _with_other_tasks(np.flatnonzero(is_offered | (items.segments >= self.first_segment)), share)
+        items = items.only(rows)
+        found = self.files.found(items.items.ids.filter(self.is_stored[rows]))
+        stored = saved_state(items.items, found, {label: own.shared for label, own in saved.items()}, self.records)
+        return items, {label: _joined(own, stored[label]) for label, own in saved.items()}
+
+
 class Recalled(NamedTuple):
     find: Callable[[np.ndarray], pa.Table]
     records: Mapping[str, Records]
@@ -124,11 +159,7 @@ class Recalled(NamedTuple):
     def added_to(
         self, items: CommitItems, saved: dict[str, Saved], users: Sequence[pa.RecordBatch], share: Share
     ) -> tuple[CommitItems, dict[str, Saved]]:
-        """All tasks get the same items in the same order, since their changes are merged by row."""
-        own_keys = keys_recalled_by(map(pa.table, users), self.records)
-        posts = share.exchange({share.shards[0]: [own_keys[np.newaxis].astype(np.float64)]}, 0)
-        keys = np.concatenate([matrix[0] for (matrix,) in posts.values()]).astype(np.int64)
-
+        keys = _with_other_tasks(keys_recalled_by(map(pa.table, users), self.records), share)
         unwanted = pa.concat_arrays([items.items.ids, self.retired])
         rows = without_blank_records(self.find(np.setdiff1d(keys, short_keys(unwanted))))
         rows = rows.filter(pc.invert(pc.is_in(rows["item_id"], unwanted)))

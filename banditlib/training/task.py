@@ -27,7 +27,7 @@ from banditlib.store.arrays import pack, unpack
 from banditlib.store.blocks import EVERY_BUCKET, Block
 from banditlib.store.state_rows import item_rows, restore_users, retired_rows, user_rows
 from banditlib.store.tallies import packed
-from banditlib.training.items import CommitItems, Recalled
+from banditlib.training.items import CommitItems, InUse, Recalled
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,14 @@ class LearningTask:
     saved: Callable[[], dict[str, Saved]]  # By policy.
     retired: pa.Array  # The ids of the items that retire in the first segment.
     item_sums: Keyed
-    recalled: Recalled | None = None  # If `items` has only those that the segment touches.
+    recalled: Recalled | None = None  # If the task holds only the items that the commit touches.
+    in_use: InUse | None = None  # If it must find those itself. `saved` then has no item's record.
 
     def __call__(self, share: Share) -> Iterator[Output]:
         items, users = self.items, share.users
         saved = {label: own._replace(some_retire=len(self.retired) > 0) for label, own in self.saved().items()}
+        if self.in_use:
+            items, saved = self.in_use.taken_from(items, saved, share)
         if self.recalled:
             users = list(users)
             items, saved = self.recalled.added_to(items, saved, users, share)
@@ -95,9 +98,9 @@ class LearningTask:
             restore_users(worker, stored)
 
         for segment, blocks in self._by_segment(share.blocks):
-            if segment.number in self.items.changes:
+            if segment.number in items.changes:
                 for learner in worker.learners:
-                    learner.change_features(*self.items.changes[segment.number])
+                    learner.change_features(*items.changes[segment.number])
             before = _notice_counts(worker)
             run = worker.run_segment(segment, self._pieces(blocks, share.shards))
             for shard, sums in run.sums.items():

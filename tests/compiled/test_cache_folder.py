@@ -36,6 +36,7 @@ def temporary(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.long
 def test_a_read_only_installation_caches_privately_or_not_at_all(temporary, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     (tmp_path / "__pycache__").touch()

@@ -108,6 +108,7 @@ def test_tables_stay_plain_where_later_features_are_the_default(spark, remote, t
     )
 
 
+@pytest.mark.long
 def test_a_lookup_sees_no_row_that_a_deletion_vector_hides(spark, remote):
     rows = [(0, "p", "u", b"old"), (1, "p", "u", b"new")]
     frame = spark.createDataFrame(rows, "segment long, policy string, user_id string, state binary").coalesce(1)

@@ -156,7 +156,7 @@ class KilledError(BaseException):
     pass
 
 
-@pytest.mark.parametrize("steps", [pytest.param(n, marks=[pytest.mark.slow] * (n % 9 != 1)) for n in range(0, 36)])
+@pytest.mark.parametrize("steps", [pytest.param(n, marks=[pytest.mark.long] * (n % 9 != 1)) for n in range(0, 36)])
 def test_a_kill_at_any_step_leaves_a_model_to_serve_and_the_next_job_finishes(history, run, monkeypatch, steps):
     left = iter(range(steps))
 
@@ -216,6 +216,7 @@ def test_a_shared_log_is_named_and_is_erased_apart(tmp_path):
 @pytest.mark.parametrize(
     ("archive", "case"), [("format-1", LiveRun()), ("format-4", UNDONE_RUN), ("editions", UNDONE_DEFAULT)]
 )
+@pytest.mark.long
 def test_a_run_of_an_earlier_release_forgets_them_too(spark, archive, case, tmp_path_factory, tmp_path):
     folder = shutil.copytree(unpacked(archive, tmp_path_factory) / case.name, tmp_path / "case")
     assert files_with(folder / "out", "user-17")

@@ -30,7 +30,7 @@ A_A_WORLDS = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_of_a_thousand_a_a_tests_that_are_looked_at_after_every_batch_few_ever_claim_a_lift():
     rng = np.random.default_rng(0)
     ever = [[any(claims(lift(*arms)) for arms in looks(rng, **world)) for _ in range(200)] for world in A_A_WORLDS]

@@ -36,6 +36,7 @@ def test_it_starts_from_nothing_gains_a_feature_and_is_taken_up(tmp_path):
     assert run.item_state["updates"].sum() == 3_710
 
 
+@pytest.mark.long
 def test_a_feature_is_soon_used_after_a_long_time_with_useless_ones():
     bandit, rng, suited = banditlib.Bandit(seed=0), np.random.default_rng(0), []
     for number, visit in enumerate(visits(12_000)):

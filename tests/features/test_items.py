@@ -22,7 +22,7 @@ def scores(run, items, **options):
     return [found[item] for item in items]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_what_was_learnt_of_items_passes_to_their_new_column(tmp_path):
     run, items = tmp_path / "run", tmp_path / "items.csv"
     config = {"table": {"items": str(items)}, "live": {"impressions": {"folder": str(tmp_path / "in")}}}

@@ -98,7 +98,6 @@ def test_a_rollback_undoes_what_was_learnt_since(history, tmp_path):
     assert learnt.features.equals(banditlib.open_run(earlier).features)
 
 
-@pytest.mark.parametrize("engine", ["embedded", pytest.param("spark", marks=pytest.mark.slow)], indirect=True)
 def test_a_kill_after_a_revision_changes_nothing(history, tmp_path, monkeypatch, engine):
     store = LiveLog._store
 
@@ -196,6 +195,7 @@ def test_a_policy_that_cannot_gain_a_feature_says_so(tmp_path):
         learn(tmp_path, visits(3), FEWER, policies={"linucb-disjoint": {}})
 
 
+@pytest.mark.long
 def test_a_frame_gets_the_scores_of_rank(history, spark):
     visitor = {"plan": "pro", "age": 40.0, "region": "north"}
     expected = scores(greedy(history.run), "u1", **visitor).tolist()

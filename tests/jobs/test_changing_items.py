@@ -171,7 +171,7 @@ def test_a_touched_file_is_recognised_whatever_the_table_has_become(tmp_path, en
         shop.replay()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_touched_file_is_recognised_by_a_log_on_another_file_system(remote, tmp_path):
     shop = Shop(tmp_path)
     shop.add_day(0, without=["candidates", "propensity"])

@@ -9,7 +9,7 @@ import pytest
 import banditlib
 from tests.logs import assert_same_tables, stored
 
-pytestmark = pytest.mark.slow  # It compiles the policy for wide features.
+pytestmark = pytest.mark.long  # It compiles the policy for wide features.
 
 NAME = "hlinucb-pooled"
 TABLE = {"table": {"user_features": ["hour", "taste"]}}

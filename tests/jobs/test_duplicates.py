@@ -94,7 +94,7 @@ def test_exports_given_one_by_one_keep_what_pandas_would(many_tasks, tmp_path, s
     assert totals["events"] == len(rows)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_log_on_another_file_system_knows_its_events_again(remote):
     rows = log(120)
     banditlib.ingest(rows[:90], f"{remote}/log", config=CONFIG)

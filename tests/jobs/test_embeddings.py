@@ -50,6 +50,7 @@ def test_a_delta_table_and_a_models_records_give_the_frames_contexts(tmp_path):
         assert contexts(other).tobytes() == contexts(run).tobytes()
 
 
+@pytest.mark.long
 def test_a_spark_frame_and_live_messages_give_the_same_contexts(spark, tmp_path):
     rows = clicks()
     run = banditlib.replay(rows, config=CONFIG, engine="embedded")
@@ -64,6 +65,7 @@ def test_a_spark_frame_and_live_messages_give_the_same_contexts(spark, tmp_path)
     assert learnt.rejects["reason"].tolist() == ["the feature 'taste' is a list whose length is not 600"]
 
 
+@pytest.mark.long
 def test_a_frame_with_lists_is_scored_as_rank_scores(spark):
     rows = clicks(length=3)
     run = banditlib.replay(rows, config=CONFIG | {"policies": {"linucb-disjoint": {}}}, engine="embedded")

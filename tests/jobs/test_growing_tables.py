@@ -92,7 +92,7 @@ def test_earlier_rows_must_be_as_they_were(tmp_path, monkeypatch, has_digest, fi
             replay(tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_so_it_is_on_another_file_system(tmp_path, remote):
     for number in (1, 2):
         add("parquet", tmp_path / "clicks", number, day(number))

@@ -113,6 +113,7 @@ def test_a_spark_frame_gives_the_same_events_in_any_time_zone(spark, tmp_path):
     assert len(names) == 1
 
 
+@pytest.mark.long
 def test_a_delta_table_with_column_mapping_needs_spark(spark, tmp_path):
     def store(rows, items):
         writer = spark.createDataFrame(rows).write.format("delta").option("delta.columnMapping.mode", "name")
@@ -125,6 +126,7 @@ def test_a_delta_table_with_column_mapping_needs_spark(spark, tmp_path):
         banditlib.ingest(tmp_path / "clicks", tmp_path / "log", engine="embedded")
 
 
+@pytest.mark.long
 def test_a_shallow_clone_of_a_delta_table_needs_spark(spark, tmp_path):
     write_deltalake(tmp_path / "clicks", clicks())
     spark.sql(f"CREATE TABLE delta.`{tmp_path}/clone` SHALLOW CLONE delta.`{tmp_path}/clicks`")

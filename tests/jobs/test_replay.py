@@ -80,6 +80,7 @@ def test_upkeep_after_every_commit_changes_no_row(engine, unbroken, days, tmp_pa
 
 
 @pytest.mark.parametrize("through_driver", [2**28, 0], ids=["copies", "filtered scan"])
+@pytest.mark.long
 def test_scanning_the_stored_users_equals_looking_them_up(spark, unbroken, days, tmp_path, monkeypatch, through_driver):
     """Other file systems are scanned: all users, or with a filter if the batch may touch few."""
     few_users, scanned, dealt_rows = iter([False, False, True]), [], learning._dealt_rows
@@ -97,6 +98,7 @@ def test_scanning_the_stored_users_equals_looking_them_up(spark, unbroken, days,
     assert_same_tables(tmp_path, unbroken)
 
 
+@pytest.mark.long
 def test_a_log_is_ingested_from_another_file_system(remote, unbroken, days, tmp_path):
     shutil.copytree(days[0].parent, tmp_path / "days")
     totals = banditlib.ingest(f"{remote}/days/*.gz", tmp_path / "log", config=CONFIG)
@@ -119,7 +121,7 @@ def test_a_local_run_has_one_writer(runner, engine, days, tmp_path):
         banditlib.replay(days, tmp_path, engine=engine)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_spark_resumes_a_run_on_another_file_system_as_its_one_writer(remote, spark, unbroken, days, tmp_path):
     banditlib.replay(days[0], tmp_path / "run", config=CONFIG, engine="embedded")
     with (

@@ -138,6 +138,7 @@ def test_follow_learns_what_is_added_to_an_ingested_log(spark, tmp_path):
         ("two", "_{hour}.csv", False),
     ],
 )
+@pytest.mark.long
 def test_any_name_that_python_can_list_is_replayed(progresses, tmp_path, given, name, in_a_query):
     files = [tmp_path / "in" / name.format(hour=hour) for hour in range(10)]
     for hour, file in enumerate(files):
@@ -187,6 +188,7 @@ def test_follow_learns_a_frame_and_waits(spark, tmp_path):
     assert banditlib.report(tmp_path)["events"] == 200
 
 
+@pytest.mark.long
 def test_overlapping_calls_leave_the_users_session_as_it_was(spark, unbroken, days, tmp_path):
     before = spark.conf.getAll
     write_rows(tmp_path / "in" / "1.csv", first=0)

@@ -22,7 +22,12 @@ def edited(items):
     return Items(items.ids, features)
 
 
-@pytest.mark.parametrize("name", built_in_policies())
+RARE = ("als-greedy", "linucb-hybrid", "pts", "sgd-mf", "ucb-pmf")  # Few other tests need them compiled.
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(one, marks=[pytest.mark.long] * (one in RARE)) for one in built_in_policies()]
+)
 @pytest.mark.parametrize("sharding", SHARDINGS)
 def test_an_item_keeps_what_it_learnt_and_a_restart_changes_nothing(name, sharding):
     items, first = world(1, count=300, simulated=True)

@@ -211,6 +211,7 @@ def test_after_a_century_nothing_is_left_and_learning_starts_again(name):
 
 @pytest.mark.parametrize("name", FORGETFUL)
 @pytest.mark.usefixtures("whole_windows")
+@pytest.mark.long
 def test_thousands_of_half_lives_on_collinear_features_stay_stable_and_follow_each_change(name):
     rng, count, phases = np.random.default_rng(10), 6_000, 12
     shares = 0.85 * np.eye(4, FEATURES - 1) + 0.03
@@ -285,6 +286,7 @@ def test_a_bad_half_life_is_refused(hours):
         load_config({"policies": {"linucb": {"half_life_hours": hours}}})
 
 
+@pytest.mark.long
 def test_a_regular_who_is_forgotten_between_visits_never_spoils_an_item():
     items, _ = world(8)
     run = start("hlinucb-pooled", items, learn_from="all", **FORGET)

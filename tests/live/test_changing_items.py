@@ -24,6 +24,7 @@ def prices_in(run):
     return [rows["features"][f"item-{item}"][1] + 2 for item in range(3)]
 
 
+@pytest.mark.long
 def test_edits_are_followed_served_and_replayed(spark, tmp_path, caplog, monkeypatch):
     items, run = tmp_path / "items.csv", tmp_path / "run"
     settings = {"policies": {"linucb": {}}, "table": {"items": str(items)}, "poll_seconds": 0.2}

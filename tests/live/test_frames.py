@@ -1,6 +1,7 @@
 """`learn` from the user's own streaming DataFrames. `tests/slow/test_live_frames.py` has the rest."""
 
 import os
+import time
 
 import pandas as pd
 import pytest
@@ -81,3 +82,12 @@ def test_a_backlog_holds_the_clock(was_behind, batches, limits):
         source.review(FramePlan(batch, portions), lanes, review)
         assert source.clock_limit == limit
         assert source.has_news(FramePlan(batch), review.positions[0]) == (limit is not None)
+
+
+def test_traffic_that_fills_every_micro_batch_is_learnt_all_the_same():
+    source = FrameSource(None, FrameSettings(reads="json", columns=()), 0, None, SourcePosition())
+    now = time.time_ns() // 1_000
+    for oldest, limit in ((now - 10**7, HELD), (now + 10**6, now + 10**6 - 1)):
+        lanes = [Lane(False, "", 3, 3, oldest, oldest, now + 10**7, None, [], [])]
+        source.review(FramePlan(QueryBatch("id", 0, 0), of_ten(10)), lanes, Review([SourcePosition()]))
+        assert source.clock_limit == limit

@@ -40,6 +40,7 @@ def test_backlogs_with_transactions_tombstones_frames_and_a_stray_time_keep_ever
     assert run.progress["events"][1] > 0  # It learns while it catches up.
 
 
+@pytest.mark.long
 def test_lost_offsets_are_named_and_recorded_once(spark, broker, tmp_path):
     sent = list(visits(100))
     topic = broker.create_topic(2)

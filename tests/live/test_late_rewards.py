@@ -115,7 +115,7 @@ def test_spark_stores_the_same_and_reads_events_with_their_last_rewards(spark, t
     assert frame["reward"].sum() == len(clicks) + 12
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_they_count_where_only_spark_reaches_the_run(remote, tmp_path):
     sent = list(visits(100))
     impressions, clicks = split_rewards(sent)

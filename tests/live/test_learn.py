@@ -86,7 +86,7 @@ def test_progress_restored_by_one_commit_is_refused_though_it_looks_like_a_crash
         banditlib.learn(config, run, drain=True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_kafka_topics_survive_a_failed_write_and_replay_to_the_same_state(
     traffic_goes_on, spark, broker, tmp_path, monkeypatch
 ):
@@ -128,6 +128,7 @@ def test_two_kafka_topics_survive_a_failed_write_and_replay_to_the_same_state(
     assert stored(tmp_path / "again", "metrics").equals(stored(tmp_path / "run", "metrics"))
 
 
+@pytest.mark.long
 def test_a_delta_table_continues_a_replays_model_as_if_the_replay_had_gone_on(spark, tmp_path):
     days = [pd.DataFrame(visits(100, first=first)).assign(age=range(100)) for first in (0, 100)]
     settings = POLICY | {"learn_from": "all", "doubly_robust": False, "table": {"user_features": ["age"]}}

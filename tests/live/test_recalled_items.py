@@ -22,7 +22,7 @@ def batch(number):
         yield impression(f"{number} {visit}", 100 * number + visit, f"user-{rng.choice(users)}", **shown)
 
 
-@pytest.mark.parametrize("place", ["local", pytest.param("only Spark can read it", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("place", ["local", pytest.param("only Spark can read it", marks=pytest.mark.long)])
 def test_small_batches_give_the_state_of_one_replay(request, tmp_path, place):
     for number in range(BATCHES):
         drop_file(tmp_path / "in", f"{number}.jsonl", ({"reward": 0} | message for message in batch(number)))

@@ -19,6 +19,7 @@ def hour(number, stories):
 
 
 @pytest.mark.parametrize("upkeep_commits", [1, 50])
+@pytest.mark.long
 def test_items_retire_come_back_as_new_and_stay_under_the_limit(tmp_path, monkeypatch, upkeep_commits):
     monkeypatch.setattr(log, "MAX_ITEMS", 35)
     write_items(tmp_path / "items.csv", [1, 2])

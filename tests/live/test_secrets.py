@@ -119,6 +119,7 @@ def test_a_word_of_a_secret_option_is_hidden_in_sparks_errors():
     assert "PLAIN: Value not specified for key '***'" in message
 
 
+@pytest.mark.long
 def test_kafkas_own_errors_and_all_that_is_stored_hold_none(spark, broker, tmp_path, caplog):
     topic = broker.create_topic()
     source = {"kafka": broker.address, "topic": topic, "max_per_batch": 10}

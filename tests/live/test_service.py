@@ -43,7 +43,8 @@ def visitors(service, answered):
         client.result()
 
 
-@pytest.mark.parametrize("sink", ["folders", pytest.param("Kafka", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sink", ["folders", "Kafka"])
+@pytest.mark.long
 def test_each_answered_request_is_learnt_once_across_a_refresh_a_rollback_and_a_restart(request, tmp_path, sink):
     run, traffic, answered = tmp_path / "run", tmp_path / "traffic", {}
     streams = {"impressions": "decisions", "rewards": "rewards"}

@@ -37,6 +37,7 @@ def test_every_public_function_has_an_example_that_is_run():
     assert {*WITHOUT_SPARK, *WITH_SPARK, "serve", "BanditError"} == set(banditlib.__all__)
 
 
+@pytest.mark.long
 def test_the_examples_that_need_spark(folder, spark):
     run_examples(folder, WITH_SPARK, spark=spark)
 

@@ -57,7 +57,7 @@ def is_alike(shown, printed):
 
 @pytest.mark.parametrize(
     "guide",
-    ["evaluate", "in-process", *(pytest.param(one, marks=pytest.mark.slow) for one in ("choose", "extend", "from-vw"))],
+    ["evaluate", "in-process", *(pytest.param(one, marks=pytest.mark.long) for one in ("choose", "extend", "from-vw"))],
 )
 def test_a_guide_without_spark_prints_what_it_shows(guide, tmp_path, monkeypatch):
     """OpenBLAS has routines for each kind of CPU, which round differently. The guides' figures are from Haswell's."""
@@ -69,7 +69,7 @@ def test_a_guide_without_spark_prints_what_it_shows(guide, tmp_path, monkeypatch
         assert matches(shown, printed), f"The guide shows\n{shown}\nbut the command printed\n{printed}"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_live_guides_print_what_they_show_with_other_numbers(tmp_path):
     outputs = follow(["go-live", "operate"], tmp_path, seconds=900)
 

@@ -133,6 +133,7 @@ def collinear():
 
 
 @every_learner
+@pytest.mark.long
 def test_scores_are_finite_and_right_after_a_million_collinear_updates(name, collinear):
     items, events = collinear
     run = start(name, items, pretrain_days=1)

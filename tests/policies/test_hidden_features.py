@@ -58,6 +58,7 @@ def share_of_best(run, means, users, items):
     ],
     ids=["one shard", "eight shards", "after a tiny segment", "small batches", "frozen"],
 )
+@pytest.mark.long
 def test_tastes_for_unseen_items_are_learnt(config, cuts):
     means, users, items = tastes(rank=3)
     run = blank_run(**config)

@@ -40,7 +40,7 @@ def simulate(context, payoffs, users=None, settings=None, noise=0.0, **config):
 
 
 @pytest.mark.parametrize(
-    ("settings", "offered"), [({}, 0), pytest.param(UNUSUAL, 4, marks=pytest.mark.slow)], ids=["defaults", "unusual"]
+    ("settings", "offered"), [({}, 0), pytest.param(UNUSUAL, 4, marks=pytest.mark.long)], ids=["defaults", "unusual"]
 )
 def test_choices_and_scores_match_the_slow_reference(settings, offered):
     items, events = world(11, count=1_300, users=3, simulated=True)

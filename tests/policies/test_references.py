@@ -124,10 +124,12 @@ def test_lazy_resampling_holds_when_the_table_of_ancestors_wraps_round():
     assert reference.resamplings > len(reference.shared["ancestors"])
 
 
+@pytest.mark.long
 def test_hybrid_takes_user_and_item_features_of_different_lengths():
     assert_follows(REFERENCES["linucb-hybrid"], "linucb-hybrid", widths=(FEATURES, 2), shards=2, window=1)
 
 
 @pytest.mark.parametrize(("name", "widths"), [("hlinucb", (256, 256)), ("linucb-disjoint", (1, 136))])
+@pytest.mark.long
 def test_the_widest_features_match_the_reference(name, widths):
     assert_follows(REFERENCES[name], name, widths=widths, count=40, shards=2, window=1)

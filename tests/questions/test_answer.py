@@ -80,7 +80,7 @@ def test_the_last_line_trains_the_chosen_settings_on_everything(tmp_path, capsys
         banditlib.load_model(run, "random")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_command_also_works_for_a_run_of_the_first_release(tmp_path_factory):
     run = unpacked("format-1", tmp_path_factory) / "table-replay" / "out"
     with pytest.warns(UserWarning, match="train it on all of them: banditlib ") as caught:

@@ -39,7 +39,7 @@ def hash_of(item_id):
     return int(item_id[-1]) - 3.5
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_spark_frames_and_tables_that_only_spark_reaches(spark, remote, tmp_path):
     log = Shop(seen=(1.0, 0.5)).log(1_500)
     frame = spark.createDataFrame(log.assign(new_scores=log["new_scores"].map(json.loads)))

@@ -75,6 +75,7 @@ def test_rows_of_one_day_may_be_sorted_by_item():
 
 
 @pytest.mark.parametrize("by", ["segment", "age", "hour"])
+@pytest.mark.long
 def test_estimates_undo_the_bias_and_name_a_winner_only_when_asked(by):
     log = favourites_log(0, by, share=0.6, events=40_000)
     run = banditlib.replay(log, config={"policies": POLICIES, "table": FEATURES | {"estimate_propensities": True}})

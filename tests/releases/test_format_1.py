@@ -20,8 +20,11 @@ from tests.releases.cases import CASES, FLOAT_IDS, LiveRun, answers
 from tests.releases.surface import public_surface
 from tests.worlds import DATA
 
-FILE_CASES = [case for case in CASES if not isinstance(case, LiveRun)]
-RUN_CASES = [case for case in CASES if case.name != "ingested-log"]
+
+def cases(chosen):
+    """Yahoo's compiles the default policy once more."""
+    marks = {"yahoo-replay": pytest.mark.long}
+    return [pytest.param(case, id=case.name, marks=marks.get(case.name, ())) for case in CASES if chosen(case)]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +32,7 @@ def release(tmp_path_factory):
     return unpacked("format-1", tmp_path_factory)
 
 
-@pytest.mark.parametrize("case", RUN_CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", cases(lambda case: case.name != "ingested-log"))
 def test_a_run_opens_and_serves(release, case):
     folder = release / case.name / "out"
     assert_answers_hold(answers(case, folder), recorded(release, case)["stored"])
@@ -38,12 +41,9 @@ def test_a_run_opens_and_serves(release, case):
     assert len(run.rejects) == run.progress["rejected"].sum()
 
 
-@pytest.mark.parametrize("case", FILE_CASES, ids=lambda case: case.name)
-@pytest.mark.parametrize("engine", ["embedded", pytest.param("spark", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.parametrize("case", cases(lambda case: not isinstance(case, LiveRun)))
 def test_a_replay_resumes(release, case, engine, tmp_path, monkeypatch):
     monkeypatch.setattr("banditlib.learning.forgetting._MOST_PIECES", 1)  # That release faded only between windows.
-    if engine == "spark" and case.name in ("every-policy", "yahoo-replay"):
-        pytest.skip("both test processes would compile these policies; the engines share that code")
     run = case.resume(shutil.copytree(release / case.name, tmp_path / "case"), engine=engine)
     assert_resumed_as_the_release_did(release, case, run)
     assert_resumed_answers_hold(answers(case, run), recorded(release, case)["resumed"])

@@ -26,7 +26,12 @@ from tests.releases.cases import EDITION_CASES, FORMAT_2_CASES, FORMAT_3_CASES, 
 pytestmark = pytest.mark.usefixtures("traffic_goes_on")  # The releases left the last wait unlearnt.
 
 ARCHIVES = {"format-2": FORMAT_2_CASES, "format-3": FORMAT_3_CASES, "editions": EDITION_CASES}
-CASES = [pytest.param(archive, case, id=case.name) for archive, cases in ARCHIVES.items() for case in cases]
+OF_OWN_SHAPES = ("changed-items", "started")  # Each compiles the default policy once more.
+CASES = [
+    pytest.param(archive, case, id=case.name, marks=[pytest.mark.long] * (case.name in OF_OWN_SHAPES))
+    for archive, cases in ARCHIVES.items()
+    for case in cases
+]
 
 
 @pytest.mark.parametrize(("archive", "case"), CASES)
@@ -64,6 +69,7 @@ def test_a_live_run_that_was_rolled_back_opens_serves_resumes_and_keeps_its_vers
 
 
 @pytest.mark.parametrize("case", LIVE_CASES, ids=lambda case: case.name)
+@pytest.mark.long
 def test_a_live_run_resumes_with_what_was_waiting_or_half_read(spark, case, tmp_path_factory, tmp_path, monkeypatch):
     release = unpacked("live", tmp_path_factory)
     folder, then = shutil.copytree(release / case.name, tmp_path / "case"), recorded(release, case)
@@ -80,6 +86,7 @@ def test_a_live_run_resumes_with_what_was_waiting_or_half_read(spark, case, tmp_
 
 
 @pytest.mark.parametrize("table", ["messages", "segments", "progress"])
+@pytest.mark.long
 def test_a_live_run_may_be_killed_after_any_table_is_converted(spark, table, tmp_path_factory, tmp_path, monkeypatch):
     release, case, rewrite = unpacked("live", tmp_path_factory), LIVE_CASES[0], DirectTables.rewrite
     folder = shutil.copytree(release / case.name, tmp_path / "case")
@@ -114,6 +121,7 @@ def test_any_other_is_refused_without_it(spark, archive, case, tmp_path_factory)
         case.resume(folder)
 
 
+@pytest.mark.long
 def test_an_upgraded_live_run_takes_late_rewards_only_for_what_it_learns_from_then_on(
     spark, tmp_path_factory, monkeypatch
 ):

@@ -40,6 +40,7 @@ def test_a_converted_model_expects_the_rewards_that_it_did(release, case):
         np.testing.assert_allclose(found["guesses"][label][0], of_known_user, atol=0.1 if label == FIRST else 0.025)
 
 
+@pytest.mark.long
 def test_a_frame_is_scored_as_the_converted_model_ranks(spark, release):
     run = release / EDITIONS.name / "out"
     rows = [(user, list("abcdef"), features["age"], features["plan"]) for user, features in EDITIONS.visitors]
@@ -96,6 +97,7 @@ def test_a_new_run_refuses_them(release, tmp_path, setting):
         banditlib.replay(release / EDITIONS.name / "input" / "1.csv", tmp_path, config=config)
 
 
+@pytest.mark.long
 def test_a_live_run_is_upgraded_by_its_next_batch_or_by_a_rollback(spark, release, tmp_path, traffic_goes_on):
     case, then = UNDONE_DEFAULT, recorded(release, UNDONE_DEFAULT)
     folder = copy_of(release, case, tmp_path)

@@ -105,6 +105,7 @@ def test_an_unreadable_run_is_a_one_line_error(copy, damage, message):
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.long
 def test_the_documented_sql_reads_what_open_run_reads(spark, copy):
     append_third_segment(copy, [*DATA_TABLES, "progress"])
     write(copy, "user_state", with_column(read(copy, "user_state"), "segment", 3), "append")

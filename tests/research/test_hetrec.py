@@ -50,6 +50,7 @@ def test_a_pool_has_one_liked_item_in_any_place_and_no_repeats(delicious):
     assert hits.sum(axis=0).min() > 25
 
 
+@pytest.mark.long
 def test_both_protocols_on_delicious(delicious):
     file = {"dataset": "delicious", "seed": [0, 1, 2], "shards": 1, "policies": {"linucb": {}, "ucb1": {}}}
 

@@ -17,7 +17,6 @@ from tests.research.trials import small_simulation, summary_of
 from tests.worlds import FEATURES, random_world
 
 
-@pytest.mark.parametrize("engine", ["embedded", pytest.param("spark", marks=pytest.mark.slow)], indirect=True)
 def test_stored_trials_equal_those_in_process_and_a_rerun_replaces_them(engine, tmp_path):
     finals = {"figure": "finals", "max_seeds": 2, "policies": {"linucb": {"alpha": [0.01, 1]}, "random": {}}}
     file = small_simulation(studies={"sweep": finals | {"x": "alpha"}, "ranking": finals})

@@ -73,6 +73,7 @@ def test_a_baseline_records_how_often_it_chooses_each_item(run, name, candidates
     assert all(len(set(one.items)) == 2 for one in decisions)
 
 
+@pytest.mark.long
 def test_every_worker_gives_a_user_the_same_arm_and_records_it(run, tmp_path):
     options = ["--log", tmp_path, "--workers", 2, "--exploration", 0, "--arm", "control=1", "--arm", "@0=3"]
     with served(run, *options) as service:

@@ -112,7 +112,7 @@ def test_one_command_learns_from_pages_retries_and_withdrawals_and_reports(tmp_p
         assert service.client.post("/slate", json=asked).json() == page
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_name_that_one_client_gave_a_visitors_feature_still_serves_another_for_its_candidates(tmp_path):
     (tmp_path / "config.toml").write_text(
         '[table]\nuser_features = ["price"]\ncandidate_features = ["kind"]\n'

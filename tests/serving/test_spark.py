@@ -34,6 +34,7 @@ def test_a_frame_gets_the_learners_scores_as_of_the_call(spark, tmp_path):
     assert "Broadcast" not in scored._jdf.queryExecution().executedPlan().toString()
 
 
+@pytest.mark.long
 def test_visitors_without_ids_and_lists_of_candidates(spark, tmp_path):
     StoredRun(tmp_path, "hlinucb-pooled").commit()
     rng, model = np.random.default_rng(1), load_model(tmp_path)
@@ -75,6 +76,7 @@ def test_only_a_spark_frame_is_scored(stored):
         score_frame(stored.path, [])
 
 
+@pytest.mark.long
 def test_replay_learns_from_decision_records_as_they_are(spark, tmp_path):
     rng, log, run = np.random.default_rng(2), tmp_path / "log", tmp_path / "it's a `run` [é]; 100%"
     log.mkdir()

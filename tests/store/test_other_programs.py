@@ -173,6 +173,7 @@ def test_a_rule_that_we_do_not_check_is_refused_until_it_is_dropped(tables):
     assert held(tables) == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.long
 def test_a_change_data_feed_gets_each_insert_and_delete_once(spark, tables):
     path = f"{tables.root}/table"
     spark.sql(f"ALTER TABLE delta.`{path}` SET TBLPROPERTIES (delta.enableChangeDataFeed = true)")
@@ -188,7 +189,7 @@ def test_a_change_data_feed_gets_each_insert_and_delete_once(spark, tables):
     assert held(tables) == [0, 1, 5]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_sparks_own_writer_trims_a_live_log_and_respects_the_users_retention(spark, remote, tmp_path):
     rows, folder = segments(0), tmp_path / "a `run" / "table"
     with open_engine("spark") as runner, runner.sole_writer(f"{remote}/a `run") as tables:

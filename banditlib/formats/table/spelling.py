@@ -123,10 +123,13 @@ class Evidence:
             self._observe_users(raw)
 
     def _observe_numbers(self, raw: Raw, key: str, text: pa.Array) -> None:
-        marks = marks_of(text)
+        coded = text.dictionary_encode(null_encoding="encode")  # Most columns have few distinct values.
+        marks, codes = marks_of(coded.dictionary), coded.indices.to_numpy()
         for kind in map(Marks, np.flatnonzero(np.bincount(marks)).tolist()):
-            rows = marks == kind
-            self._count(raw, key, kind, rows & ~lacks_number(text) if kind == Marks.TEXT else rows)
+            is_such = marks == kind
+            if kind == Marks.TEXT:
+                is_such &= ~lacks_number(coded.dictionary)
+            self._count(raw, key, kind, is_such[codes])
 
     def _observe_times(self, raw: Raw, settings: TableSettings) -> None:
         text = as_text(raw.columns[_TIME])
