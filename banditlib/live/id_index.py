@@ -114,7 +114,7 @@ class IdIndex:
 
     def _merge(self) -> None:
         while True:
-            with self._run.in_use:
+            with self._run.lock_of("messages"):
                 alike = self.view()._replace(files=self._alike_in_size())
                 if not alike.files:
                     return
@@ -122,7 +122,7 @@ class IdIndex:
             self._replace(alike.files, list(alike.write(Entries(np.hstack(parts)), self._forgotten)))
 
     def _replace(self, old: Sequence[IndexFile], new: Sequence[IndexFile]) -> None:
-        with self._run.in_use:
+        with self._run.lock_of("messages"):
             self._files = [*(file for file in self._files if file not in old), *new]
             self._run.storage.delete([file.path for file in old])
 

@@ -73,7 +73,7 @@ class Learn:
 class _Attempt:
     """The job from one start until it ends or fails. It starts from the tables alone, as after a crash.
 
-    A micro-batch ends once it is stored. It is then learnt while the next is planned and parsed.
+    A micro-batch ends once it is stored. It is then learnt while the next is planned, parsed and joined.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class _Attempt:
             self._trainer = Trainer(
                 engine, run, run, config.applying({"uniform": config.table.uniform}), chores=self._upkeep
             )
-            self._log = LiveLog(engine, run, config, live, self._upkeep, indexing, drains)
+            self._log = LiveLog(engine, run, config, live, self._upkeep, indexing, drains, self._turn)
             self._snapshots = Snapshots(engine, run, live.snapshot_hours, config.keep_seconds)
             self._log.begin()
             self._trainer.catch_up()
@@ -100,7 +100,7 @@ class _Attempt:
         """Whether the sources had anything new."""
         started = time.monotonic()
         try:
-            added = self._log.add(batch, self._turn)
+            added = self._log.add(batch)
         except LostMessagesError:
             with self._turn():
                 self._trainer.catch_up()  # The report shows a notice once its segment is learnt.

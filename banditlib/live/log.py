@@ -82,8 +82,10 @@ class LiveLog:
         chores: Chores,
         indexing: Chores,
         drains: bool,
+        turn: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """Check the log, and clear away any unfinished commit."""
+        """Check the log, and clear away any unfinished commit. The commits of a micro-batch wait for their `turn`."""
+        self._turn = turn
         self._engine = engine
         self._run = run
         self._config = config
@@ -146,8 +148,8 @@ class LiveLog:
         self._items.read(self._encoding)
         self._commit(LIVE_START, Outcome([]), self._new_review(), self.position, self._flow)
 
-    def add(self, batch: MicroBatch, turn: Callable[[], AbstractContextManager[None]]) -> Added | None:
-        """Store a micro-batch, if it brings anything. It is parsed at once, and the rest waits for its `turn`."""
+    def add(self, batch: MicroBatch) -> Added | None:
+        """Store a micro-batch, if it brings anything."""
         before, sources = self.position, self._sources
         news = [source.has_news(batch.plans.get(source.number), before.sources[source.number]) for source in sources]
         if not any(news):
@@ -156,7 +158,7 @@ class LiveLog:
         self._items.read(self._encoding)
         review = self._new_review()
         files = [file for source in sources for file in source.take(review)]
-        with self._parsed(batch, files) as (parsed, lanes), turn():
+        with self._parsed(batch, files) as (parsed, lanes):
             self._review(batch, lanes, review)
             newest = newest_of(lanes, is_reward=False, earlier=before.newest_impression)
             if any(not lane.is_reward for lane in lanes):
@@ -197,7 +199,8 @@ class LiveLog:
             revision = revision._replace(new=with_items)
         if revision and self._fits(revision.new):
             listed = self._items.encode_again(revision.new) if revision.changes("item") else None
-            self._log.revise(revision, listed, self._unlisted, stream=self.position, reward_flow=self._flow)
+            with self._turn():
+                self._log.revise(revision, listed, self._unlisted, stream=self.position, reward_flow=self._flow)
             self._unlisted = []
             features.begin_with(revision.new)
             sample = features.sample_of(lanes)
@@ -253,12 +256,13 @@ class LiveLog:
         moved = {"batch": before.batch + 1, "clock": reached, "newest_impression": newest, "horizons": clock.now}
         after = before.model_copy(update=moved | {"sources": tuple(review.positions)})
 
-        with parsed.join(self._join(clock, review, new_messages or 0)) as outcome:
+        with self._run.lock_of("messages"), parsed.join(self._join(clock, review, new_messages or 0)) as outcome:
             if flow:
                 heard_until = reached if backlog is not None else max(reached, flow.newest, flow.heard_until)
                 flow = with_tallies(flow, outcome.results(RewardTally)).model_copy(update={"heard_until": heard_until})
             name = "pause" if new_messages is None else f"batch {after.batch}"
-            added = self._commit(name, outcome, review, after, flow, sample)
+            with self._turn():
+                added = self._commit(name, outcome, review, after, flow, sample)
             if self._index:
                 self._index.add(outcome.results(IndexFile), clock.was.forgotten)
         if self._log.count % self._config.upkeep_commits == 0:
@@ -317,7 +321,8 @@ class LiveLog:
         if losses:
             sources = tuple(review.if_refused.get(number, one) for number, one in enumerate(self.position.sources))
             position = self.position.model_copy(update={"sources": sources})
-            self._commit("notices", Outcome([]), Review([], losses), position, self._flow)
+            with self._turn():
+                self._commit("notices", Outcome([]), Review([], losses), position, self._flow)
         causes = "; ".join(review.refusals[:_NAMED_LOSSES])
         more = "; and more" if len(review.refusals) > _NAMED_LOSSES else ""
         return LostMessagesError(

@@ -18,8 +18,9 @@ def to_matrix(lists: pa.ChunkedArray) -> np.ndarray:
 
 def to_binary(records: np.ndarray) -> pa.Array:
     """Each record's bytes. They are not copied, so the records must not change afterwards."""
-    buffers = [None, pa.py_buffer(np.ascontiguousarray(records).view(np.uint8))]
-    return pa.Array.from_buffers(pa.binary(records.dtype.itemsize), len(records), buffers).cast(pa.binary())
+    content = np.ascontiguousarray(records).view(np.uint8)
+    offsets = pa.array(np.arange(len(records) + 1) * records.dtype.itemsize, pa.int32())
+    return pa.Array.from_buffers(pa.binary(), len(records), [None, offsets.buffers()[1], pa.py_buffer(content)])
 
 
 def mapped_numbers(path: str) -> np.ndarray:

@@ -102,7 +102,7 @@ class DirectTables(Tables):
 
     def data_files(self, name: str) -> list[DataFile]:
         """Of a table, which may not exist."""
-        with self.in_use:
+        with self.lock_of(name):
             return list(self._log(name).files.values()) if self.exists(name) else []
 
     def files(self, name: str, first_segment: int = COPIED, last_segment: int | None = None) -> list[str]:
@@ -152,7 +152,7 @@ class DirectTables(Tables):
             return int(table.count_rows(filter=Selection(first_segment, last_segment).filter))
 
     def append(self, name: str, rows: NewRows) -> None:
-        with self._writing(name), self.in_use:
+        with self._writing(name), self.lock_of(name):
             new = self._stored(name, rows)
             if self.exists(name):
                 self._commit_files(name, new.files, [], schema=self._widened(name, new.schema))
@@ -160,7 +160,7 @@ class DirectTables(Tables):
                 self._create(name, new)
 
     def overwrite(self, name: str, rows: NewRows, last_segment: int | None = None) -> None:
-        with self._writing(name), self.in_use:
+        with self._writing(name), self.lock_of(name):
             new = self._stored(name, rows)
             if self.exists(name):
                 self._replace(name, Selection(None, last_segment), new.files)
@@ -233,13 +233,15 @@ class DirectTables(Tables):
 
     def vacuum(self, name: str, keep_seconds: float) -> None:
         with self._writing(name):
-            with self.in_use:
+            with self.lock_of(name):
                 log = self._read_log(name)  # Nothing is deleted on the word of a log that may be out of date.
             expired = self._expired(name, table_rules.file_retention(log.properties, keep_seconds))
             if not all(map(is_our_file, expired)):
                 long_unused = self._unused_for(name, table_rules.OTHERS_FILE_HOURS)
                 expired = {path for path in expired if is_our_file(path) or path in long_unused}
-            expired -= set(self.files(name))  # One of them may have been on its way into the table.
+            with self.lock_of("messages"):
+                pass  # One of them may be on its way into the table, from a join or from learning. Both end first.
+            expired -= set(self.files(name))
             self._check_writer()
             self.storage.delete(sorted(expired))
 
@@ -289,7 +291,7 @@ class DirectTables(Tables):
         with self._writing(name):
             if attempt():
                 return
-            with self.in_use:  # While our appends wait, another program runs out of files to merge.
+            with self.lock_of(name):  # While our appends wait, another program runs out of files to merge.
                 if not any(attempt() for _ in range(_ATTEMPTS)):
                     raise self._too_busy(name)
 
@@ -312,7 +314,7 @@ class DirectTables(Tables):
         return [path for path, part in zip(files, parts, strict=True) if part.count_rows(filter=rows.filter)]
 
     def _has_change_feed(self, name: str) -> bool:
-        with self.in_use:
+        with self.lock_of(name):
             return table_rules.is_on(self._log(name).properties, "delta.enableChangeDataFeed")
 
     def _commit_files(
@@ -336,7 +338,7 @@ class DirectTables(Tables):
 
     def _commit(self, name: str, change: Callable[[OpenLog], bool]) -> bool:
         """Make a change to the newest version, and return what it returns."""
-        with self.in_use:
+        with self.lock_of(name):
             self._forget_opened(name)
             for _ in range(_ATTEMPTS):
                 self._check_writer()
@@ -373,14 +375,13 @@ class DirectTables(Tables):
     def _table(self, name: str) -> ds.Dataset | None:
         if self._opened is None:
             return open_table(self.root, name)
-        with self.in_use:
+        with self.lock_of(name):
             options, now = storage_options(self.root), time.monotonic()  # Credentials expire.
             if options != self._opened_with or now > self._opened_since + TRUSTED_SECONDS:
                 self._opened.clear()
                 self._opened_with, self._opened_since = options, now
-            if name not in self._opened:
-                self._opened[name] = open_table(self.root, name)
-            return self._opened[name]
+            table = self._opened[name] = self._opened.get(name) or open_table(self.root, name)
+            return table
 
     def _forget_opened(self, name: str) -> None:
         if self._opened is not None:
@@ -419,7 +420,7 @@ class DirectTables(Tables):
             yield DeltaTable(uri, storage_options=options)
 
     def _open(self, name: str, files: Sequence[str]) -> ds.Dataset:
-        with self.in_use:
+        with self.lock_of(name):
             schema = self._log(name).schema
         return ds.dataset(self.storage.local_files(files, "rewritten"), schema, format="parquet")
 

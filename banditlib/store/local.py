@@ -87,7 +87,7 @@ class LocalTables(DirectTables):
                     os.close(descriptor)
 
     def append(self, name: str, rows: NewRows) -> None:
-        with self.in_use:
+        with self.lock_of(name):
             super().append(name, rows)
             if name in _HOLD_MESSAGES and name in self._logs:
                 self._unflushed.append(Path(self.root, name, "_delta_log", f"{self._logs[name].version:020}.json"))

@@ -135,11 +135,12 @@ class _OpenFile:
         self.rows += len(batch)
         for column, extremes in self._extremes.items():
             extremes += pc.min_max(batch[column]).as_py().values()
-        step = max(1, len(batch) * self._group_bytes // batch.nbytes)
+        size = batch.nbytes
+        step = max(1, len(batch) * self._group_bytes // size)
         for first in range(0, len(batch), step):
             part = batch.slice(first, step)
             self._waiting.append(part)
-            self._waiting_bytes += part.nbytes
+            self._waiting_bytes += size if step >= len(batch) else part.nbytes
             if self._waiting_bytes >= self._group_bytes // 2:
                 self._write_row_group()
 

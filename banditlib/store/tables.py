@@ -47,7 +47,12 @@ class Tables(ABC):
         self.uncompressed = {"events", "event_keys"}  # Their blocks are compressed already.
         # Held while a step needs the files that it has listed. Upkeep on another thread changes nothing meanwhile.
         self.in_use = threading.RLock()
+        self._messages_in_use = threading.RLock()
         self._current_markers: set[str] = set()  # The marker tables that are known to have the present format.
+
+    def lock_of(self, name: str) -> AbstractContextManager[object]:
+        """`in_use`, except that `messages` has its own. So a join can read that table while a segment is learnt."""
+        return self._messages_in_use if name == "messages" else self.in_use
 
     @abstractmethod
     def exists(self, name: str) -> bool: ...
