@@ -97,6 +97,7 @@ bench: java install ## Replay a small log on both engines, and one of Yahoo's si
 
 bench-live: java install ## Measure the live job on both engines beside a bare copy, and as it ages and grows
 	$(BIN)/python benchmarks/live_speed.py
+	$(BIN)/python benchmarks/partitions.py
 	$(BIN)/python benchmarks/service_soak.py
 	set -e; for part in soak attribution million executors; do $(BIN)/python benchmarks/live.py $$part; done
 

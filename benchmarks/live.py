@@ -206,8 +206,9 @@ def executors(root: Path) -> None:
         feed = Feed(root / str(count))
         feed.send(9, 100_000, users=10_000, per_second=10_000)
         batch = feed.learn().iloc[-7:-1].mean()
-        # A batch is three jobs, and one is learnt while the next is parsed.
-        starts, ends = np.array(sorted(jobs)[-21:-2]).T
+        # A batch is three jobs, or four if its join is shared. One is learnt while the next is parsed and joined.
+        each = 2 + count
+        starts, ends = np.array(sorted(jobs)[-7 * each : 1 - each]).T
         without_a_job = np.clip(starts[1:] - np.maximum.accumulate(ends)[:-1], 0, None).sum() / 6
         print(
             f"{count} executor(s): {100_000 / batch:,.0f} events per second. A batch takes {batch:.2f} s, of which "

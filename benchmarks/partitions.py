@@ -21,13 +21,14 @@ from live_traffic import as_lines, as_streams, drop, events, write_items
 from banditlib.config import load_config
 from banditlib.engines.embedded import EmbeddedEngine
 from banditlib.engines.outcome import Outcome, run_task
+from banditlib.engines.threads import Threads
 from banditlib.live import job
-from banditlib.live.message_rows import CHUNK_MESSAGES
 from banditlib.training.upkeep import Chores
 
 PARTITIONS = (1, 2, 8, 32)
-EVENTS = max(PARTITIONS) * CHUNK_MESSAGES  # In a batch. With fewer, some tasks would not be started.
-BATCHES, USERS, SECONDS, SHARDS = 2, 10_000, 10, 32
+CHUNK = 2**14  # A quarter of the usual, so that a batch which is quick to measure has work for 32 tasks.
+EVENTS = max(PARTITIONS) * CHUNK
+BATCHES, USERS, SECONDS, SHARDS = 3, 10_000, 10, 32
 
 
 class InTurns(EmbeddedEngine):
@@ -58,16 +59,18 @@ class InTurns(EmbeddedEngine):
     @contextmanager
     def learn(self, learning, on_events):
         """These tasks wait for each other, so they run side by side, and each is timed by its own thread's clock."""
-        seconds = []
+        seconds, run_one = [], Threads._run_one
 
-        def timed(share):
+        def timed(threads, task):
             started = time.thread_time()
-            yield from learning.task(share)
+            results = run_one(threads, task)
             seconds.append(time.thread_time() - started)
+            return results
 
         with (
             patch("banditlib.engines.threads.thread_count", lambda: self.slots),
-            super().learn(learning._replace(task=timed), on_events) as outcome,
+            patch.object(Threads, "_run_one", timed),
+            super().learn(learning, on_events) as outcome,
         ):
             self.rounds.append(seconds)
             yield outcome
@@ -90,6 +93,9 @@ def measure(root: Path, partitions: int) -> dict[str, float]:
         patch.object(job._Attempt, "learn", timed),
         patch.object(job, "Chores", lambda _: Chores(in_background=False)),
         patch("banditlib.live.folder_source.FolderSource._hold_the_clock"),  # The files are in order of time.
+        patch("banditlib.live.log.LiveLog.end_pause"),
+        patch("banditlib.live.log.CHUNK_MESSAGES", CHUNK),
+        patch("banditlib.live.message_rows.CHUNK_MESSAGES", CHUNK),
     ):
         job.Learn(engine, config, config.live, Event()).run(str(root / f"run-{partitions}"), drain=True)
     (parse, *join, learning), total = batches[-1]

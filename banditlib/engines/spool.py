@@ -1,12 +1,12 @@
 """A micro-batch whose tasks can reach the run. Its parsed messages go from one set of tasks to the next in files."""
 
 import itertools
-import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -42,7 +42,7 @@ class SpooledBatch(ParsedBatch):
     def join(self, join: Join) -> Iterator[Outcome]:
         storage = self._run.storage
         if join.tasks == 1:
-            with self._round(partial(join_alone, join), self._spooled, 1) as outcome:
+            with self._round(partial(join_alone, join, storage, self._folder), self._spooled, 1) as outcome:
                 yield outcome
             return
         with (
@@ -65,11 +65,14 @@ def _run_on_files(
     return task(JoinShare(rows, number, count))
 
 
-def join_alone(join: Join, share: JoinShare) -> Iterator[Output]:
+def join_alone(join: Join, storage: Storage, folder: str, share: JoinShare) -> Iterator[Output]:
     """Both rounds in one task. The events that fall due may not fit in memory, so they too wait in a file."""
-    with tempfile.NamedTemporaryFile() as file:
-        yield from _passing_on(join.settle(share), file.name)
-        yield from join.make_events(JoinShare(mapped_batches(file.name)))
+    path = storage.draft(_new_path(folder))
+    try:
+        yield from _passing_on(join.settle(share), path)
+        yield from join.make_events(JoinShare(mapped_batches(path)))
+    finally:
+        Path(path).unlink(missing_ok=True)
 
 
 def _settle(join: Join, storage: Storage, folder: str, share: JoinShare) -> Iterator[Output]:

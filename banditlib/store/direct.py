@@ -239,8 +239,9 @@ class DirectTables(Tables):
             if not all(map(is_our_file, expired)):
                 long_unused = self._unused_for(name, table_rules.OTHERS_FILE_HOURS)
                 expired = {path for path in expired if is_our_file(path) or path in long_unused}
+            # One of them may be on its way into the table. So this waits for any join, and `files` for any learning.
             with self.lock_of("messages"):
-                pass  # One of them may be on its way into the table, from a join or from learning. Both end first.
+                pass
             expired -= set(self.files(name))
             self._check_writer()
             self.storage.delete(sorted(expired))

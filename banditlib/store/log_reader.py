@@ -19,7 +19,6 @@ from banditlib.core.errors import BanditError
 
 _COMMIT = re.compile(r"(\d{20})\.json")
 _CHECKPOINT = re.compile(r"(?P<version>\d{20})\.checkpoint(\.\d{10}\.(?P<parts>\d{10}))?\.parquet")
-_NEWER_CHECKPOINT = re.compile(r"\d{20}\.checkpoint\.[0-9a-f-]{36}\.")
 
 Action = dict[str, Any]
 
@@ -57,8 +56,6 @@ def read_table(path: str) -> ds.Dataset | None:
 def _actions(log: Path) -> Iterator[tuple[str, Action]]:
     """Those of the newest whole checkpoint, and then those of each later commit."""
     names = [entry.name for entry in log.iterdir()]
-    if any(map(_NEWER_CHECKPOINT.match, names)):
-        raise UnusualTableError
     start, parts = _newest_checkpoint(names)
     for part in parts:
         with (log / part).open("rb") as file:

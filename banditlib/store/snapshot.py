@@ -40,7 +40,7 @@ def open_table(root: str, name: str) -> ds.Dataset | None:
         require_text(path)
         try:
             return read_table(path)
-        except UnusualTableError:
+        except (UnusualTableError, FileNotFoundError, pa.ArrowInvalid):  # Another program has been at its log.
             return open_local_table(path)
     except TableNotFoundError:
         return None

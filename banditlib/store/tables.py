@@ -51,7 +51,10 @@ class Tables(ABC):
         self._current_markers: set[str] = set()  # The marker tables that are known to have the present format.
 
     def lock_of(self, name: str) -> AbstractContextManager[object]:
-        """`in_use`, except that `messages` has its own. So a join can read that table while a segment is learnt."""
+        """`in_use`, except that `messages` has its own. So a join can read that table while a segment is learnt.
+
+        Only a job's main thread may hold both, so the order in which it takes them cannot lock two threads up.
+        """
         return self._messages_in_use if name == "messages" else self.in_use
 
     @abstractmethod

@@ -27,7 +27,7 @@ from banditlib.store.log import SegmentItems, read_items, read_retired
 from banditlib.store.schemas import EVENTS, ITEM_STATE
 from banditlib.store.state_rows import saved_state, without_blank_records
 from banditlib.store.tables import Tables
-from banditlib.training.items import CommitItems, InUse, Recalled, commit_items, keys_recalled_by
+from banditlib.training.items import CommitItems, Narrowing, Recalled, commit_items, keys_recalled_by
 from banditlib.training.task import LearningTask
 
 _FEW_ITEM_BYTES = 2**24  # So many records cost less than a pass over the events to find those in use.
@@ -83,17 +83,18 @@ class Commit(NamedTuple):
 
     def _task(self) -> LearningTask:
         retired = self.retired()
-        takes_all, in_use = self._changes_every_item(), None
+        takes_all = self._changes_every_item()
         if self.touched and not takes_all:
             items, saved = self._touched_items(self.touched)
+            narrowing, recalled = None, self._recalled(retired)
         else:
-            items, saved, in_use = self._logged_items(retired, takes_all)
-        recalled = self._recalled(retired) if in_use or (self.touched and not takes_all) else None
+            items, stored, narrowing = self._logged_items(retired, takes_all)
+            saved, recalled = partial(dict, stored), self._recalled(retired) if narrowing else None
         before = itertools.accumulate((marker.events for marker in self.segments), initial=self.events_before)
         segments = [
             for_engine(one)._replace(events_before=count) for one, count in zip(self.segments, before, strict=False)
         ]
-        return LearningTask(self.plan, segments, items, saved, retired, self.item_sums, recalled, in_use)
+        return LearningTask(self.plan, segments, items, saved, retired, self.item_sums, recalled, narrowing)
 
     def _recalled(self, retired: pa.Array) -> Recalled | None:
         if not any(recalls(own.user) for own in self.records.values()):
@@ -131,7 +132,7 @@ class Commit(NamedTuple):
 
     def _logged_items(
         self, retired: pa.Array, takes_all: bool
-    ) -> tuple[CommitItems, Callable[[], dict[str, Saved]], InUse | None]:
+    ) -> tuple[CommitItems, dict[str, Saved], Narrowing | None]:
         """The driver reads the records of all, unless they are many and tasks can look up those in use."""
         first = self.segments[0]
         logged, row_segments = read_items(self.log, self.segments[-1].segment, self.plan.item_features)
@@ -143,13 +144,13 @@ class Commit(NamedTuple):
             stored = stored.filter(pc.invert(pc.is_in(stored["item_id"], retired)))
         items = commit_items(logged, row_segments, first, stored)
         records = ITEM_STATE.empty_table() if looks_up else stored
-        saved = saved_state(items.items, records, self.shared, self.records).copy
+        saved = saved_state(items.items, records, self.shared, self.records)
         if not looks_up:
             return items, saved, None
         assert isinstance(self.state, DirectTables)
         is_stored = pc.is_in(items.items.ids, stored["item_id"].combine_chunks()).to_numpy(zero_copy_only=False)
         files = self.state.state_files("item_state", self._record_bytes("item"))
-        return items, saved, InUse(files, self.records, is_stored, first.segment)
+        return items, saved, Narrowing(files, self.records, is_stored, first.segment)
 
 
 def _looked_up(

@@ -130,7 +130,7 @@ def _with_other_tasks(own: np.ndarray, share: Share) -> np.ndarray:
     return np.unique(np.concatenate([matrix[0] for (matrix,) in posts.values()])).astype(np.int64)
 
 
-class InUse(NamedTuple):
+class Narrowing(NamedTuple):
     """Narrows a commit's items to those that it offers or changes, and looks up their records."""
 
     files: StateFiles
@@ -138,7 +138,7 @@ class InUse(NamedTuple):
     is_stored: np.ndarray  # For each of the commit's items.
     first_segment: int
 
-    def taken_from(
+    def applied_to(
         self, items: CommitItems, saved: dict[str, Saved], share: Share
     ) -> tuple[CommitItems, dict[str, Saved]]:
         assert share.offered is not None

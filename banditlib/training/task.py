@@ -27,7 +27,7 @@ from banditlib.store.arrays import pack, unpack
 from banditlib.store.blocks import EVERY_BUCKET, Block
 from banditlib.store.state_rows import item_rows, restore_users, retired_rows, user_rows
 from banditlib.store.tallies import packed
-from banditlib.training.items import CommitItems, InUse, Recalled
+from banditlib.training.items import CommitItems, Narrowing, Recalled
 
 
 @dataclass(frozen=True)
@@ -83,13 +83,13 @@ class LearningTask:
     retired: pa.Array  # The ids of the items that retire in the first segment.
     item_sums: Keyed
     recalled: Recalled | None = None  # If the task holds only the items that the commit touches.
-    in_use: InUse | None = None  # If it must find those itself. `saved` then has no item's record.
+    narrowing: Narrowing | None = None  # If it must find those itself. `saved` then has no item's record.
 
     def __call__(self, share: Share) -> Iterator[Output]:
         items, users = self.items, share.users
         saved = {label: own._replace(some_retire=len(self.retired) > 0) for label, own in self.saved().items()}
-        if self.in_use:
-            items, saved = self.in_use.taken_from(items, saved, share)
+        if self.narrowing:
+            items, saved = self.narrowing.applied_to(items, saved, share)
         if self.recalled:
             users = list(users)
             items, saved = self.recalled.added_to(items, saved, users, share)

@@ -42,6 +42,7 @@ def test_what_cannot_be_learnt_from_is_refused_before_anything_is_read(spark, tm
         r"needs a \[live.impressions\] section": {"rewards": rows},
         r"has \[live.impressions\]; give all": {"impressions": rows, "overrides": {"live.impressions": folder}},
         r"has \[live.rewards\]; give all": {"impressions": rows, "overrides": {"live.rewards": folder}},
+        "has the option latestFirst": {"impressions": files(spark, tmp_path / "in", latestFirst=True)},
         "embedded engine cannot be used": {"impressions": rows, "engine": "embedded"},
         "binary values in the column 'raw'": {"impressions": rows.selectExpr("*", "array(struct(X'FF')) as raw")},
         "impressions has no column 'item_id'": {"impressions": rows.withColumnRenamed("item_id", "sku")},

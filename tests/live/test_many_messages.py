@@ -3,17 +3,22 @@
 import gzip
 import io
 import json
+import threading
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
+import banditlib
 from banditlib.core.notices import Notice, added_up
+from banditlib.engines.embedded import EmbeddedEngine
 from banditlib.formats.messages import lines as message_files
 from banditlib.formats.messages import lines as regular_messages
 from banditlib.formats.messages.lines import Lines, line_chunks
 from banditlib.formats.messages.parser import MessageParser
-from banditlib.live import id_index, message_rows
+from banditlib.live import id_index, log, message_rows
+from banditlib.store.snapshot import open_table
+from banditlib.training.trainer import Trainer
 from tests.live.test_messages import parser, sort_out
 from tests.live.traffic import START, as_learnt, as_sent, drop_file, impression, learn, part, split_rewards, visits
 
@@ -97,6 +102,49 @@ def test_files_and_joins_that_tasks_share_give_every_event_in_order(engine, tmp_
     run = learn(tmp_path, engine, wait_seconds=100, rewards={"folder": str(tmp_path / "rewards")}, **folders)
     assert as_learnt(run) == as_sent(sent)
     assert run.rejects["reason"].tolist() == ["a duplicate of an earlier message"] * (25 + 8 * len(clicks))
+
+
+def test_the_number_of_a_joins_tasks_changes_no_row(tmp_path, monkeypatch):
+    """Many events share a time, some messages are repeated or broken, and some rewards come late or never fit."""
+    monkeypatch.setattr("banditlib.live.log.CHUNK_MESSAGES", 10)
+    monkeypatch.setattr(message_rows, "CHUNK_MESSAGES", 10)
+    monkeypatch.setattr(message_rows, "_LONGEST_PAGE", 3)
+    impressions, clicks = split_rewards([one | {"timestamp": one["timestamp"] // 8 * 8} for one in visits(150)])
+    for number in range(3):
+        drop_file(tmp_path / "in", f"{number}.jsonl", [*part(impressions, number), impressions[0], {"no": "id"}])
+        drop_file(tmp_path / "rewards", f"{number}.jsonl", clicks[number::3])
+    live = {"impressions": {"folder": str(tmp_path / "in"), "max_per_batch": 1}, "wait_seconds": 10}
+    live["rewards"] = {"folder": str(tmp_path / "rewards")}
+    for cores in (1, 5):
+        monkeypatch.setattr(EmbeddedEngine, "cores", cores)
+        config = {"live": live, "policies": {"ucb1": {}}}
+        run = banditlib.learn(config, tmp_path / str(cores), drain=True, engine="embedded")
+    assert run.progress[["events", "logged_reward"]].sum().tolist() == [150, len(clicks)]
+    for table, keys in {"events": ["start"], "messages": ["file", "line"], "rejects": ["file", "line"]}.items():
+        order = [(key, "ascending") for key in ("segment", *keys)]
+        one, five = (open_table(str(tmp_path / cores), table).to_table().sort_by(order) for cores in "15")
+        assert len(one) > 5
+        assert one.to_pylist() == five.to_pylist()
+
+
+def test_a_micro_batch_is_joined_while_the_one_before_is_learnt(tmp_path, monkeypatch):
+    joined, learn_next, settle = [threading.Event() for _ in range(4)], Trainer.learn_next, log.settle
+
+    def settling(joiner, share):
+        yield from settle(joiner, share)
+        joined[joiner.segment].set()
+
+    def learning(trainer, marker, *rest):
+        assert marker.segment == 3 or joined[marker.segment + 1].wait(60)
+        learn_next(trainer, marker, *rest)
+
+    monkeypatch.setattr(log, "settle", settling)
+    monkeypatch.setattr(Trainer, "learn_next", learning)
+    sent = list(visits(150))
+    for number in range(3):
+        drop_file(tmp_path / "in", f"{number}.jsonl", part(sent, number))
+    run = learn(tmp_path, "embedded", impressions={"folder": str(tmp_path / "in"), "max_per_batch": 1})
+    assert as_learnt(run) == as_sent(sent)
 
 
 def test_chunks_are_even_and_keep_the_rows_of_one_time_together(monkeypatch):

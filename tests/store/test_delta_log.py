@@ -37,6 +37,10 @@ def test_a_table_past_its_checkpoint_with_files_removed_on_both_sides(tmp_path):
     assert sorted(read_table(str(path)).to_table()["segment"].to_pylist()) == list(range(40))
     assert len(list(read_table(str(path)).get_fragments(pc.field("segment") > 37))) == 2
 
+    (path / "_delta_log" / f"{54:020}.checkpoint.parquet").touch()  # Its writer has only just begun.
+    assert open_table(tables.root, "table").count_rows() == 40
+    (path / "_delta_log" / f"{54:020}.checkpoint.parquet").unlink()
+
     (path / "_delta_log" / f"{53:020}.json").unlink()
     with pytest.raises(FileNotFoundError):
         read_table(str(path))

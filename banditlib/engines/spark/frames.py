@@ -27,6 +27,8 @@ def describe(frame: DataFrame, name: str) -> FrameSettings:
                 'drop it, or decode it, as with from_avro, hex or cast("string")'
             )
     readers = internals.stream_readers(frame)
+    if any(reader.options.get("latestfirst", "").lower() == "true" for reader in readers):
+        raise BanditError(f"the DataFrame of {name} has the option latestFirst; remove it, as learn goes by time")
     reads = " and ".join(_reader_name(frame.sparkSession, reader) for reader in readers)
     # The job needs the options only to keep their secrets out of its errors.
     options = {f"{place}.{key}": value for place, one in enumerate(readers) for key, value in one.options.items()}

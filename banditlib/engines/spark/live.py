@@ -131,4 +131,4 @@ class _InSpark(ParsedBatch):
 def _join_rows(join: Join, rows: Iterator[pa.RecordBatch]) -> Iterator[Output]:
     with tempfile.TemporaryDirectory() as folder:
         spooled = spool(Disk(), folder, rows, PARSER_OUTPUT.append(pa.field("segment", pa.int64())))
-        yield from join_alone(join, JoinShare(mapped_batches(spooled.path)))
+        yield from join_alone(join, Disk(), folder, JoinShare(mapped_batches(spooled.path)))

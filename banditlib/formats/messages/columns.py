@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts
+from banditlib.compiled.hashes import mixed_with_numbers, wide_keys
 from banditlib.core.encoding import Encoding
 from banditlib.core.extras import KEPT, OUTCOME, POSITION, UNPINNED
 from banditlib.core.messages import AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, ID_BUCKETS, PARSED, SERVED_KEYS
@@ -84,7 +84,7 @@ def named(lists: pa.ChunkedArray, names: Sequence[str]) -> list[pa.Array]:
 def id_buckets(messages: pa.Table) -> pa.Array:
     """They rise with the keys in the index of ids. Messages without an id are spread by their times and lines."""
     ids = messages["event_id"].combine_chunks()
-    keys = mixed_with_texts(np.zeros(len(ids), np.int64), ids)
+    keys, _ = wide_keys(ids)
     if ids.null_count:
         times = messages["time"].cast(pa.int64()).fill_null(0).to_numpy()
         others = mixed_with_numbers(times, messages["line"].fill_null(0).to_numpy())

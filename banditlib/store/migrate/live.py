@@ -23,16 +23,20 @@ from banditlib.store.tables import Tables
 
 
 def upgrade_messages(run: Tables, carried: Carried) -> None:
-    if run.exists("messages") and "is_learnt" not in run.columns("messages"):
-        run.rewrite("messages", MESSAGES, partial(_with_named_columns, carried))
+    if run.exists("messages") and ID_BUCKET not in run.columns("messages"):
+        run.rewrite("messages", MESSAGES, partial(_upgraded, carried))
+
+
+def _upgraded(carried: Carried, old: pa.Table) -> pa.Table:
+    named = old if "is_learnt" in old.column_names else _with_named_columns(carried, old)
+    return conformed(named.append_column(ID_BUCKET, id_buckets(old)), MESSAGES)
 
 
 def _with_named_columns(carried: Carried, old: pa.Table) -> pa.Table:
     rows = [_unpacked(carried, values) for values in old["features"].to_pylist()]
     names = PARSED.names[PARSED.get_field_index("features") : PARSED.get_field_index(ID_BUCKET)]
     new = pa.Table.from_pylist(rows, pa.schema(map(PARSED.field, names)))
-    columns = {name: table[name] for table in (old, new) for name in table.column_names}
-    return conformed(pa.table(columns | {ID_BUCKET: id_buckets(old)}), MESSAGES)
+    return pa.table({name: table[name] for table in (old, new) for name in table.column_names})
 
 
 def _unpacked(carried: Carried, packed: list[str | None] | None) -> dict[str, Any]:
