@@ -17,7 +17,6 @@ from banditlib.core.extras import Extras
 # Users fall into fixed buckets, and a shard is a set of buckets. So a stored log suits any number of shards.
 BUCKETS = 64
 MAX_POOL_SIZE = 100_000
-CODED_LISTS = pa.list_(pa.dictionary(pa.int32(), pa.string()))  # Of candidates, or of one of their features.
 ANONYMOUS = ""  # In place of a user id. Each such visit is a new user's, of whom nothing is kept.
 
 NEW_ITEM = ""  # In place of an item id. Its record stands for every candidate that a live log has not stored.

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 Extras = Mapping[str, pa.Array]
+CODED_LISTS = pa.list_(pa.dictionary(pa.int32(), pa.string()))  # Of candidates, or of one of their features.
 
 KEPT = "kept:"  # Before a column's name. Its values are dictionary-encoded text, with "" for none.
 OUTCOME = "outcome:"  # Before a column's name. float64.

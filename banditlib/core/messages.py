@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from banditlib.core.columns import schema_of
 from banditlib.core.errors import BanditError
-from banditlib.core.events import CODED_LISTS
-from banditlib.core.extras import UNPINNED
+from banditlib.core.extras import CODED_LISTS, UNPINNED
 
 # The keys of a decision in an A/B test. The unit is a hash that stands for the user.
 AB_TEST, ARM, AB_UNIT = "ab_test", "arm", "ab_unit"

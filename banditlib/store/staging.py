@@ -150,8 +150,9 @@ class _OpenFile:
         self._close()
         size = self._draft.stat().st_size
         self._storage.publish(self._path)
-        lowest = {column: min(extremes) for column, extremes in self._extremes.items()}
-        highest = {column: max(extremes) for column, extremes in self._extremes.items()}
+        known = {column: extremes for column, extremes in self._extremes.items() if None not in extremes}
+        lowest = {column: min(extremes) for column, extremes in known.items()}
+        highest = {column: max(extremes) for column, extremes in known.items()}
         return StagedFile(self._table, self._segment, self._path, size, self.rows, lowest, highest)
 
     def abandon(self) -> None:

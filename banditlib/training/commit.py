@@ -23,6 +23,7 @@ from banditlib.policies.recall import recalls
 from banditlib.store.blocks import user_ids_in
 from banditlib.store.direct import DirectTables
 from banditlib.store.latest import latest_rows, without_retired
+from banditlib.store.layouts import check_size
 from banditlib.store.log import SegmentItems, read_items, read_retired
 from banditlib.store.schemas import EVENTS, ITEM_STATE
 from banditlib.store.state_rows import saved_state, without_blank_records
@@ -113,7 +114,9 @@ class Commit(NamedTuple):
         if not self.shared or not any(marker.has_lessons for marker in self.segments):
             return not self.shared
         for variant in self.plan.config.variants():
-            shared = np.frombuffer(self.shared[variant.label], self.records[variant.label].shared)[0]
+            stored, record_type = self.shared[variant.label], self.records[variant.label].shared
+            check_size(variant.label, record_type, stored)
+            shared = np.frombuffer(stored, record_type)[0]
             if isinstance(variant.policy, Calibrated) and variant.policy.wants_sample(shared):
                 return True
             half_life = variant.half_life_hours

@@ -111,6 +111,7 @@ def test_the_digest_follows_a_helpers_options():
     assert fingerprint(module_with(routes, 0).read).digest != fingerprint(module_with(routes, 1).read).digest
 
 
+@pytest.mark.long
 def test_a_later_process_loads_the_code_unless_a_value_changed(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     paths = os.pathsep.join([str(Path(__file__).parents[2]), str(tmp_path)])

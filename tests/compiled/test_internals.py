@@ -112,6 +112,7 @@ def test_clearing_an_overload_compiles_it_again():
     assert registered.options["fastmath"]
 
 
+@pytest.mark.long
 def test_cached_code_runs_without_numbas_compiler(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parents[2])}

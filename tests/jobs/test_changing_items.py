@@ -181,6 +181,7 @@ def test_a_touched_file_is_recognised_by_a_log_on_another_file_system(remote, tm
         shop.touch()
 
 
+@pytest.mark.long
 def test_a_replay_that_follows_its_input_follows_the_table_too(spark, original, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(query, "IDLE_SECONDS", 0.2)
     shop, stop = Shop(tmp_path), threading.Event()

@@ -74,6 +74,7 @@ def assert_cutting_changes_nothing(folder, seed, engine):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.long
 def test_cutting_shuffling_and_repeating_change_no_estimate(many_tasks, tmp_path, seed):
     assert_cutting_changes_nothing(tmp_path, seed, "embedded")
 

@@ -10,6 +10,7 @@ from tests.live.traffic import as_learnt, as_sent, impression, learn, split_rewa
 from tests.live.versions import notices
 
 
+@pytest.mark.long
 def test_backlogs_with_transactions_tombstones_frames_and_a_stray_time_keep_every_click(
     traffic_goes_on, spark, broker, tmp_path
 ):
@@ -67,6 +68,7 @@ def test_lost_offsets_are_named_and_recorded_once(spark, broker, tmp_path):
     assert notices(run) == {(Code.LOST_OFFSETS, first_loss): 15, (Code.LOST_OFFSETS, second_loss): 30}
 
 
+@pytest.mark.long
 def test_a_job_goes_on_from_its_markers_and_finds_a_partition_that_came_meanwhile(spark, broker, tmp_path):
     sent, topic = list(visits(60)), broker.create_topic(1)
     source = {"kafka": broker.address, "topic": topic, "options": {"startingOffsets": "latest"}}

@@ -291,6 +291,7 @@ def looks(streams, traffic, minutes):
         yield banditlib.report(streams.learn(*parts))
 
 
+@pytest.mark.long
 def test_an_arm_that_converts_better_but_more_slowly_is_never_called_worse(tmp_path):
     reports = list(looks(Streams(tmp_path), ab_traffic(0.14, 1_200), [15, 30, 60, 120, 240, 600]))
     arms = [report["ab_tests"][0]["arms"]["slow"] for report in reports]

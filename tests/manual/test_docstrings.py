@@ -42,6 +42,7 @@ def test_the_examples_that_need_spark(folder, spark):
     run_examples(folder, WITH_SPARK, spark=spark)
 
 
+@pytest.mark.long
 def test_the_example_of_serve(folder):
     (call,) = example_of("serve").examples
     port = free_port()

@@ -73,6 +73,7 @@ def worst_first(pages):
 
 
 @pytest.mark.parametrize("learn_from", ["auto", "all"])
+@pytest.mark.long
 def test_the_default_serves_the_best_item_first_although_the_logger_put_it_last(learn_from):
     log = worst_first(30_000)
 

@@ -23,6 +23,7 @@ def test_each_way_gives_the_reference_figures(shop_log, engine):
     assert finding(report, "ignored_features") is None
 
 
+@pytest.mark.long
 def test_both_engines_store_the_same_rows_however_the_work_is_divided(spark, carousel_log, tmp_path):
     carousel_log.to_csv(tmp_path / "log.csv", index=False)
     policies = POLICIES | {"model": {"type": "fixed", "model": lambda rows: rows["age"] * rows["item_id"].map(hash_of)}}

@@ -72,6 +72,7 @@ def test_it_carries_on_across_segments_however_they_are_committed(tmp_path, engi
     assert_same_tables(runs[0].path, runs[1].path)
 
 
+@pytest.mark.long
 def test_features_have_names_and_those_that_decide_clicks_matter_most():
     rng, count = np.random.default_rng(0), 20_000
     items = pd.DataFrame({"item_id": range(12), "price": rng.normal(size=12), "weight": rng.normal(size=12)})

@@ -22,8 +22,7 @@ from tests.worlds import DATA
 
 
 def cases(chosen):
-    """Yahoo's compiles the default policy once more."""
-    marks = {"yahoo-replay": pytest.mark.long}
+    marks = dict.fromkeys(["yahoo-replay", "every-policy"], pytest.mark.long)  # They compile policies once more.
     return [pytest.param(case, id=case.name, marks=marks.get(case.name, ())) for case in CASES if chosen(case)]
 
 

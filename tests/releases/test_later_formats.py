@@ -26,7 +26,7 @@ from tests.releases.cases import EDITION_CASES, FORMAT_2_CASES, FORMAT_3_CASES, 
 pytestmark = pytest.mark.usefixtures("traffic_goes_on")  # The releases left the last wait unlearnt.
 
 ARCHIVES = {"format-2": FORMAT_2_CASES, "format-3": FORMAT_3_CASES, "editions": EDITION_CASES}
-OF_OWN_SHAPES = ("changed-items", "started")  # Each compiles the default policy once more.
+OF_OWN_SHAPES = ("changed-items", "editions", "started")  # Each compiles the default policy once more.
 CASES = [
     pytest.param(archive, case, id=case.name, marks=[pytest.mark.long] * (case.name in OF_OWN_SHAPES))
     for archive, cases in ARCHIVES.items()

@@ -26,6 +26,7 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize("baseline", [None, "control", "random"])
 @pytest.mark.parametrize("pins", [None, {"b": 1, "promotion": 3}])
+@pytest.mark.long
 def test_each_slots_propensity_is_how_often_its_item_stands_there(model, baseline, pins):
     arm, counts, chances = Arm(model, baseline, 0.4), Counter(), {}
     for number in range(3_000):
@@ -66,6 +67,7 @@ def test_bad_pins_are_refused(model, more, cause):
         model.slate("u", ITEMS, 3, **more)
 
 
+@pytest.mark.long
 def test_one_command_learns_from_pages_retries_and_withdrawals_and_reports(tmp_path):
     (tmp_path / "config.toml").write_text(UCB)
     with served(tmp_path / "run", "--learn", "--config", tmp_path / "config.toml", token="sesame") as service:

@@ -145,6 +145,7 @@ def test_a_row_keeps_its_decision_and_shares_it_with_no_other(spark, run):
 
 
 @pytest.mark.parametrize(("k", "lists_candidates"), [(1, False), (3, True)])
+@pytest.mark.long
 def test_learn_and_replay_read_the_decisions(spark, run, tmp_path, k, lists_candidates):
     rows = [row for row in varied_rows(40) if len({*row["candidates"]} - {ITEMS[2]}) >= k]
     frame = spark.createDataFrame(
@@ -171,6 +172,7 @@ def as_decided(rows):
     return sorted(zip(*columns, strict=True))
 
 
+@pytest.mark.long
 def test_a_stream_is_decided_as_a_batch_is_and_a_large_catalogue_is_not_listed(spark, run, tmp_path, monkeypatch):
     monkeypatch.setattr(deciding, "MAX_CATALOGUE", 5)
     messages = [VISITOR | {"event_id": f"e{number}", "user_id": f"u{number % 3}"} for number in range(9)]

@@ -209,6 +209,7 @@ def test_sparks_own_writer_trims_a_live_log_and_respects_the_users_retention(spa
 
 
 @pytest.mark.parametrize("writer", ["ours", "spark"])
+@pytest.mark.long
 def test_a_table_gains_a_column_that_is_null_in_earlier_rows(spark, remote, tmp_path, writer):
     wider = pa.table({"segment": [1], "note": ["new"]})
     with open_engine("spark") as engine, engine.sole_writer(remote if writer == "spark" else str(tmp_path)) as tables:

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.events import CODED_LISTS, renumber
+from banditlib.core.events import renumber
+from banditlib.core.extras import CODED_LISTS
 from banditlib.formats.table.values import as_id_lists, as_text, with_entries
 
 _CODABLE = (pa.string(), pa.float64(), pa.int64())

@@ -10,8 +10,8 @@ import pyarrow as pa
 from banditlib.compiled.hashes import counter_order, mixed_with_texts
 from banditlib.core.encoding import Encoding
 from banditlib.core.errors import BanditError
-from banditlib.core.events import ANONYMOUS, CODED_LISTS, MAX_POOL_SIZE
-from banditlib.core.extras import KEPT, OUTCOME, POSITION, UNPINNED, WEIGHT
+from banditlib.core.events import ANONYMOUS, MAX_POOL_SIZE
+from banditlib.core.extras import CODED_LISTS, KEPT, OUTCOME, POSITION, UNPINNED, WEIGHT
 from banditlib.formats.pools import check_pools
 from banditlib.formats.records import REJECT_TEXT_LENGTH, Reject
 from banditlib.formats.table.coded import as_coded_lists, codes_of
