@@ -223,7 +223,9 @@ MANY_LOST_REWARDS = Kind(
     "Over 10% of a live run's rewards came after `live.attribution_hours`, or have found no impression",
     "A longer attribution, or the same event ids on both streams",
 )
-LOST_REWARDS = Kind("lost_rewards", "warning", "The same for over 1% of them, and at most 10%", "The same")
+LOST_REWARDS = Kind(
+    "lost_rewards", "warning", "As `many_lost_rewards`, for over 1% and at most 10%", "As for `many_lost_rewards`"
+)
 LATE_REWARDS = Kind(
     "late_rewards",
     "info",

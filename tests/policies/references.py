@@ -45,7 +45,7 @@ class Ridge:
 class Reference:
     def __init__(self, learner):
         self.settings = learner.policy
-        self.users, self.items = learner.users[: len(run.worker.user_rows)].copy(), learner.items.records.copy()
+        self.users, self.items = learner.users.copy(), learner.items.records.copy()
         self.shared = learner.shared.records[0].copy()
         self.features = self.items["features"]
         self.updates = 0

@@ -34,6 +34,7 @@ def untrained(run, users):
     plan = run.worker.plan
     learner = Learner(plan.config.variants()[0], plan.shape, run.worker.items, plan.frozen)
     learner.add_users(0, ids(users))
+    learner.users = learner.users[:users]  # Without its spare rows.
     return learner
 
 

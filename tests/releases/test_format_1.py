@@ -43,6 +43,8 @@ def test_a_run_opens_and_serves(release, case):
 @pytest.mark.parametrize("case", cases(lambda case: not isinstance(case, LiveRun)))
 def test_a_replay_resumes(release, case, engine, tmp_path, monkeypatch):
     monkeypatch.setattr("banditlib.learning.forgetting._MOST_PIECES", 1)  # That release faded only between windows.
+    if engine == "spark" and case.name == "yahoo-replay":
+        pytest.skip("it forgets, and Spark's workers do not get that patch")
     run = case.resume(shutil.copytree(release / case.name, tmp_path / "case"), engine=engine)
     assert_resumed_as_the_release_did(release, case, run)
     assert_resumed_answers_hold(answers(case, run), recorded(release, case)["resumed"])
