@@ -89,6 +89,7 @@ def test_a_boolean_is_read_as_spark_reads_it(spark, spelling, expected):
         assert runner.slots == expected
 
 
+@pytest.mark.long
 def test_tables_stay_plain_where_later_features_are_the_default(spark, remote, tmp_path):
     defaults = {"enableDeletionVectors": "true", "columnMapping.mode": "name"}
     defaults = {f"spark.databricks.delta.properties.defaults.{name}": value for name, value in defaults.items()}

@@ -156,7 +156,7 @@ class KilledError(BaseException):
     pass
 
 
-@pytest.mark.parametrize("steps", [pytest.param(n, marks=[pytest.mark.long] * (n % 9 != 1)) for n in range(0, 36)])
+@pytest.mark.parametrize("steps", [pytest.param(n, marks=[pytest.mark.long] * (n % 18 != 1)) for n in range(0, 36)])
 def test_a_kill_at_any_step_leaves_a_model_to_serve_and_the_next_job_finishes(history, run, monkeypatch, steps):
     left = iter(range(steps))
 

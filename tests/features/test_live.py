@@ -177,6 +177,7 @@ def test_a_number_that_was_constant_until_it_settled_is_fitted_again(tmp_path, s
 
 
 @pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.long
 def test_a_start_whose_rewards_all_come_late_learns_its_context(history, tmp_path, is_warm):
     live = settings(tmp_path, ALL)["live"] | {"rewards": {"folder": str(tmp_path / "rewards")}, "wait_seconds": 50}
     more = {"live": live} | ({"start_from": str(history.run)} if is_warm else {})

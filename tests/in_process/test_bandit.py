@@ -74,6 +74,7 @@ def test_saving_replaces_nothing_else(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.long
 def test_it_uses_the_features_of_the_run_that_it_starts_from(tmp_path):
     log = pd.DataFrame(visits(100)).assign(plan=["free", "pro"] * 50)
     config = {"learn_from": "all", "table": {"user_features": ["plan"]}}
@@ -118,6 +119,7 @@ def test_bad_input_is_named_and_teaches_nothing(call, message):
     assert repr(bandit) == "<Bandit ucb1 after 0 rewards>"
 
 
+@pytest.mark.long
 def test_rare_costs_are_no_sign_of_change():
     rates, spent = {"a": 0.005, "b": 0.01, "c": 0.02, "d": 0.04}, []
     for seed in range(4):

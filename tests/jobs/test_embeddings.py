@@ -35,6 +35,7 @@ def contexts(run):
     return np.stack(run.events["context"])
 
 
+@pytest.mark.long
 def test_a_delta_table_and_a_models_records_give_the_frames_contexts(tmp_path):
     rows = clicks()
     run = banditlib.replay(rows, config=CONFIG, items=items(), engine="embedded")

@@ -57,6 +57,7 @@ def weighted_ridge(inputs, rewards, weights, penalty):
 
 @pytest.mark.parametrize("shards", [1, 3])
 @pytest.mark.usefixtures("whole_windows")
+@pytest.mark.long
 def test_a_user_is_a_ridge_regression_whose_events_weigh_less_with_age(shards):
     items, events = world(1, users=40)
     run = start("linucb", items, shards=shards, learn_from="all", **FORGET)
@@ -74,6 +75,7 @@ def test_a_user_is_a_ridge_regression_whose_events_weigh_less_with_age(shards):
 @pytest.mark.parametrize("config", [{"shards": 1}, {"shards": 3}, {"shards": 3, "item_updates": "frozen"}], ids=str)
 @pytest.mark.parametrize("name", ["linucb-disjoint", "linucb-hybrid", "ucb1", "epsilon-greedy"])
 @pytest.mark.usefixtures("whole_windows")
+@pytest.mark.long
 def test_items_fade_once_however_many_shards_there_are(name, config):
     items, events = world(2)
     run = start(name, items, learn_from="all", **config, **FORGET)

@@ -152,6 +152,7 @@ def test_a_delta_table_continues_a_replays_model_as_if_the_replay_had_gone_on(sp
     assert latest[0] == latest[1]
 
 
+@pytest.mark.long
 def test_a_delta_table_is_read_on_from_its_version_and_refused_once_it_is_made_anew(spark, tmp_path):
     sent, table = list(visits(400)), tmp_path / "table"
     for numbers, events in (((3, 1, 2, 0), 200), ((), 200), ((4, 6, 7, 5), 400)):

@@ -57,7 +57,7 @@ def is_alike(shown, printed):
 
 @pytest.mark.parametrize(
     "guide",
-    ["evaluate", "in-process", *(pytest.param(one, marks=pytest.mark.long) for one in ("choose", "extend", "from-vw"))],
+    ["in-process", *(pytest.param(one, marks=pytest.mark.long) for one in ("evaluate", "choose", "extend", "from-vw"))],
 )
 def test_a_guide_without_spark_prints_what_it_shows(guide, tmp_path, monkeypatch):
     """OpenBLAS has routines for each kind of CPU, which round differently. The guides' figures are from Haswell's."""

@@ -51,6 +51,7 @@ def test_the_answer_claims_no_more_than_the_log_shows(shop_log, change, config, 
     assert "Winner" not in answer
 
 
+@pytest.mark.long
 def test_the_last_line_trains_the_chosen_settings_on_everything(tmp_path, capsys):
     Shop(exploration=1.0).log(30_000).to_csv(tmp_path / "log.csv", index=False)
     policies = {"my greedy's": {"type": "epsilon-greedy", "epsilon": [0.05, 0.9], "seed": 4}, "random": {}}

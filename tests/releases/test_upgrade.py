@@ -31,6 +31,7 @@ def ranked(run, label, **options):
 
 
 @pytest.mark.parametrize("case", [*EDITION_CASES, UNDONE_DEFAULT], ids=lambda case: case.name)
+@pytest.mark.long
 def test_a_converted_model_expects_the_rewards_that_it_did(release, case):
     found, then = answers(case, release / case.name / "out"), recorded(release, case)["stored"]
 
@@ -51,6 +52,7 @@ def test_a_frame_is_scored_as_the_converted_model_ranks(spark, release):
     assert [sorted(scored[user], reverse=True) for user, _ in EDITIONS.visitors] == ranked(run, SECOND)
 
 
+@pytest.mark.long
 def test_an_upgrade_that_is_killed_changes_nothing_and_is_done_again(release, tmp_path, monkeypatch):
     unbroken = EDITIONS.resume(copy_of(release, EDITIONS, tmp_path / "unbroken"), engine="embedded")
     folder = copy_of(release, EDITIONS, tmp_path)

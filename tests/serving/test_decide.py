@@ -124,6 +124,7 @@ def test_a_task_is_sent_no_item(run):
     assert not any(record in sent for record in load_model(run)._items.values())
 
 
+@pytest.mark.long
 def test_a_row_keeps_its_decision_and_shares_it_with_no_other(spark, run):
     rows = [(user, *VISITOR.values(), ITEMS) for user in ["u1", "u2", None] * 20]
     frame = spark.createDataFrame(rows, f"{VISITORS}, candidates array<string>").coalesce(1)

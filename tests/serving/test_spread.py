@@ -40,6 +40,7 @@ def test_untried_items_share_the_traffic_and_the_logged_chances_are_exact(run):
     assert chances["new"] > 2 * chances["item-1"]  # and this one is known to be poor.
 
 
+@pytest.mark.long
 def test_every_slot_of_a_page_has_exact_chances(run):
     model = banditlib.load_model(run, seed=0)
     slates = [model.slate(None, POOL, 4) for _ in range(DRAWS)]

@@ -65,6 +65,7 @@ def test_vacuum_counts_from_when_a_file_was_replaced(tables, keep_seconds):
     assert (replaced.exists(), held(tables)) == (False, [1])
 
 
+@pytest.mark.long
 def test_spark_reads_a_table_past_its_checkpoint_and_skips_no_file_wrongly(spark, tables):
     for number in range(55):
         tables.append("messages", pa.Table.from_pylist([{"segment": number, "time": 1_000 * number + 500}], MESSAGES))
