@@ -21,7 +21,6 @@ from live_traffic import as_lines, as_streams, drop, events, write_items
 from banditlib.config import load_config
 from banditlib.engines.embedded import EmbeddedEngine
 from banditlib.engines.outcome import Outcome, run_task
-from banditlib.engines.threads import Threads
 from banditlib.live import job
 from banditlib.training.upkeep import Chores
 
@@ -59,18 +58,16 @@ class InTurns(EmbeddedEngine):
     @contextmanager
     def learn(self, learning, on_events):
         """These tasks wait for each other, so they run side by side, and each is timed by its own thread's clock."""
-        seconds, run_one = [], Threads._run_one
+        seconds = []
 
-        def timed(threads, task):
+        def timed(share):
             started = time.thread_time()
-            results = run_one(threads, task)
+            yield from learning.task(share)
             seconds.append(time.thread_time() - started)
-            return results
 
         with (
             patch("banditlib.engines.threads.thread_count", lambda: self.slots),
-            patch.object(Threads, "_run_one", timed),
-            super().learn(learning, on_events) as outcome,
+            super().learn(learning._replace(task=timed), on_events) as outcome,
         ):
             self.rounds.append(seconds)
             yield outcome
