@@ -1,12 +1,13 @@
 """One contender of `live_speed.py`, in a process and a JVM of its own.
 
-python benchmarks/live_contender.py copy|spark|embedded FOLDER
+python benchmarks/live_contender.py copy|spark|embedded
 
-FOLDER has `cases.json`. It prints, for each case, the seconds from each micro-batch's commit to the next.
+Each line of its input is a case. It answers with the seconds from each micro-batch's commit to the next.
 """
 
 import json
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -100,12 +101,12 @@ def start_spark(way: str) -> None:
 
 
 if __name__ == "__main__":
-    way, folder = sys.argv[1], Path(sys.argv[2])
+    way = sys.argv[1]
     if way != "embedded":
         start_spark(way)
-    seconds = {}
-    for number, (name, config) in enumerate(json.loads((folder / "cases.json").read_text()).items()):
+    print(flush=True)
+    for config in map(json.loads, sys.stdin):
         is_delay = "max_per_batch" not in config["live"]["impressions"]
         measure = delays_to_served_model if is_delay else copy if way == "copy" else learn
-        seconds[name] = measure(config, folder / f"out-{number}")
-    print(json.dumps(seconds))
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            print(json.dumps(measure(config, Path(folder, "out").resolve())), flush=True)

@@ -1,17 +1,19 @@
 """`learn` on both engines, beside bare Structured Streaming that only copies the messages into Delta.
 
-python benchmarks/live_speed.py [--only copy|spark|embedded]... [--match TEXT]
+python benchmarks/live_speed.py [--only copy|spark|embedded]... [--match TEXT] [--turns N]
 
-All get the same backlog, and take it in micro-batches of one size. The embedded engine reads only folders.
+All get the same backlog, and take it in micro-batches of one size. The embedded engine reads only folders. A shared
+machine changes speed by the minute, so the contenders stay running and take turns at each case.
 """
 
 import argparse
 import itertools
 import json
-import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import numpy as np
 import pandas as pd
@@ -49,50 +51,58 @@ def backlog(root: Path, broker: Broker, size: int, streams: int, source: str) ->
     return sources
 
 
-def run_contender(name: str, cases: dict, root: Path) -> dict[str, list[float]]:
-    (root / name).mkdir()
-    (root / name / "cases.json").write_text(json.dumps(cases))
-    command = [sys.executable, ROOT / "benchmarks" / "live_contender.py", name, root / name]
-    output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return json.loads(output.splitlines()[-1])
+class Contender:
+    def __init__(self, name: str, stack: ExitStack, root: Path) -> None:
+        command = [sys.executable, ROOT / "benchmarks" / "live_contender.py", name]
+        self._process = stack.enter_context(Popen(command, cwd=root, stdin=PIPE, stdout=PIPE, text=True))
+        self._process.stdout.readline()  # It has started.
+
+    def seconds(self, case: dict) -> float:
+        print(json.dumps(case), file=self._process.stdin, flush=True)
+        gaps = json.loads(self._process.stdout.readline())
+        return float(np.mean(gaps[WARM_UP:-1]))  # The end of a backlog is a batch of another size.
+
+
+def takes_part(contender: str, size: int, source: str) -> bool:
+    return {"copy": size == max(BATCHES), "embedded": source == "folder"}.get(contender, True)
+
+
+def compare(name: str, contenders: dict[str, Contender], case: dict, turns: int) -> None:
+    timings = []
+    for turn in range(turns):
+        in_order = list(contenders)[:: -1 if turn % 2 else 1]
+        timings.append({one: contenders[one].seconds(case) for one in in_order})
+    seconds = pd.DataFrame(timings)
+    figures = [f"{one} {seconds[one].median():.3f}" for one in contenders]
+    for one in contenders.keys() - {"spark"} if "spark" in contenders else ():
+        ratios = seconds[one] / seconds["spark"]
+        figures.append(f"{one}/spark {ratios.median():.2f} ({ratios.min():.2f} to {ratios.max():.2f})")
+    print(f"| {name} | {' | '.join(figures)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=CONTENDERS, help="a contender to run; may be repeated")
     parser.add_argument("--match", default="", help="a part of the names of the cases to run")
+    parser.add_argument("--turns", type=int, default=3)
     options = parser.parse_args()
-    print(hardware())
+    print(f"{hardware()}. Seconds for a micro-batch of synthetic events, as medians of {options.turns} turns")
 
-    seconds = {}
-    with tempfile.TemporaryDirectory() as scratch, Broker(scratch) as broker:
+    with tempfile.TemporaryDirectory() as scratch, Broker(scratch) as broker, ExitStack() as stack:
         root = Path(scratch)
         table = {"items": write_items(root / "items.csv")}
-        cases = {}
+        contenders = {name: Contender(name, stack, root) for name in options.only or CONTENDERS}
         for size, source, streams in itertools.product(BATCHES, ("folder", "Kafka"), (1, 2)):
             name = f"{size:,} events, {source}, {streams} stream{'s' * (streams > 1)}"
             if options.match in name:
-                sources = backlog(root, broker, size, streams, source)
-                cases[name] = {
-                    "table": table,
-                    "live": sources | {"wait_seconds": WAIT_SECONDS},
-                    "batches": BATCHES[size],
-                }
-        for contender in options.only or CONTENDERS:
-            own = {name: case for name, case in cases.items() if contender != "embedded" or "folder" in name}
-            for name, polling in (("default polling", {}), ("polling every 0.1 s", {"poll_seconds": 0.1})):
-                if contender == "spark" and options.match in f"reward to served model, {name}":
-                    live = {"impressions": {"kafka": broker.address, "topic": broker.create_topic()}}
-                    own[f"reward to served model, {name}"] = {"table": table, "live": live} | polling
-            found = run_contender(contender, own, root)
-            # The end of a backlog is a batch of another size.
-            seconds[contender] = {name: np.mean(gaps[WARM_UP:-1]) for name, gaps in found.items()}
-
-    figures = pd.DataFrame(seconds)
-    for one, other in itertools.pairwise(name for name in CONTENDERS if name in figures):
-        figures[f"{one}/{other}"] = figures[one] / figures[other]
-    print("Mean seconds for each micro-batch of synthetic events")
-    print(figures.to_string(float_format="{:.3f}".format, na_rep=""))
+                live = backlog(root, broker, size, streams, source) | {"wait_seconds": WAIT_SECONDS}
+                own = {one: contenders[one] for one in contenders if takes_part(one, size, source)}
+                compare(name, own, {"table": table, "live": live, "batches": BATCHES[size]}, options.turns)
+        for name, polling in (("default polling", {}), ("polling every 0.1 s", {"poll_seconds": 0.1})):
+            name = f"reward to served model, {name}"
+            if "spark" in contenders and options.match in name:
+                live = {"impressions": {"kafka": broker.address, "topic": broker.create_topic()}}
+                compare(name, {"spark": contenders["spark"]}, {"table": table, "live": live} | polling, turns=1)
 
 
 if __name__ == "__main__":

@@ -58,9 +58,9 @@ PAYLOADS = pa.schema(
         "file": pa.string(),
         "line": pa.int64(),
         "payload": pa.binary(),
-        "local_path": pa.string(),
         "arrived": pa.int64(),
-        "first_byte": pa.int64(),  # These two are null unless a local file is shared among tasks.
+        "local_path": pa.string(),  # Other sources than local files leave out the last three columns.
+        "first_byte": pa.int64(),  # These two are null unless a file is shared among tasks.
         "stop_byte": pa.int64(),
     }
 )

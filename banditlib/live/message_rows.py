@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from banditlib.core.extras import conformed
 from banditlib.core.messages import BULK, HELD, ID_BUCKET
-from banditlib.formats.table.coded import with_own_dictionaries
+from banditlib.formats.table.coded import take_rows, with_own_dictionaries
 
 BRIEF = pa.schema(field for field in HELD if field.name not in BULK)
 _BULK = pa.schema(map(HELD.field, BULK))
@@ -132,4 +132,4 @@ def _stored_bulk(
 def _taken(table: pa.Table, rows: np.ndarray) -> pa.Table:
     """Messages mostly come in order of time, and then nothing need be copied."""
     is_stretch = len(rows) and (np.diff(rows) == 1).all()
-    return table.slice(rows[0], len(rows)) if is_stretch else table.take(rows)
+    return table.slice(rows[0], len(rows)) if is_stretch else take_rows(table, rows)

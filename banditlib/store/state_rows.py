@@ -27,7 +27,8 @@ def user_rows(worker: Worker) -> Iterator[pa.RecordBatch]:
     ids = pa.array(list(worker.user_rows), pa.string())
     for learner in worker.learners:
         for rows in _in_batches(seen, learner.users):
-            records = learner.users.take(rows)
+            is_stretch = rows[-1] - rows[0] < len(rows)  # They mostly are, and then need no copy.
+            records = learner.users[rows[0] : rows[-1] + 1] if is_stretch else learner.users.take(rows)
             columns = _columns(learner, records, "theta")
             if isinstance(learner.policy, Calibrated):
                 columns["theta"] = to_lists(learner.policy.user_weights(learner.shared.records[0], records))

@@ -7,14 +7,14 @@ from tempfile import TemporaryDirectory
 from urllib.parse import unquote
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
+from pyspark.sql.types import StructType
 
 from banditlib.core.live_settings import SourceSettings
-from banditlib.core.messages import PAYLOADS, UNCODED_OUTPUT
+from banditlib.core.messages import PAYLOADS
 from banditlib.engines.live import LiveFile, Parser
 from banditlib.engines.spark.files import joined, lines_of
-from banditlib.engines.spark.session import spark_schema
 from banditlib.engines.spool import file_payload, local_payloads
 from banditlib.store.listing import Source
 from banditlib.store.paths import from_hadoop, is_local, literal_for_spark, normalise
@@ -39,9 +39,8 @@ def _folder(spark: SparkSession, source: SourceSettings) -> DataFrame:
     return reader.load(literal_for_spark(normalise(source.folder or "")))
 
 
-def parse_files(spark: SparkSession, files: Sequence[LiveFile], parser: Parser) -> list[DataFrame]:
-    """Frames of UNCODED_OUTPUT, which together cover the files."""
-    schema = spark_schema(UNCODED_OUTPUT)
+def parse_files(spark: SparkSession, files: Sequence[LiveFile], parser: Parser, schema: StructType) -> list[DataFrame]:
+    """Frames of what the parser gives, which together cover the files."""
     cores = spark.sparkContext.defaultParallelism
     local = [file for file in files if is_local(file.source.path)]
     remote = [file for file in files if not is_local(file.source.path)]
@@ -60,11 +59,6 @@ def parse_files(spark: SparkSession, files: Sequence[LiveFile], parser: Parser) 
     return frames
 
 
-def unshared() -> list[Column]:
-    """The last columns of PAYLOADS, for a row that is no span of a file."""
-    return [sql.lit(None).cast("long").alias(name) for name in ("first_byte", "stop_byte")]
-
-
 def _whole_files(spark: SparkSession, files: Sequence[LiveFile]) -> DataFrame:
     frames = []
     for is_reward in sorted({file.is_reward for file in files}):
@@ -77,9 +71,7 @@ def _whole_files(spark: SparkSession, files: Sequence[LiveFile]) -> DataFrame:
                 sql.col("path").alias("file"),
                 sql.lit(None).cast("long").alias("line"),
                 sql.col("content").alias("payload"),
-                sql.lit(None).cast("string").alias("local_path"),
                 sql.unix_micros("modificationTime").alias("arrived"),
-                *unshared(),
             )
         )
         frames.append(payloads)

@@ -99,9 +99,9 @@ def create_frame(spark: SparkSession, rows: Any, schema: StructType) -> DataFram
                 sessions.clearActiveSession()
 
 
-def in_session(spark: SparkSession, stream: DataFrame) -> DataFrame:
-    """A stream whose query will start in `spark`. Its source keeps the session that it was made in."""
-    return _frame_of(spark, stream._jdf.queryExecution().analyzed())
+def in_session(spark: SparkSession, frame: DataFrame) -> DataFrame:
+    """The frame, to be run in `spark`. A stream's source keeps the session that it was made in."""
+    return _frame_of(spark, frame._jdf.queryExecution().analyzed())
 
 
 def in_every_batch(rows: DataFrame) -> DataFrame:

@@ -105,9 +105,8 @@ def _launched(spark: SparkSession, learning: Learning, on_events: Callable[[int]
 
 
 def _relay(spark: SparkSession, tasks: int, on_events: Callable[[int], None]) -> Relay:
-    settings = spark.sparkContext.getConf()
-    host = settings.get("spark.driver.host", "")
-    return Relay(host, settings.get("spark.driver.bindAddress", host), tasks, on_events)
+    host = spark.conf.get("spark.driver.host", None) or ""
+    return Relay(host, spark.conf.get("spark.driver.bindAddress", None) or host, tasks, on_events)
 
 
 def _run(

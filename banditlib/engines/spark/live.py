@@ -17,9 +17,9 @@ from banditlib.core.tasks import Output
 from banditlib.engines.live import Clock, Join, JoinShare, LiveEngine, LiveFile, MicroBatch, ParsedBatch, Parser
 from banditlib.engines.outcome import Outcome, with_retries
 from banditlib.engines.spark.folders import parse_files
-from banditlib.engines.spark.internals import computed_once
+from banditlib.engines.spark.internals import computed_once, in_session
 from banditlib.engines.spark.outputs import Launcher, launch, spare_lasting_objects
-from banditlib.engines.spark.session import adopt, no_rows, spark_schema
+from banditlib.engines.spark.session import no_rows, spark_schema
 from banditlib.engines.spark.tables import read_frame
 from banditlib.engines.spool import Spooled, SpooledBatch, join_alone, mapped_batches, parse_local, spool
 from banditlib.store.direct import DirectTables
@@ -27,6 +27,7 @@ from banditlib.store.paths import is_local
 from banditlib.store.storage import Disk, Storage
 from banditlib.store.tables import Tables
 
+_NOTES = pa.schema({"path": pa.string(), "lanes": pa.string()})
 _BROADCAST_IDS = 2_000_000
 _TASKS_PER_CORE = 2  # With one, the partitions of impressions could share a task while those of rewards have another.
 
@@ -63,7 +64,7 @@ def parse(
     engine: LiveEngine, spark: SparkSession, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile], run: Tables
 ) -> Iterator[ParsedBatch]:
     if not isinstance(run, DirectTables):
-        with computed_once(_united(spark, _frames(spark, partial(_uncoded, parser), batch, files))) as parsed:
+        with computed_once(_parsed(spark, partial(_uncoded, parser), UNCODED_OUTPUT, batch, files)) as parsed:
             yield _InSpark(parsed, run)
         return
 
@@ -72,21 +73,21 @@ def parse(
     with run.temporary_folder() as folder:
         spooled = parse_local(engine, parser, [file for file in files if is_local(file.source.path)], run, folder)
         others = [file for file in files if not is_local(file.source.path)]
-        if frames := _frames(spark, partial(_only_notes, run.storage, folder, parser), batch, others):
-            spooled += [Spooled(note.file, note.text.splitlines()) for note in _united(spark, frames).collect()]
+        if others or batch.messages is not None:
+            notes = _parsed(spark, partial(_only_notes, run.storage, folder, parser), _NOTES, batch, others)
+            spooled += [Spooled(note.path, note.lanes.splitlines()) for note in notes.collect()]
         yield SpooledBatch(engine, run, folder, spooled)
 
 
-def _frames(spark: SparkSession, parser: Parser, batch: MicroBatch, files: Sequence[LiveFile]) -> list[DataFrame]:
-    frames = parse_files(spark, files, parser)
+def _parsed(
+    spark: SparkSession, parser: Parser, output: pa.Schema, batch: MicroBatch, files: Sequence[LiveFile]
+) -> DataFrame:
+    schema = spark_schema(output)
+    frames = parse_files(spark, files, parser, schema)
     if batch.messages is not None:
-        spread = adopt(spark, batch.messages).coalesce(_TASKS_PER_CORE * spark.sparkContext.defaultParallelism)
-        frames.append(spread.mapInArrow(parser, spark_schema(UNCODED_OUTPUT)))
-    return frames
-
-
-def _united(spark: SparkSession, frames: Sequence[DataFrame]) -> DataFrame:
-    return reduce(DataFrame.union, frames) if frames else no_rows(spark, spark_schema(UNCODED_OUTPUT))
+        spread = in_session(spark, batch.messages).coalesce(_TASKS_PER_CORE * spark.sparkContext.defaultParallelism)
+        frames.append(spread.mapInArrow(parser, schema))
+    return reduce(DataFrame.union, frames) if frames else no_rows(spark, schema)
 
 
 def _uncoded(parser: Parser, payloads: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -99,7 +100,7 @@ def _only_notes(
     """A parser that leaves its rows in a file, and gives one row with that file and the lanes."""
     spare_lasting_objects()
     spooled = spool(storage, folder, parser(payloads))
-    yield pa.RecordBatch.from_pylist([{"file": spooled.path, "text": "\n".join(spooled.lanes)}], UNCODED_OUTPUT)
+    yield pa.RecordBatch.from_pylist([{"path": spooled.path, "lanes": "\n".join(spooled.lanes)}], _NOTES)
 
 
 class _InSpark(ParsedBatch):

@@ -19,7 +19,6 @@ from banditlib.core.live_settings import SourceSettings
 from banditlib.core.markers import SourcePosition
 from banditlib.engines.live import DeltaPlan, KafkaPlan, MicroBatch, Stream
 from banditlib.engines.spark import internals
-from banditlib.engines.spark.folders import unshared
 from banditlib.engines.spark.query import Query
 from banditlib.store.paths import for_spark, normalise
 
@@ -160,7 +159,5 @@ def _columns(rows: DataFrame, file: Column, line: Column, payload: Column, arriv
         file.alias("file"),
         line.cast("long").alias("line"),
         payload.cast("binary").alias("payload"),
-        sql.lit(None).cast("string").alias("local_path"),
         sql.unix_micros(arrived).alias("arrived"),
-        *unshared(),
     )

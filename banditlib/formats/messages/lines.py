@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from banditlib.compiled.bytes import line_ends
 from banditlib.core.extras import all_bytes
 from banditlib.formats.lines import MAX_LINE_BYTES
+from banditlib.formats.messages.template import fitting, template_of
 from banditlib.formats.table.json_lines import read_objects
 from banditlib.formats.table.text import BlockLines
 from banditlib.formats.table.values import as_mask
@@ -50,13 +51,20 @@ def unframed(payloads: pa.Array) -> pa.Array:
     return pc.if_else(is_framed, pc.binary_slice(payloads, FRAME_BYTES, 2**31), payloads)
 
 
-def regular_messages(payloads: pa.Array) -> Iterator[Alike]:
+def regular_messages(payloads: pa.Array, candidates: str) -> Iterator[Alike]:
     """No object can run on from a payload that ends in } to one that starts with {. So each row is one payload's."""
     is_whole = reduce(pc.or_, [pc.ends_with(payloads, end) for end in _ENDS])
     is_short = pc.less_equal(pc.binary_length(payloads), MAX_LINE_BYTES)
     places = np.flatnonzero(as_mask(reduce(pc.and_, [pc.starts_with(payloads, "{"), is_whole, is_short])))
+    if len(places) < len(payloads):
+        payloads = payloads.take(places)
+    template = template_of(payloads[0].as_py(), candidates) if len(places) else None
+    if found := template and fitting(payloads, template):
+        fits, columns = found
+        yield Alike(places[fits], columns)
+        payloads, places = payloads.take(np.flatnonzero(~fits)), places[~fits]
     if len(places):
-        yield from _read(payloads if len(places) == len(payloads) else payloads.take(places), places)
+        yield from _read(payloads, places)
 
 
 def _read(payloads: pa.Array, places: np.ndarray) -> Iterator[Alike]:

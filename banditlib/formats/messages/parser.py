@@ -139,7 +139,8 @@ class MessageParser:
         payloads = unframed(lines.payloads)
         texts = MessageLines(payloads)
         is_left = np.ones(len(payloads), bool)
-        for places, table in () if self.encoding.dialect or wanted.is_nested else regular_messages(payloads):
+        regular = regular_messages(payloads, self.settings.candidates or "candidates")
+        for places, table in () if self.encoding.dialect or wanted.is_nested else regular:
             try:
                 columns = unaltered_columns(table, wanted, self.settings)
                 if columns is None:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.core.events import renumber
+from banditlib.core.events import renumber, select_pools
 from banditlib.core.extras import CODED_LISTS
 from banditlib.formats.table.values import as_id_lists, as_text, with_entries
 
@@ -36,6 +36,22 @@ def as_coded_lists(column: pa.Array, separator: str | None) -> pa.Array:
 
 def codes_of(coded: pa.Array, missing: int = 0) -> np.ndarray:
     return np.require(coded.indices.fill_null(missing).to_numpy(), np.int32, "W")
+
+
+def take_lists(lists: pa.Array, rows: np.ndarray) -> pa.Array:
+    """`lists.take(rows)`, which is several times slower."""
+    offsets, entries = select_pools(lists.offsets.to_numpy(), rows)
+    missing = lists.is_null().take(rows) if lists.null_count else None
+    return pa.ListArray.from_arrays(offsets.astype(np.int32), lists.values.take(entries), lists.type, mask=missing)
+
+
+def take_rows(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """`table.take(rows)`, for one that may have coded lists."""
+    if CODED_LISTS not in table.schema.types:
+        return table.take(rows)
+    place = table.schema.types.index(CODED_LISTS)
+    lists = take_lists(table.column(place).combine_chunks(), rows)
+    return table.remove_column(place).take(rows).add_column(place, table.field(place), lists)
 
 
 def with_own_dictionaries(rows: pa.Table) -> pa.Table:

@@ -13,8 +13,8 @@ from numba import uint64
 from banditlib.compiled.bytes import WORD_BYTES, hash_bytes, same, word_at
 from banditlib.compiled.jit import kernel, routine
 from banditlib.compiled.lanes import borrow
+from banditlib.formats.json_numbers import BAD, end_of_number
 
-BAD = -1  # In place of a position.
 ROOT = 0
 
 # What a path is.
@@ -28,8 +28,7 @@ _CONTEXT_KEY, _CANDIDATES_KEY, _TRUE, _FALSE, _NULL = (
 )
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _SPACE, _TAB, _NEWLINE = b'"\\,: \t\n'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_LIST, _CLOSE_LIST = b"{}[]"
-_MINUS, _PLUS, _POINT, _ZERO, _NINE, _SMALL_E, _SMALL_F, _SMALL_N, _SMALL_U = b"-+.09efnu"
-_LOWER_CASE = 0x20
+_NINE, _SMALL_F, _SMALL_N, _SMALL_U = b"9fnu"
 _IS_ESCAPE = np.isin(np.arange(256), list(b'"\\/bfnrtu'))
 _IS_HEX = np.isin(np.arange(256), list(b"0123456789abcdefABCDEF"))
 
@@ -242,7 +241,7 @@ def _end_of_plain(data: Any, at: int) -> int:
     if data[at] == _QUOTE:
         return _end_of_string(data, at)
     if data[at] <= _NINE:
-        return _end_of_number(data, at)
+        return end_of_number(data, at)
     if data[at] == _SMALL_N:
         return _end_of_word(data, at, _NULL)
     return _end_of_word(data, at, _FALSE if data[at] == _SMALL_F else _TRUE)
@@ -274,26 +273,6 @@ def _end_of_string(data: Any, at: int) -> int:
                     return BAD
         at += 1
     return at + 1
-
-
-@kernel
-def _end_of_number(data: Any, at: int) -> int:
-    at += data[at] == _MINUS
-    at = at + 1 if data[at] == _ZERO else _end_of_digits(data, at)
-    if at != BAD and data[at] == _POINT:
-        at = _end_of_digits(data, at + 1)
-    if at != BAD and data[at] | _LOWER_CASE == _SMALL_E:
-        has_sign = data[at + 1] == _PLUS or data[at + 1] == _MINUS
-        at = _end_of_digits(data, at + 1 + has_sign)
-    return at
-
-
-@kernel
-def _end_of_digits(data: Any, start: int) -> int:
-    at = start
-    while _ZERO <= data[at] <= _NINE:
-        at += 1
-    return at if at > start else BAD
 
 
 def keys_with_values(found: Scan) -> Iterator[tuple[int, tuple[str, ...]]]:

@@ -5,7 +5,7 @@ from typing import Any
 from banditlib.compiled import tiles
 from banditlib.compiled.jit import Record, kernel, rare_kernel
 from banditlib.compiled.lanes import LANES, scratch_like, stretch
-from banditlib.compiled.vectors import copy_into, flat, inner, load, put, tail
+from banditlib.compiled.vectors import add_rows, copy_into, flat, inner, load, tail
 from banditlib.policies.pooled import history
 from banditlib.policies.pooled.penalties import MEMORY
 from banditlib.policies.recall import GONE, Known, find_row
@@ -92,32 +92,30 @@ def add_up(shared: Record, user: Record, known: Known, left_out: int, gram: Any,
     copy_into(moment, flat(user.moment))
     side, entry = len(user.moment), 0
     block = flat(scratch_like(user.taught))  # It has room for four z.
-    weights = flat(scratch_like(user.moment))
+    weights, targets = flat(scratch_like(user.moment)), flat(scratch_like(user.moment))
     while entry < user.length:  # Four entries at a time.
         for slot in range(LANES):
             while entry < user.length and left_out != _NO_FOLD and history.fold_of(user, entry) == left_out:
                 entry += 1
             z = stretch(block, slot * side, side)
             if entry < user.length:
-                weights[slot] = _add_moment(shared, user, entry, known.items[known.found[entry]], z, moment)
+                join_features(known.items[known.found[entry]], z)
+                weights[slot], targets[slot] = _term(shared, user, entry)
             else:
-                weights[slot] = 0.0
+                weights[slot] = targets[slot] = 0.0
                 copy_into(z, moment)  # Any finite numbers.
             entry += 1
+        add_rows(moment, block, stretch(targets, 0, LANES))
         tiles.add_outers(gram, block, load(weights, 0))
     for i in range(len(penalty)):
         penalty[i] = shared.penalty[int(shared.user_kinds[i])]
 
 
 @kernel
-def _add_moment(shared: Record, user: Record, entry: int, item: Record, z: Any, moment: Any) -> float:
-    """Set z, add the entry's term to b, and return the weight of its zzᵀ."""
-    join_features(item, z)
+def _term(shared: Record, user: Record, entry: int) -> tuple[float, float]:
+    """The factors of an entry's zzᵀ in G, and of its z in b."""
     weight = history.share_of(user, entry, shared.penalty[MEMORY])
-    target = weight * user.residuals[entry]
-    for at in range(0, len(z), LANES):
-        put(moment, at, load(moment, at) + target * load(z, at))
-    return weight * user.counts[entry]
+    return weight * user.counts[entry], weight * user.residuals[entry]
 
 
 @kernel
@@ -127,8 +125,11 @@ def settle_one(shared: Record, user: Record, known: Known) -> None:
     row = find_row(known, user, user.recalled[entry])
     if row != GONE:
         z = flat(scratch_like(user.moment))
-        weight = _add_moment(shared, user, entry, known.items[row], z, flat(user.moment))
+        join_features(known.items[row], z)
+        weight, target = _term(shared, user, entry)
         tiles.add_outer(flat(user.gram), z, weight)
+        for i in range(len(z)):
+            user.moment[i] += target * z[i]
     history.remove(user, entry)
 
 
