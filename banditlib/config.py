@@ -207,9 +207,10 @@ class Config(Settings):
                 if len(variants) == MAX_VARIANTS:
                     raise BanditError(f"policies.{group}: a run may hold at most {MAX_VARIANTS} policies and settings")
                 chosen = values | swept
-                seed = Config.parse({"seed": chosen.pop("seed")}, f"policies.{group}").seed[0]
-                forgetting = {"half_life_hours": chosen.pop("half_life_hours", self.half_life_hours)}
-                half_life = Config.parse(forgetting, f"policies.{group}").half_life_hours
+                own: dict[str, Any] = {key: chosen.pop(key) for key in ("seed", "half_life_hours") if key in chosen}
+                checked = Config.parse(own, f"policies.{group}") if own.keys() & (section | swept).keys() else self
+                seed = checked.seed[0]
+                half_life = (checked if "half_life_hours" in own else self).half_life_hours
                 chosen = self._settled.get(label(group, swept), {}) | chosen
                 chosen = {key: chosen[key] for key in chosen if key not in REMOVED_SETTINGS.get(type_name, ())}
                 policy = find_policy(type_name).parse(chosen, f"policies.{group}")

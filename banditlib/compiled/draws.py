@@ -37,27 +37,37 @@ def normal(key: int, number: int) -> float:
 
 def text_keys(texts: pa.Array, salt: int = 0) -> np.ndarray:
     """One key for each text."""
-    texts = texts.cast(pa.large_string())  # This may change the offset of a slice.
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
-    return _hash_texts(bounds.copy(), np.frombuffer(data, np.uint8).copy(), salt)
+    return _hashed(*text_bytes(texts), salt) if len(texts) else np.empty(0, np.int64)
 
 
 def text_key(text: str, salt: int = 0) -> int:
-    data = np.frombuffer(bytearray(text.encode()), np.uint8)
-    bounds = np.array([0, len(data)])
-    return int(_hash_texts(bounds, data, salt)[0])
+    data = np.frombuffer(text.encode(), np.uint8)
+    return int(_hashed(np.array([0, len(data)]), data, salt)[0])
+
+
+def text_bytes(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Where each text starts, and all their bytes. These are always read-only, so that a routine is compiled once."""
+    if texts.type != pa.string():
+        texts = texts.cast(pa.large_string())
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets or b"", np.int32 if texts.type == pa.string() else np.int64)
+    own_bounds = bounds[texts.offset : texts.offset + len(texts) + 1].astype(np.int64)
+    return own_bounds, np.frombuffer(memoryview(data or b"").toreadonly(), np.uint8)
+
+
+def _hashed(bounds: np.ndarray, data: np.ndarray, salt: int) -> np.ndarray:
+    keys = np.empty(len(bounds) - 1, np.int64)
+    _hash_texts(bounds, data, salt, keys)
+    return keys
 
 
 @routine
-def _hash_texts(bounds: Any, data: Any, salt: int) -> Any:
-    keys = np.empty(len(bounds) - 1, np.int64)
+def _hash_texts(bounds: Any, data: Any, salt: int, keys: Any) -> None:
     for row in range(len(keys)):
         key = mix(salt, 0)
         for at in range(bounds[row], bounds[row + 1]):
             key = mix(key, data[at])
         keys[row] = key
-    return keys
 
 
 @routine

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.compiled.bytes import word_at
-from banditlib.compiled.draws import mix
+from banditlib.compiled.draws import mix, text_bytes
 from banditlib.compiled.jit import kernel, routine
 
 SPARE_BITS = 12
@@ -42,11 +42,7 @@ def counter_order(texts: pa.Array) -> np.ndarray:
 
 
 def _as_bytes(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Where each text starts, and all their bytes. Both are read-only, so that each routine is compiled once."""
-    texts = (texts.fill_null("") if texts.null_count else texts).cast(pa.large_string())
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(memoryview(offsets).toreadonly(), np.int64)
-    return bounds[texts.offset : texts.offset + len(texts) + 1], np.frombuffer(memoryview(data).toreadonly(), np.uint8)
+    return text_bytes(texts.fill_null("") if texts.null_count else texts)
 
 
 @routine

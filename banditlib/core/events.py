@@ -21,6 +21,7 @@ ANONYMOUS = ""  # In place of a user id. Each such visit is a new user's, of who
 
 NEW_ITEM = ""  # In place of an item id. Its record stands for every candidate that a live log has not stored.
 
+_SMALL_NUMBER_DIGITS = 4
 _DENSE = 8
 _PER_EVENT = ("position", "time", "user", "pool", "shown", "reward", "propensity", "context")
 
@@ -175,9 +176,11 @@ class Events:
 
 def user_buckets(user_ids: pa.Array) -> np.ndarray:
     """Small numbers, which is what clusters are called, are dealt out in turn. Other ids go by their hash."""
-    small = pc.match_substring_regex(user_ids, r"^[0-9]{1,4}$")
-    numbers = pc.if_else(small, user_ids, "0").cast(pa.int64()).to_numpy()
-    keys = np.where(small.to_numpy(zero_copy_only=False), numbers, text_keys(user_ids))
+    keys = text_keys(user_ids)
+    is_short = pc.binary_length(user_ids).to_numpy() <= _SMALL_NUMBER_DIGITS
+    if is_short.any():
+        is_small = is_short & pc.ascii_is_decimal(user_ids).to_numpy(zero_copy_only=False)
+        keys[is_small] = user_ids.filter(is_small).cast(pa.int64()).to_numpy()
     return keys % BUCKETS
 
 

@@ -77,7 +77,7 @@ class Learner:
         """Start new users in the rows from `first_row` on."""
         stop = first_row + len(ids)
         if stop > len(self.users):
-            spare = min(3 * stop, _SPARE_BYTES // self.records.user.itemsize)  # It takes no memory until it is used.
+            spare = min(3 * stop if first_row else stop // 4, _SPARE_BYTES // self.records.user.itemsize)
             grown = np.zeros(max(stop + spare, 2 * len(self.users)), self.records.user)
             as_matrix(grown)[:first_row] = as_matrix(self.users)[:first_row]  # NumPy copies records field by field.
             self.users = grown

@@ -30,6 +30,8 @@ def is_latest(rows: pa.Table, key: str) -> np.ndarray:
 
 def latest_rows(rows: pa.Table, key: str) -> pa.Table:
     """The current rows, in the order in which they were given."""
+    if len(rows[key].unique()) == len(rows):
+        return rows
     latest = is_latest(rows, key)
     return rows if latest.all() else rows.filter(latest)
 

@@ -62,7 +62,10 @@ class Disk(Storage):
         return Path(path).read_bytes()
 
     def write(self, path: str, content: bytes) -> None:
-        Path(path).write_bytes(content)
+        # Emptying the file first would make ext4 write it to the disk at once.
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.write(content)
+            file.truncate()
 
     def create(self, path: str, content: bytes) -> None:
         unfinished = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")

@@ -70,6 +70,7 @@ def parse(
 
     # Parsing has a fixed cost for each batch. Rows with lists must not get this: Spark's cost for those is square.
     spark.conf.set("spark.sql.execution.arrow.maxRecordsPerBatch", "50000")
+    spark.conf.set("spark.sql.execution.arrow.maxBytesPerBatch", "3m")  # The JVM does not reuse larger buffers.
     with run.temporary_folder() as folder:
         spooled = parse_local(engine, parser, [file for file in files if is_local(file.source.path)], run, folder)
         others = [file for file in files if not is_local(file.source.path)]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from banditlib.compiled.hashes import mixed_with_numbers, wide_keys
+from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts
 from banditlib.core.encoding import Encoding
 from banditlib.core.extras import KEPT, OUTCOME, POSITION, UNPINNED
 from banditlib.core.messages import AB_UNIT, CATALOGUE_DIGEST, CATALOGUE_EXCLUDED, ID_BUCKETS, PARSED, SERVED_KEYS
@@ -84,7 +84,7 @@ def named(lists: pa.ChunkedArray, names: Sequence[str]) -> list[pa.Array]:
 def id_buckets(messages: pa.Table) -> pa.Array:
     """They rise with the keys in the index of ids. Messages without an id are spread by their times and lines."""
     ids = messages["event_id"].combine_chunks()
-    keys, _ = wide_keys(ids)
+    keys = mixed_with_texts(np.zeros(len(ids), np.int64), ids)  # The first of their `wide_keys`.
     if ids.null_count:
         times = messages["time"].cast(pa.int64()).fill_null(0).to_numpy()
         others = mixed_with_numbers(times, messages["line"].fill_null(0).to_numpy())
@@ -114,7 +114,9 @@ def _value(rows: pa.Table, key: str, kind: pa.DataType) -> pa.Array:
 def _side_by_side(columns: Mapping[str, pa.Array], count: int, kind: pa.ListType) -> pa.Array:
     """For each row, a list of each column's name and value."""
     width = len(columns)
-    by_column = pa.concat_arrays([pa.array([], kind.value_type["value"].type), *columns.values()])
+    if not width:
+        return pa.ListArray.from_arrays(np.zeros(count + 1, np.int32), pa.nulls(0, kind.value_type))
+    by_column = pa.concat_arrays(list(columns.values()))
     row_order = np.arange(width * count).reshape(width, count).T.reshape(-1)
     names = pa.array(list(columns), pa.string()).take(np.tile(np.arange(width), count))
     entries = pa.StructArray.from_arrays([names, by_column.take(row_order)], type=kind.value_type)

@@ -300,7 +300,7 @@ class MessageParser:
             columns["item_id"] = columns["item_id"].fill_null(NO_ITEM)
         named_cluster = columns.pop("user_id", None) if self.encoding.centres is not None else None
         raw = raw._replace(columns=self._fillers(len(raw.lines), is_reward) | columns)
-        rows, rejects = check_rows(raw, self.settings, None if is_reward else self.encoding)
+        rows, rejects = check_rows(raw, self.settings, None if is_reward else self.encoding, keyed=False)
         yield from (reject._replace(file=file) for reject in rejects)
 
         # The rows that are left must also pass the checks that only messages have.

@@ -53,10 +53,10 @@ class Checked(NamedTuple):
     rejects: Iterator[Reject]  # Made only if they are read.
 
 
-def check_rows(raw: Raw, settings: TableSettings, encoding: Encoding | None = None) -> Checked:
+def check_rows(raw: Raw, settings: TableSettings, encoding: Encoding | None = None, keyed: bool = True) -> Checked:
     """Without an `encoding` it is not known which features are numbers, so they go unchecked.
 
-    The kept columns, in which no value is a fault, are then left out.
+    The kept columns, in which no value is a fault, are then left out. Only `keyed` rows have the `_identities`.
     """
     if encoding is not None:
         _check_user_ids(raw, encoding)
@@ -96,8 +96,9 @@ def check_rows(raw: Raw, settings: TableSettings, encoding: Encoding | None = No
         "propensity": pa.array(propensity, from_pandas=True),
         "candidates": candidates,
     }
-    key_times = np.zeros_like(time) if settings.combining else time
-    rows = pa.table(columns | _identities(raw, key_times, item) | features | offers | extras)
+    if keyed:
+        columns |= _identities(raw, np.zeros_like(time) if settings.combining else time, item)
+    rows = pa.table(columns | features | offers | extras)
     good_rows = rows.filter(~faults.bad) if faults.bad.any() else rows
     return Checked(good_rows, faults.rejects())
 
