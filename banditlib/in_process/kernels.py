@@ -32,4 +32,4 @@ def learn_one(arrays: Any, user_row: int, item_row: int, visit: Any, reward: flo
     recall_user(settings, shared, user, known)
     count_update(shared, user, item)
     update(settings, shared, user, item, Event(context, time, key, True, offers), reward)
-    revise(settings, shared, user, known)
+    revise(settings, shared, user, known, 0)

@@ -209,12 +209,24 @@ class Learner:
             favourites=self._favourites,
             latest_favourite=np.zeros(1, np.int32),
             teaches=np.empty((rows[1] - rows[0]) * is_carousel, np.bool_),
+            absences=self._absences(rules, events, slice(*rows)),
         )
         run = self._compiled(pages.run_pages if is_carousel else loop.run_events)
         try:
             run(state, rules, events, rows, space, sums, outcomes)
         except FloatingPointError:
             raise self.overflow_error() from None
+
+    def _absences(self, rules: loop.Rules, events: loop.Columns, rows: slice) -> np.ndarray:
+        """They are 0 unless each event is one update."""
+        users = events.user[rows]
+        absences = np.zeros(len(users), np.int64)
+        learns_all = rules.learns and rules.learn_from_all and rules.learning_share == 1 and not rules.frozen
+        if learns_all and not len(events.weight) and recalls(self.records.user):
+            by_user = np.argsort(users, kind="stable")
+            comes_again = np.diff(users[by_user]) == 0
+            absences[by_user[:-1]] = (np.diff(by_user) - 1) * comes_again
+        return absences
 
     def amend(self, rules: loop.Rules, events: loop.Columns, rows: np.ndarray, earlier: np.ndarray) -> None:
         """Teach these rows of some late rewards."""

@@ -121,6 +121,7 @@ class Workspace(NamedTuple):
     favourites: Any  # For each user, the last two distinct places that scored best.
     latest_favourite: Any  # One place: the last that scored best for anyone.
     teaches: Any  # For each event of a carousel, whether it is learnt from once its page is chosen.
+    absences: Any  # For each event, how many updates are sure to come before its user does again in this call.
 
 
 class EventRecords(NamedTuple):
@@ -189,7 +190,7 @@ def run_events(
             for _ in range(_lessons(visit, rules) if verdict.learn else 1):
                 item_row = learn(update, fit_reward, model, _play(visit, choice), rules, verdict.learn)
                 if verdict.learn:
-                    revise_items(revise, state, model, rules)
+                    revise_items(revise, state, model, rules, space.absences[row - first])
                 note_changes(state, item_row, rules)
 
 
@@ -436,9 +437,9 @@ def _count_update(record: Record) -> None:
 
 
 @kernel
-def revise_items(revise: Any, state: State, model: EventRecords, rules: Rules) -> None:
+def revise_items(revise: Any, state: State, model: EventRecords, rules: Rules, absence: int) -> None:
     """Let the policy change the other items that the user recalls."""
-    for place in range(revise(model.settings, model.shared, model.user, state.known)):
+    for place in range(revise(model.settings, model.shared, model.user, state.known, absence)):
         _note_change(state.item_journal, state.known.found[place], rules.frozen)
 
 

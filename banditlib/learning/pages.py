@@ -93,6 +93,6 @@ def run_pages(
                     shown = read_visit(events, shown_row, rules)
                     item_row = learn(update, fit_reward, model, shown, rules, teaches)
                     if teaches:
-                        revise_items(revise, state, model, rules)
+                        revise_items(revise, state, model, rules, 0)
                     note_changes(state, item_row, rules)
             page_start = row + 1

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from banditlib.core.extras import EARLIER, KEY, OUTCOME, conformed
 from banditlib.core.markers import DUPLICATE_MESSAGE, NEVER_SHOWN
-from banditlib.core.messages import NO_ITEM
+from banditlib.core.messages import HELD, NO_ITEM
 from banditlib.core.notices import Code, Notice
 from banditlib.core.tasks import Output, Rows, TaskResult
 from banditlib.engines.live import JoinShare
@@ -23,7 +23,6 @@ from banditlib.ingestion.parts import to_outputs
 from banditlib.live.arrivals import Arrivals, tally_rewards
 from banditlib.live.joiner import Joined, Joiner
 from banditlib.live.message_rows import chunks
-from banditlib.store.schemas import MESSAGES
 
 # Columns that an impression gains as it is handed on. The last two order those that differ in nothing else.
 CAUSE, ITEM_KEY, VALUES_KEY = "cause", "item_key", "values_key"
@@ -98,7 +97,7 @@ def _kept(joiner: Joiner, joined: Joined) -> Iterator[Output]:
     for rows in _in_chunks(joined, decided.keep):
         is_final = decided.due[rows] & (not joiner.two_streams)
         for own, read in ((is_final, joined.rows.as_learnt), (~is_final, joined.rows.whole)):
-            for batch in conformed(read(rows[own]), MESSAGES).combine_chunks().to_batches() if own.any() else ():
+            for batch in conformed(read(rows[own]), HELD).combine_chunks().to_batches() if own.any() else ():
                 yield Rows("messages", joiner.segment, batch)
     yield KeptMessages(int(decided.keep.sum()))
     if joiner.stored:

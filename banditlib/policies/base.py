@@ -158,8 +158,11 @@ class Policy(Settings):
 
     @staticmethod
     @kernel
-    def revise(settings: Record, shared: Record, user: Record, known: Known) -> int:
-        """After `update`, change the sums of items that the user recalls. Return how many rows of `known.found` did."""
+    def revise(settings: Record, shared: Record, user: Record, known: Known, absence: int) -> int:
+        """After `update`, change the sums of items that the user recalls. Return how many rows of `known.found` did.
+
+        Nothing reads the user's record until they have come again, after at least `absence` updates of others.
+        """
         return 0
 
     @staticmethod

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from banditlib.core.messages import ID_BUCKET
 from banditlib.core.tasks import Rows, TaskResult
+from banditlib.formats.table.coded import with_own_dictionaries
 from banditlib.store.schemas import BULKY_COLUMNS
 from banditlib.store.storage import Storage
 
@@ -22,6 +23,7 @@ _ROW_GROUP_BYTES = 2**24
 _SMALL_ROW_GROUP_BYTES = {"events": 2**15, "messages": 2**21, "progress": 2**21}
 _SKIPPED_BY = {"messages": ("time", ID_BUCKET), "sightings": ("time",)}  # Besides the segment.
 _SELDOM_REPEATED = ("event_id", "time", "line", ID_BUCKET)  # A dictionary of these would only cost time.
+_CANDIDATE_IDS = "candidates.list.element"  # Parquet's settings go by the path of a list's entries.
 
 
 class Staging(NamedTuple):
@@ -108,7 +110,7 @@ def parquet_writer(target: str | pa.NativeFile, schema: pa.Schema, compressed: b
         # One page to a row group, and records as they are: `lookup` reads those in place.
         data_page_size=4 * _ROW_GROUP_BYTES,
         max_rows_per_page=2**24,
-        use_dictionary=[name for name in plain_columns if name not in _SELDOM_REPEATED],
+        use_dictionary=[*(name for name in plain_columns if name not in _SELDOM_REPEATED), _CANDIDATE_IDS],
         write_statistics=plain_columns,
         store_schema=False,
     )
@@ -166,6 +168,6 @@ class _OpenFile:
             self._writer.close()
 
     def _write_row_group(self) -> None:
-        self._writer.write_table(pa.Table.from_batches(self._waiting))
+        self._writer.write_table(with_own_dictionaries(pa.Table.from_batches(self._waiting)))
         self._waiting = []
         self._waiting_bytes = 0

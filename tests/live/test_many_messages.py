@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import threading
 
 import numpy as np
@@ -10,12 +11,15 @@ import pyarrow as pa
 import pytest
 
 import banditlib
+from banditlib.core.extras import CODED_LISTS
 from banditlib.core.notices import Notice, added_up
 from banditlib.engines.embedded import EmbeddedEngine
 from banditlib.formats.messages import lines as message_files
 from banditlib.formats.messages import lines as regular_messages
 from banditlib.formats.messages.lines import Lines, line_chunks
 from banditlib.formats.messages.parser import MessageParser
+from banditlib.formats.messages.template import fitting, template_of
+from banditlib.formats.table.coded import take_rows
 from banditlib.live import id_index, log, message_rows
 from banditlib.store.snapshot import open_table
 from banditlib.training.trainer import Trainer
@@ -61,6 +65,40 @@ def test_messages_read_together_give_what_they_give_one_by_one(monkeypatch, seed
     payloads = list(traffic(seed, odd_share=0.01 * (1 + seed % 4)))
     together = parser(joined).parse_many("t/0", Lines(10 + np.arange(len(payloads)), pa.array(payloads)), is_reward)
     assert outcome(together) == outcome(parser(joined).parse_messages("t/0", enumerate(payloads, 10), is_reward))
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_a_message_that_fits_the_template_is_what_json_makes_of_it(separators):
+    """Each is the first with a few bytes changed."""
+    rng = np.random.default_rng(0)
+    record = {"id": "é1", "n": -10.5e3, "k": 12, "candidates": ["a", "", "b,c"], "last": "}"}
+    first = json.dumps(record, separators=separators, ensure_ascii=False).encode()
+    payloads = []
+    for _ in range(20_000):
+        place, added = rng.integers(1, len(first) - 1), rng.choice(list(b'01.eE+-",:[]{} \\\t\nx'), rng.integers(3))
+        changed = first[:place] + bytes(added.tolist()) + first[min(place + rng.integers(3), len(first) - 1) :]
+        if "é".encode() in changed:
+            payloads.append(changed + b"\r\n"[rng.integers(3) :])
+    template = template_of(first, "candidates")
+    payloads = [
+        one for one in payloads if not re.search(rb"[eE]\+?\d{3}", one)
+    ]  # An overflow sends all to Arrow.
+
+    fits, columns = fitting(pa.array(payloads), template)
+
+    assert 1_000 < fits.sum() < len(payloads)
+    assert columns.to_pylist() == [json.loads(payloads[place]) for place in np.flatnonzero(fits)]
+    assert fitting(pa.array([first, first.replace("é".encode(), b"\xff")]), template) is None
+    assert fitting(pa.array([first, first.replace(b"12", b"1e999")]), template) is None
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_with_coded_lists_are_taken_as_arrow_takes_them(seed):
+    rng = np.random.default_rng(seed)
+    lists = [[f"i{n}" for n in rng.integers(9, size=size)] if size < 4 else None for size in rng.integers(5, size=40)]
+    table = pa.table({"n": range(40), "pool": pa.array(lists, CODED_LISTS), "m": range(40)}).slice(3)
+    rows = rng.integers(len(table), size=25 * seed)
+    assert take_rows(table, rows).to_pylist() == table.take(rows).to_pylist()
 
 
 def test_one_bad_message_sends_only_its_neighbours_the_slow_way(monkeypatch):

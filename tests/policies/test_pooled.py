@@ -5,11 +5,13 @@ import pytest
 
 from banditlib.compiled.tiles import as_square
 from banditlib.formats.table.features import MAX_TOTAL_WIDTH
+from banditlib.learning.learner import Learner
 from banditlib.learning.records import Records
 from banditlib.policies.base import Shape
 from banditlib.policies.hlinucb_pooled import PooledHLinUCB
 from banditlib.policies.pooled import penalties as kinds
 from banditlib.policies.pooled.bases import describe_visits
+from banditlib.policies.pooled.users import STALE_AFTER
 from banditlib.store.state_rows import user_rows
 from tests.policies.harness import LABEL, pool_of, scores_of, start, state_of, world
 from tests.policies.pooled_reference import Reference, describe_visit
@@ -81,6 +83,19 @@ def test_choices_and_scores_match_the_slow_reference(settings, offered):
         found = np.concatenate([u, details])
         np.testing.assert_allclose(found[np.abs(found) > 1e-9], expected[np.abs(expected) > 1e-9])
     assert any(item.doubt for item in reference.change.items)
+
+
+def test_sparing_the_solves_that_a_long_absence_would_replace_changes_no_bit(monkeypatch):
+    items, events = world(12, count=4_000, users=900)
+    runs = [start(NAME, items, SHAPE, learn_from="all") for _ in range(2)]
+    absences, found = Learner._absences, []
+    monkeypatch.setattr(Learner, "_absences", lambda *given: found.append(absences(*given)) or found[-1])
+    runs[0].feed(events)
+    monkeypatch.setattr(Learner, "_absences", lambda *given: 0 * absences(*given))
+    runs[1].feed(events)
+
+    assert (np.concatenate(found) >= STALE_AFTER).sum() > 100
+    assert state_of(runs[0]) == state_of(runs[1])
 
 
 def test_merged_records_are_solved_from_their_sums_with_the_prior_counted_once():

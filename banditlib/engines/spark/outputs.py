@@ -137,7 +137,8 @@ class KeptRows(NamedTuple):
         return self._replace(outputs=self.outputs.where(sql.col("number") < segment))
 
     def frame(self) -> DataFrame:
-        return self.outputs.mapInArrow(_decoded_rows, spark_schema(TASK_SCHEMAS[self.table]))
+        schema = TASK_SCHEMAS[self.table]
+        return self.outputs.mapInArrow(partial(_decoded_rows, schema), spark_schema(schema))
 
 
 def _run_on_partition(
@@ -188,10 +189,10 @@ def _results(outputs: DataFrame) -> list[TaskResult]:
     return [pickle.loads(row.content) for row in outputs.collect()]
 
 
-def _decoded_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _decoded_rows(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         for content in batch["content"]:
-            yield from from_bytes(content.as_buffer()).to_batches()
+            yield from from_bytes(content.as_buffer()).cast(schema).to_batches()
 
 
 @contextmanager

@@ -113,14 +113,15 @@ def amend(
 
 
 @rare_kernel
-def revise(settings: Record, shared: Record, user: Record, known: Known) -> int:
+def revise(settings: Record, shared: Record, user: Record, known: Known, absence: int) -> int:
     """The user's part of an update, which needs the items of their history."""
     if user.length == len(user.recalled):
         users.settle_one(shared, user, known)
     teaches = hidden.is_due(user)
     if teaches or _is_turn(user):
         users.find_items(user, known)
-        users.solve_user(shared, user, known)
+        if absence < users.STALE_AFTER:  # Or else `recall_user` solves them again before the result is used.
+            users.solve_user(shared, user, known)
     if not teaches:
         return 0
     hidden.teach_again(shared, user, known)
