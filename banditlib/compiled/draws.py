@@ -9,6 +9,8 @@ from numba import int64, uint64
 
 from banditlib.compiled.jit import kernel, routine
 
+_LOWEST_BIT = 2.0**-53
+
 
 @kernel
 def mix(key: int, number: int) -> int:
@@ -23,7 +25,7 @@ def mix(key: int, number: int) -> int:
 def uniform(key: int, number: int) -> float:
     """The key's draw number `number` from [0, 1)."""
     top_53_bits = uint64(mix(key, number)) >> uint64(11)
-    return int64(top_53_bits) * 2.0**-53
+    return int64(top_53_bits) * _LOWEST_BIT
 
 
 @kernel

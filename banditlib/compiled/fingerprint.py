@@ -24,7 +24,7 @@ from banditlib.compiled.internals import overloads_of
 # Their functions are known by name: Numba brings its own versions, and its cache checks which release it is.
 _LIBRARIES = sys.stdlib_module_names | {"llvmlite", "numba", "numpy", "scipy"}
 # These say how code is generated, also where no kernel names them, as for the operators on lanes.
-_GENERATORS = ("bytes", "internals", "jit", "lanes", "lowering", "pipeline")
+_GENERATORS = ("bytes", "instructions", "internals", "jit", "lanes", "lowering", "pipeline")
 _PLAIN = (type(None), int, float, complex, str, bytes, slice, range, np.dtype, types.Type)
 
 # banditlib's code and constants do not change while a process runs, so each of its functions is read once.

@@ -8,10 +8,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from banditlib.compiled import internals
-from banditlib.compiled.jit import KERNEL_OPTIONS, Record, kernel
+from banditlib.compiled.jit import Record, kernel
 
 LANES = 4
 _PREFETCH_BYTES = 1_280
@@ -40,6 +40,11 @@ def _pack(builder: Any, values: Any) -> Any:
     return vector
 
 
+def _spread(builder: Any, value: Any) -> Any:
+    first = _pack(builder, [value])
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), LANES), None))
+
+
 @intrinsic
 def lanes(typing: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     """Put four floats side by side. The result supports `+`, `*` and `/`, with a float or with other lanes."""
@@ -61,20 +66,20 @@ def lane(typing: Any, vector: Any, index: Any) -> Any:
 
 
 def _define_operator(python_operator: Any, instruction: str) -> None:
-    @intrinsic
-    def apply(typing: Any, left: Any, right: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            vectors = [arg if arg.type == _VECTOR else _pack(builder, [arg] * LANES) for arg in args]
-            return getattr(builder, instruction)(*vectors)
+    def result_type(left, right):  # type: ignore[no-untyped-def]  # Numba reads this signature.
+        are_usable = all(isinstance(side, _LanesType | types.Float | types.Integer) for side in (left, right))
+        return LANES_TYPE if are_usable and LANES_TYPE in (left, right) else None
 
-        operands = [side if side == LANES_TYPE else types.float64 for side in (left, right)]
-        return LANES_TYPE(*operands), generate
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors = [
+            arg if kind == LANES_TYPE else _spread(builder, context.cast(builder, arg, kind, types.float64))
+            for kind, arg in zip(signature.args, args, strict=True)
+        ]
+        return getattr(builder, instruction)(*vectors)
 
-    @overload(python_operator, jit_options=KERNEL_OPTIONS)
-    def _(left, right):  # type: ignore[no-untyped-def]  # Numba wants the same signature as the lambda's.
-        if LANES_TYPE not in (left, right):
-            return None
-        return lambda left, right: apply(left, right)
+    type_callable(python_operator)(lambda context: result_type)
+    for sides in ((_LanesType, _LanesType), (_LanesType, types.Number), (types.Number, _LanesType)):
+        lower_builtin(python_operator, *sides)(generate)
 
 
 _define_operator(operator.add, "fadd")
@@ -88,7 +93,7 @@ def count_up_to(typing: Any, vector: Any, value: Any) -> Any:
     """How many lanes are at most the value."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        holds = builder.fcmp_ordered("<=", args[0], _pack(builder, [args[1]] * LANES))
+        holds = builder.fcmp_ordered("<=", args[0], _spread(builder, args[1]))
         return builder.ctpop(builder.zext(builder.bitcast(holds, ir.IntType(LANES)), ir.IntType(64)))
 
     return types.int64(LANES_TYPE, types.float64), generate

@@ -14,20 +14,35 @@ from numba.core import cgutils, ir
 from numba.core.extending import _Intrinsic
 from numba.core.lowering import Lower
 
-from banditlib.compiled import internals
+from banditlib.compiled import instructions, internals
 
 # Whether each kernel that was compiled so far only borrows memory, and so returns nothing but views of its arguments.
 _only_borrows: dict[Any, bool] = {}
 _OPERATORS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne")
 _PLAIN_OPERATIONS = {min, max, *(getattr(operator, name) for name in _OPERATORS)}
+_STEPS_OF_A_LOOP = ("getiter", "iternext", "pair_first", "pair_second")
+_NEXT_NUMBER = types.Pair(types.int64, types.boolean)
 _COUNTED_HERE = ("build_tuple", "cast", "exhaust_iter", "null", "undef")  # For the others, their implementation counts.
 
 
 class LeanLowering(Lower):
+    def setup_function(self, description: Any) -> None:
+        super().setup_function(description)
+        self.builder = instructions.FoldingBuilder(self.entry_block)
+
+    def lower_normal_function(self, description: Any) -> None:
+        if self._borrows:  # Nothing is freed, so the statements that end each variable's life can go.
+            for block in self.blocks.values():
+                block.body = [one for one in block.body if not isinstance(one, ir.Del)]
+        super().lower_normal_function(description)
+        instructions.drop_unused(self.function)
+
     def lower_expr(self, result_type: Any, expression: Any) -> Any:
         if expression.op == "getattr" and (field := self._field(expression)) is not None:
             self.incref(result_type, field)
             return field
+        if expression.op in _STEPS_OF_A_LOOP and (step := self._loop_step(expression)) is not None:
+            return step
         value = super().lower_expr(result_type, expression)
         if self._borrows and expression.op not in _COUNTED_HERE:
             self.context.nrt.decref(self.builder, result_type, value)
@@ -36,7 +51,8 @@ class LeanLowering(Lower):
     def lower_binop(self, result_type: Any, expression: Any, operation: Any) -> Any:
         """Numba would type the operation up to four times more, in search of a version for constants."""
         signature, operands = self.fndesc.calltypes[expression], [expression.lhs, expression.rhs]
-        if operation is operator.pow and expression.static_rhs == 2 and signature.args[0] == types.float64:
+        is_square = operation is operator.pow and self.typeof(expression.rhs.name) == types.literal(2)
+        if is_square and signature.args[0] == types.float64:
             signature, operands, operation = types.float64(*[types.float64] * 2), [expression.lhs] * 2, operator.mul
         if not is_on_numbers(operation, signature.args):
             return super().lower_binop(result_type, expression, operation)
@@ -48,6 +64,10 @@ class LeanLowering(Lower):
         key = getattr(function, "typing_key", None)
         if key is len and call.args and _is_plain(self.typeof(call.args[0].name)):
             return self.context.cast(self.builder, self._side(call.args[0], 0), types.intp, result_type)
+        if key is range and signature.return_type == types.range_state64_type and not call.vararg:
+            return instructions.new_range(self.builder, list(map(self._as, call.args, signature.args)))
+        if key is int and len(call.args) == 1 and self.typeof(call.args[0].name) == types.float64:
+            return self._as(call.args[0], result_type)
         if key not in (min, max) or not is_on_numbers(function, signature.args):
             return super().lower_call(result_type, call)
         kind, beats = signature.return_type, operator.lt if key is min else operator.gt
@@ -98,10 +118,6 @@ class LeanLowering(Lower):
     def loadvar(self, name: str) -> Any:
         return super().loadvar(name) if self._fixed.get(name) is None else self._fixed[name]
 
-    def delvar(self, name: str) -> None:
-        if not self._borrows:
-            super().delvar(name)
-
     @cached_property
     def _fixed(self) -> dict[str, Any]:
         """The variables that are set in the first block and never again. They need no place in memory."""
@@ -151,6 +167,19 @@ class LeanLowering(Lower):
             )
             return internals.array_at(self.context, self.builder, kind, first, list(kind.shape))
         return None
+
+    def _loop_step(self, expression: Any) -> Any:
+        """None unless the loop is over a range."""
+        kind, builder = self.typeof(expression.value.name), self.builder
+        if kind not in (types.range_state64_type, types.range_iter64_type, _NEXT_NUMBER):
+            return None
+        value = self.loadvar(expression.value.name)
+        if expression.op == "getiter":
+            is_plain = kind == types.range_state64_type and instructions.has_fixed_step(builder, value)
+            return instructions.range_iterator(builder, value) if is_plain else None
+        if expression.op == "iternext":
+            return instructions.next_in_range(builder, value)
+        return builder.extract_value(value, int(expression.op == "pair_second"))
 
     def _side(self, array: Any, axis: int) -> Any:
         kind = self.typeof(array.name)

@@ -4,6 +4,7 @@ It uses private parts of Numba. The tests in tests/compiled/ fail when one of th
 """
 
 import gc
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
@@ -21,6 +22,8 @@ from banditlib.compiled.lowering import LeanLowering, is_on_numbers
 
 # These only fuse expressions of whole arrays, and report on parallel loops.
 _UNUSED_PASSES = (typed_passes.NopythonRewrites, typed_passes.DumpParforDiagnostics)
+_WRAPPER = "_ZN7cpython"
+_NEEDS_NO_LITERAL = {getattr(operator, name) for name in ("iadd", "isub", "imul", "and_", "or_", "lshift", "rshift")}
 
 
 @register_pass(mutates_CFG=False, analysis_only=False)
@@ -62,6 +65,7 @@ class _Remembering:
 
     def __init__(self, context: Any) -> None:
         self._context = context
+        self._calls: dict[Any, Any] = {}  # Kernels may be compiled anew, so these last for one function.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._context, name)
@@ -69,6 +73,8 @@ class _Remembering:
     def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
         if keywords:
             return self._context.resolve_function_type(function, arguments, keywords)
+        if function in _NEEDS_NO_LITERAL and all(isinstance(kind, types.Number) for kind in arguments):
+            arguments = tuple(map(types.unliteral, arguments))
         if is_on_numbers(function, arguments):
             arguments = tuple(map(types.unliteral, arguments))
             key = getattr(function, "typing_key", None)
@@ -76,19 +82,22 @@ class _Remembering:
                 common = self._context.unify_types(*arguments)
                 return common(*[common] * len(arguments))
         ask = partial(self._context.resolve_function_type, function, arguments, keywords)
-        return ask() if isinstance(function, types.Type) else self._answer((function, *arguments), ask)
+        return _kept(self._calls if isinstance(function, types.Type) else self._answers, (function, *arguments), ask)
 
     def resolve_setitem(self, target: Any, index: Any, value: Any) -> Any:
-        return self._answer((target, index, value), partial(self._context.resolve_setitem, target, index, value))
+        return _kept(
+            self._answers, (target, index, value), partial(self._context.resolve_setitem, target, index, value)
+        )
 
     def resolve_getattr(self, whole: Any, name: str) -> Any:
         ask = partial(self._context.resolve_getattr, whole, name)
-        return self._answer((whole, name), ask) if isinstance(whole, types.Record | types.BaseTuple) else ask()
+        return _kept(self._answers, (whole, name), ask) if isinstance(whole, types.Record | types.BaseTuple) else ask()
 
-    def _answer(self, question: Any, ask: Callable[[], Any]) -> Any:
-        if self._answers.get(question) is None:
-            self._answers[question] = ask()
-        return self._answers[question]
+
+def _kept(answers: dict[Any, Any], question: Any, ask: Callable[[], Any]) -> Any:
+    if answers.get(question) is None:
+        answers[question] = ask()
+    return answers[question]
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
@@ -205,7 +214,11 @@ class _RoutineLibrary(JITCodeLibrary):
         self._finalize_final_module()
 
     def _optimize_final_module(self) -> None:
-        """Once, where Numba does so three times."""
+        """Once, where Numba does so three times. The code that unpacks Python's arguments is long, and not worth it."""
+        for function in self._final_module.functions:
+            if function.name.startswith(_WRAPPER):
+                function.add_function_attribute("noinline")
+                function.add_function_attribute("optnone")
         passes, builder = self._codegen._module_pass_manager()
         passes.run(self._final_module, builder)
 

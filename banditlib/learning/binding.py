@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from banditlib.compiled.draws import mix, text_keys
-from banditlib.compiled.jit import routine
+from banditlib.compiled.draws import text_keys
+from banditlib.compiled.hashes import mixed_with_numbers
 from banditlib.core.events import Events
 from banditlib.core.extras import POSITION, UNPINNED
 from banditlib.core.notices import EXAMPLES, Flaw
@@ -64,12 +64,8 @@ def groups_of_users(events: Events, columns: Columns, segment: int, has_user_ids
     return np.where(columns.user == np.int64(columns.anonymous_row), of_visits, of_users)
 
 
-@routine
-def _spread(keys: Any, count: int) -> Any:
-    groups = np.empty(len(keys), np.uint32)
-    for row in range(len(keys)):
-        groups[row] = mix(keys[row], 0) & (count - 1)
-    return groups
+def _spread(keys: np.ndarray, count: int) -> np.ndarray:
+    return (mixed_with_numbers(keys, np.zeros(len(keys), np.int64)) & (count - 1)).astype(np.uint32)
 
 
 def mark_repeats(given: Given, columns: Columns) -> None:

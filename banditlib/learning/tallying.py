@@ -75,7 +75,8 @@ class Tallier:
             self._largest = largest_of(self._largest, np.transpose(about))
 
     def _add_hours(self, times: np.ndarray, rewards: np.ndarray, sign: float) -> None:
-        runs = _runs_of_hours(times, rewards)
+        runs = np.empty((len(times), 3))
+        runs = runs[: _runs_of_hours(times, rewards, runs)]
         for hour, sums in zip(runs[:, 0].astype(np.int64).tolist(), sign * runs[:, 1:], strict=True):
             self._hours[hour] += sums
 
@@ -105,9 +106,9 @@ def keyed_items(item_sums: np.ndarray, item_ids: pa.Array) -> Keyed:
 
 
 @routine
-def _runs_of_hours(times: Any, rewards: Any) -> Any:
-    """The hour, the number of events and their reward, for each run of events within one hour."""
-    runs, count, event = np.empty((len(times), 3)), 0, 0
+def _runs_of_hours(times: Any, rewards: Any, runs: Any) -> int:
+    """Fill in the hour, the number of events and their reward, for each run within one hour. Return how many."""
+    count = event = 0
     while event < len(times):
         first, start, reward = event, times[event] // HOUR * HOUR, 0.0
         while event < len(times) and start <= times[event] < start + HOUR:
@@ -115,7 +116,7 @@ def _runs_of_hours(times: Any, rewards: Any) -> Any:
             event += 1
         runs[count, 0], runs[count, 1], runs[count, 2] = start // HOUR, event - first, reward
         count += 1
-    return runs[:count]
+    return count
 
 
 @routine

@@ -54,17 +54,13 @@ def _place(keys: Any, key: float) -> int:
     return place
 
 
-@kernel
-def index_items(items: Any, recalled_count: int) -> Known:
-    keys, rows = _hash_table(items["key"])
-    return Known(items, keys, rows, np.empty(recalled_count, np.int64))
-
-
 def known_items(items: np.ndarray, user_type: np.dtype) -> Known:
-    """`index_items` from Python, for any policy."""
+    """For any policy."""
     if not recalls(user_type):
         return Known(items, np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
-    keys, rows = _compiled_hash_table(items["key"].copy())
+    size = 2 << len(items).bit_length()
+    keys, rows = np.zeros(size), np.empty(size, np.int64)
+    _insert_all(keys, rows, items["key"].copy())
     return Known(items, keys, rows, np.empty(user_type["recalled"].shape, np.int64))
 
 
@@ -81,20 +77,10 @@ def _insert(keys: Any, rows: Any, key: float, row: int) -> None:
     rows[place] = row
 
 
-@kernel
-def _hash_table(item_keys: Any) -> tuple[Any, Any]:
-    size = 2
-    while size <= 2 * len(item_keys):
-        size *= 2
-    keys, rows = np.zeros(size), np.empty(size, np.int64)
+@routine
+def _insert_all(keys: Any, rows: Any, item_keys: Any) -> None:
     for row in range(len(item_keys)):
         _insert(keys, rows, item_keys[row], row)
-    return keys, rows
-
-
-@routine
-def _compiled_hash_table(item_keys: Any) -> tuple[Any, Any]:
-    return _hash_table(item_keys)
 
 
 @kernel

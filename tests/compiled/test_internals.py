@@ -37,7 +37,7 @@ def test_no_other_module_uses_a_private_part():
     sources = Path(banditlib.__file__).parent.rglob("*.py")
 
     users = {path.name for path in sources if private.search(path.read_text(encoding="utf-8"))}
-    assert users == {"internals.py", "lowering.py", "pipeline.py"}
+    assert users == {"instructions.py", "internals.py", "lowering.py", "pipeline.py"}
 
 
 def test_symbols_are_numbered_from_our_own_start(monkeypatch):

@@ -1,5 +1,6 @@
 """Our compiler gives what Numba's own gives, and neither leaks an array nor frees one that is in use."""
 
+import itertools
 import math
 import sys
 from typing import NamedTuple
@@ -38,6 +39,27 @@ def test_indexes_and_arithmetic_mean_what_they_do_in_numba():
 
         assert repr(found) == repr(expected)
         assert [one.tobytes() for one in arguments[0]] == [one.tobytes() for one in arguments[1]]
+
+
+def test_loops_over_ranges_take_the_steps_that_python_takes():
+    def walk(start, stop, step):
+        total = last = -7
+        for last in range(start, stop, 3):
+            total = 3 * total + last
+        for number in range(stop):
+            for inner in range(number, start):
+                total = (5 * total + inner) % 1_009
+        for place, number in enumerate(range(start, stop, step)):
+            total += place * number
+        for number in range(stop, start, -2):
+            total -= number
+        return total, last, int(total / -4)
+
+    compiled = ours(walk)
+    for arguments in itertools.product(range(-4, 8), range(-4, 8), (-2, 1, 5)):
+        assert compiled(*arguments) == walk(*arguments)
+    with pytest.raises(ValueError, match="must not be zero"):
+        compiled(0, 1, 0)
 
 
 @kernel

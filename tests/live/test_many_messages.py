@@ -80,9 +80,7 @@ def test_a_message_that_fits_the_template_is_what_json_makes_of_it(separators):
         if "é".encode() in changed:
             payloads.append(changed + b"\r\n"[rng.integers(3) :])
     template = template_of(first, "candidates")
-    payloads = [
-        one for one in payloads if not re.search(rb"[eE]\+?\d{3}", one)
-    ]  # An overflow sends all to Arrow.
+    payloads = [one for one in payloads if not re.search(rb"[eE]\+?\d{3}", one)]  # An overflow sends all to Arrow.
 
     fits, columns = fitting(pa.array(payloads), template)
 

@@ -36,7 +36,7 @@ def check_propensities(events: Events, encoding: Encoding) -> Iterator[Notice | 
     for one in divisions(events, encoding, rows):
         pairs = min(int(sizes.sum()), len(pc.unique(one.keys)) * len(events.item_ids))
         cells = np.zeros((min(4 << pairs.bit_length(), _MOST_CELLS), 2), np.float32)
-        evidence[one.by, one.name] = _winnings(one.keys, *arguments, cells)
+        evidence[one.by, one.name] = _winnings(one.keys, *arguments, cells, np.zeros((_LEVELS, 3)))
     by, name = max(evidence, key=evidence.__getitem__)
     if evidence[by, name] >= _PROOF:
         by, name = ("item", "") if evidence["item", ""] > 0.8 * evidence[by, name] else (by, name)
@@ -45,12 +45,14 @@ def check_propensities(events: Events, encoding: Encoding) -> Iterator[Notice | 
 
 
 @routine
-def _winnings(keys: Any, offsets: Any, items: Any, pools: Any, shown: Any, weights: Any, cells: Any) -> float:
+def _winnings(
+    keys: Any, offsets: Any, items: Any, pools: Any, shown: Any, weights: Any, cells: Any, results: Any
+) -> float:
     """The most that any stretch of the bets has won.
 
     A cell has Σ(x − 1) and Σx² of a key and an item, had that always been the guess. Sharing one only spoils guesses.
+    `results` gets the number of guesses, Σx and Σx² of each level.
     """
-    results = np.zeros((_LEVELS, 3))  # The number of guesses, Σx and Σx².
     mask = np.uint64(len(cells) - 1)
     won = most = 0.0
     for event in range(len(keys)):

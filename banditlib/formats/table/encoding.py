@@ -287,7 +287,7 @@ def _extras(rows: pa.Table, pools: _Pools) -> Extras:
 def _listed_places(candidates: pa.Array, pools: _Pools) -> np.ndarray:
     """For each candidate as its row lists them, the place in the sorted pool."""
     pool_of_entry = np.repeat(pools.of_row, lengths_of(candidates))
-    return np.asarray(places_in_pools(pools.offsets, pools.items, pool_of_entry, pools.as_listed))
+    return places_in_pools(pools.offsets, pools.items, pool_of_entry, pools.as_listed)
 
 
 def _with_offers(pools: _Pools, rows: pa.Table, encoding: Encoding) -> tuple[_Pools, np.ndarray | None, list[Notice]]:
