@@ -20,6 +20,7 @@ install: $(VENV)/.installed ## Create the virtual environment
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/python -m compileall -q banditlib
 	touch $@
 
 java:

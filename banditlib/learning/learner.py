@@ -21,12 +21,13 @@ from banditlib.learning.plan import Segment
 from banditlib.learning.records import as_matrix
 from banditlib.learning.sampling import join_parts
 from banditlib.learning.sums import empty_sums
-from banditlib.policies.base import Calibrated, FoldsFeatures, Policy, Shape
+from banditlib.policies.base import Calibrated, FoldsFeatures, Policy, Shape, VisitNotes
 from banditlib.policies.recall import known_items, recalls
 
 # A young model merges whenever it may have grown by this share, but not after fewer events than this.
 _EARLY_GROWTH, _LEAST_GAP = 0.25, 16
 _SPARE_BYTES = 2**27
+NO_NOTES = np.zeros((0, 0))
 
 
 class Saved(NamedTuple):
@@ -147,6 +148,9 @@ class Learner:
             positions.append(position)
         return positions
 
+    def visit_notes(self) -> VisitNotes | None:
+        return self.policy.visit_notes(self.shared.records[0], self.records.item)
+
     def notices(self) -> dict[str, int]:
         return self.policy.notices(self.shared.records[0])
 
@@ -164,13 +168,14 @@ class Learner:
         sums: np.ndarray,
         outcomes: loop.Outcomes,
         given: Given | None = None,
+        notes: np.ndarray = NO_NOTES,
     ) -> None:
         """`given` is what a fixed policy does on these events."""
         state = self._state()
         if given is not None:
             self._compiled(run_given)(state, rules, events, (first, stop), given, sums, outcomes)
         else:
-            self._run_loop(state, rules, events, (first, stop), sums, outcomes)
+            self._run_loop(state, rules, events, (first, stop), sums, outcomes, notes)
 
     def trial_scores(
         self,
@@ -190,7 +195,7 @@ class Learner:
         count = len(events.time)
         details, scores = np.empty((count, len(loop.DETAILS))), np.empty((count, events.largest_pool))
         outcomes = loop.Outcomes(np.empty(count, np.int32), np.empty(count), details, scores)
-        self._run_loop(state, rules, events, (0, count), empty_sums(1, 1)[0], outcomes)
+        self._run_loop(state, rules, events, (0, count), empty_sums(1, 1)[0], outcomes, NO_NOTES)
         return scores
 
     def _run_loop(
@@ -201,6 +206,7 @@ class Learner:
         rows: tuple[int, int],
         sums: np.ndarray,
         outcomes: loop.Outcomes,
+        notes: np.ndarray,
     ) -> None:
         is_carousel = len(events.slot) > 0
         space = loop.Workspace(
@@ -210,6 +216,7 @@ class Learner:
             latest_favourite=np.zeros(1, np.int32),
             teaches=np.empty((rows[1] - rows[0]) * is_carousel, np.bool_),
             absences=self._absences(rules, events, slice(*rows)),
+            notes=notes,
         )
         run = self._compiled(pages.run_pages if is_carousel else loop.run_events)
         try:

@@ -122,6 +122,7 @@ class Workspace(NamedTuple):
     latest_favourite: Any  # One place: the last that scored best for anyone.
     teaches: Any  # For each event of a carousel, whether it is learnt from once its page is chosen.
     absences: Any  # For each event, how many updates are sure to come before its user does again in this call.
+    notes: Any  # Rows of `VisitNotes` for the first events, which another policy may have filled.
 
 
 class EventRecords(NamedTuple):
@@ -179,7 +180,7 @@ def run_events(
             choice = visit.shown
             verdict = Match(0.0, True, 0.0, 0.0, False)
         else:
-            ranking = _rank_pool(score, probe, model, visit, rules, space)
+            ranking = _rank_pool(score, probe, model, visit, rules, space, row - first)
             choice = choose(ranking, visit.event.key, CHOICE_DRAWS)
             decision = Pick(choice, ranking, space.scores)
             verdict = evaluate(predict_reward, sums_for(visit, sums, rules), model, visit, rules, decision)
@@ -294,7 +295,9 @@ def _play(visit: Arrival, choice: int) -> Arrival:
 
 
 @kernel
-def _rank_pool(score: Any, probe: Any, model: EventRecords, visit: Arrival, rules: Rules, space: Workspace) -> Ranking:
+def _rank_pool(
+    score: Any, probe: Any, model: EventRecords, visit: Arrival, rules: Rules, space: Workspace, number: int
+) -> Ranking:
     """Score the pool, unless a probe shows that the logged item is not its best.
 
     Most events are not matches, and one better candidate proves it. So the logged item first meets three recent
@@ -305,7 +308,8 @@ def _rank_pool(score: Any, probe: Any, model: EventRecords, visit: Arrival, rule
     probing = size > LANES and not needs_choice and not len(visit.event.offers)
     if probing:
         _fill_probe(space, visit)
-        found = probe(model.settings, model.shared, model.user, model.items, space.probe, visit.event, scores)
+        notes = space.notes[number] if number < len(space.notes) else stretch(scores, 0, 0)
+        found = probe(model.settings, model.shared, model.user, model.items, space.probe, visit.event, scores, notes)
         if found == BEATEN:
             return Ranking(size, 0.0, NO_CHOICE, math.nan, 1)
         probing = found == NOT_PROBED

@@ -1,13 +1,15 @@
 """Passing one segment's events to every policy, and keeping each shard's sums."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from banditlib.learning.binding import Bound, Flaws
 from banditlib.learning.breakdowns import GroupSums, Judged, add_by_group, add_within_pages
-from banditlib.learning.learner import Learner
+from banditlib.learning.learner import NO_NOTES, Learner
 from banditlib.learning.loop import DETAILS, LEARNT, Outcomes, Rules
 from banditlib.learning.plan import Plan, Segment
 from banditlib.learning.records import TALLY_PLACES, as_matrix
@@ -20,6 +22,7 @@ Observer = Callable[[np.ndarray, np.ndarray, np.ndarray], None]
 
 # Events per call of the loop: few enough to stay in cache while every policy passes over them.
 _STRIDE = 32_768
+_NOTED_NUMBERS = 2**23
 _NO_SCORES = np.empty((0, 0))
 
 
@@ -132,9 +135,11 @@ class SegmentRun:
         self, sums: ShardSums, tallier: Tallier, span: Span, rules: Sequence[Rules], sign: float = 1.0
     ) -> None:
         (events, given, *_), first, stop = span
+        notes = self._blank_notes(stop - first)
         for index, learner in enumerate(self._learners):
             outcomes = Outcomes(self._choices[index], self._weights[index], self._details[index], _NO_SCORES)
-            learner.run(rules[index], events, first, stop, sums.periods[index], outcomes, given.get(learner.label))
+            choices = given.get(learner.label)
+            learner.run(rules[index], events, first, stop, sums.periods[index], outcomes, choices, notes[index])
         if not len(events.payoffs):  # A simulation knows the truth, and needs no intervals.
             if len(self._learners) > 1:
                 add_pairs(sums.pairs, self._weights, events.reward[first:stop])
@@ -145,6 +150,20 @@ class SegmentRun:
         if self._observer:
             count = stop - first
             self._observer(events.position[first:stop], self._choices[:, :count], self._weights[:, :count])
+
+    @cached_property
+    def _notes(self) -> list[np.ndarray]:
+        """By learner, the rows that it shares with others. All are calibrated before the segment's first event."""
+        kinds = [learner.visit_notes() for learner in self._learners]
+        shared = [kind for kind, count in Counter(kinds).items() if kind and count > 1]
+        rows = {kind: min(_NOTED_NUMBERS // len(shared) // kind.size, _STRIDE) for kind in shared}
+        arrays = {kind: np.empty((rows[kind], kind.size)) for kind in shared}
+        return [arrays.get(kind, NO_NOTES) if kind else NO_NOTES for kind in kinds]
+
+    def _blank_notes(self, events: int) -> list[np.ndarray]:
+        for notes in {id(notes): notes for notes in self._notes}.values():
+            notes[:events, :1] = 0.0
+        return self._notes
 
     def _break_down(self, total: GroupSums, span: Span, judged: Judged) -> None:
         events, rows = span.events.columns, slice(span.first, span.stop)

@@ -37,6 +37,13 @@ class Event(NamedTuple):
     offers: Any
 
 
+class VisitNotes(NamedTuple):
+    """Policies for which these are equal share a row of numbers for each event. Its first is 0 until it is filled."""
+
+    size: int
+    depend_on: tuple[bytes, ...]  # Besides the context.
+
+
 @dataclass(frozen=True)
 class Layout:
     """The float64 fields of each record, by name and shape. `()` is a single number.
@@ -102,6 +109,10 @@ class Policy(Settings):
     def start_shared(self, shared: np.ndarray, keys: np.ndarray) -> None:
         """Fill the one record that all users share."""
 
+    def visit_notes(self, shared: np.void, item_type: np.dtype) -> VisitNotes | None:
+        """What `probe` works out from the visit alone, so that the settings of a sweep can share it."""
+        return None
+
     def clear_hidden(self, items: np.ndarray) -> None:
         """Take the hidden features out of copies of some items, so that an explanation can tell what they add."""
         if "hidden" in (items.dtype.names or ()):
@@ -128,11 +139,19 @@ class Policy(Settings):
     @staticmethod
     @kernel
     def probe(
-        settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
+        settings: Record,
+        shared: Record,
+        user: Record,
+        items: Any,
+        candidates: Any,
+        event: Event,
+        scores: Any,
+        notes: Any,
     ) -> int:
         """Say whether another candidate scores higher than the first, if that is quicker than `score`.
 
-        It is only for policies that never choose uniformly. `scores` is scratch.
+        It is only for policies that never choose uniformly. `scores` is scratch. `notes` is empty, or the
+        event's row of `visit_notes`.
         """
         return NOT_PROBED
 

@@ -15,8 +15,8 @@ from banditlib.compiled.draws import normals
 from banditlib.compiled.tiles import as_square
 from banditlib.core.carrying import Revision
 from banditlib.core.notices import Code
-from banditlib.policies.base import Layout, Model, Policy, Sample, Shape, UserRestater
-from banditlib.policies.pooled import bases, change, common, learning, restating, rewards, scoring
+from banditlib.policies.base import Layout, Model, Policy, Sample, Shape, UserRestater, VisitNotes
+from banditlib.policies.pooled import bases, change, common, learning, restating, rewards, scoring, visit
 from banditlib.policies.pooled import penalties as kinds
 from banditlib.policies.pooled import users as user_side
 from banditlib.policies.pooled.sizes import Sizes, layout_of
@@ -152,6 +152,13 @@ class PooledHLinUCB(Policy):
         shared["merged_at"] = -1.0
         shared["log_spread"] = np.log(self._spreads())
         kinds.assign_kinds(shared[0], self.hidden)
+
+    def visit_notes(self, shared: np.void, item_type: np.dtype) -> VisitNotes | None:
+        """u, and then the details."""
+        if not len(shared["context_mean"]):
+            return None
+        size = item_type["weights"].shape[0] + item_type["detail_gram"].shape[0]
+        return VisitNotes(size, tuple(shared[name].tobytes() for name in visit.FITTED_FIELDS))
 
     def clear_hidden(self, items: np.ndarray) -> None:
         items["hidden"][:, 1:] = 0.0  # The first is the item's bias, which is the same for all users.

@@ -16,6 +16,15 @@ def test_pools_are_sorted_and_shared(pools, wanted):
     assert places.tolist() == [sorted(pool).index(wanted) if wanted in pool else -1 for pool in pools]
 
 
+def test_long_pools_are_sorted_and_searched():
+    rng = np.random.default_rng(0)
+    pools = [rng.permutation(900)[:size].astype(np.int32) for size in (65, 3, 700, 64, 129)]
+    offsets, items, numbers, _ = distinct_pools(np.cumsum([0, *map(len, pools)]), np.concatenate(pools))
+    for pool, number in zip(map(sorted, pools), numbers, strict=True):
+        places = places_in_pools(offsets, items, np.full(900, number), np.arange(900, dtype=np.int32))
+        assert places.tolist() == [pool.index(item) if item in pool else -1 for item in range(900)]
+
+
 @given(st.lists(st.tuples(st.lists(st.integers(0, 5), max_size=5), st.integers(0, 5))))
 def test_repeats_and_absent_items_are_found(events):
     offsets = np.cumsum([0] + [len(pool) for pool, _ in events])

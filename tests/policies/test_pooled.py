@@ -5,6 +5,7 @@ import pytest
 
 from banditlib.compiled.tiles import as_square
 from banditlib.formats.table.features import MAX_TOTAL_WIDTH
+from banditlib.learning import segment_run
 from banditlib.learning.learner import Learner
 from banditlib.learning.records import Records
 from banditlib.policies.base import Shape
@@ -83,6 +84,20 @@ def test_choices_and_scores_match_the_slow_reference(settings, offered):
         found = np.concatenate([u, details])
         np.testing.assert_allclose(found[np.abs(found) > 1e-9], expected[np.abs(expected) > 1e-9])
     assert any(item.doubt for item in reference.change.items)
+
+
+@pytest.mark.parametrize("noted_numbers", [2**23, 20_000])
+def test_settings_that_share_the_work_on_a_visit_learn_what_each_learns_alone(monkeypatch, noted_numbers):
+    monkeypatch.setattr(segment_run, "_NOTED_NUMBERS", noted_numbers)
+    items, events = world(12, count=1_500, users=6, pool_size=8)
+    settings = {"type": NAME} | SHAPE
+    alone = local_run(items, {LABEL: settings}, window=400)
+    together = local_run(items, {"first": settings | {"alpha": 0.1}, LABEL: settings}, window=400)
+    for run in (alone, together):
+        run.feed(events)
+
+    assert len({together.learner(label).visit_notes() for label in ("first", LABEL)} - {None}) == 1
+    assert state_of(alone) == state_of(together)
 
 
 def test_sparing_the_solves_that_a_long_absence_would_replace_changes_no_bit(monkeypatch):

@@ -22,25 +22,36 @@ _EVERY_CANDIDATE, _UNTIL_BEATEN = 0.0, 1.0
 def score(
     settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
 ) -> float:
-    _score(settings, shared, user, items, candidates, event, scores, _EVERY_CANDIDATE)
+    _score(settings, shared, user, items, candidates, event, scores, stretch(scores, 0, 0), _EVERY_CANDIDATE)
     return 0.0
 
 
 @kernel
 def probe(
-    settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any
+    settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any, notes: Any
 ) -> int:
-    return _score(settings, shared, user, items, candidates, event, scores, _UNTIL_BEATEN)
+    return _score(settings, shared, user, items, candidates, event, scores, notes, _UNTIL_BEATEN)
 
 
 @rare_kernel
 def _score(
-    settings: Record, shared: Record, user: Record, items: Any, candidates: Any, event: Event, scores: Any, stops: float
+    settings: Record,
+    shared: Record,
+    user: Record,
+    items: Any,
+    candidates: Any,
+    event: Event,
+    scores: Any,
+    notes: Any,
+    stops: float,
 ) -> int:
     """If it `stops`, it does so once a candidate beats the first. Often the mean alone shows that."""
     any_item = items[candidates[0]]
     u, d = flat(scratch_like(any_item.weights)), flat(scratch_like(any_item.detail_gram))
-    describe_visit(shared, event.context, u, d)
+    if len(notes):
+        u, d = stretch(notes, 0, len(u)), stretch(notes, len(u), len(d))
+    if not len(notes) or notes[0] == 0.0:
+        describe_visit(shared, event.context, u, d)
     on_features = flat(scratch_like(any_item.summary))
     common.visit_weights(shared, u, on_features)
     baseline = common.rest_baseline(shared)

@@ -8,6 +8,11 @@ from banditlib.compiled.lanes import LANES, count_up_to, scratch_like, stretch
 from banditlib.compiled.vectors import add_rows, copy_into, dot_rows, flat, inner, load, put, scale, tail
 
 MAX_LENGTH = 8.0  # Of the components, and of the rest. Each is about 1 for a usual visit.
+# All that `describe_visit` reads of the shared record.
+FITTED_FIELDS = (
+    *("context_mean", "context_axes", "context_scales", "rest_scale", "landmarks", "landmark_squares", "whitening"),
+    *("curve_count", "curve_columns", "knots", "knot_means"),
+)
 
 
 @kernel
