@@ -1,8 +1,6 @@
 """The `banditlib` command. Each subcommand only passes its arguments to the function of the same name."""
 
 import argparse
-import atexit
-import gc
 import json
 import signal
 import sys
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import banditlib
 from banditlib.core.errors import HIDDEN, BanditError, redact
+from banditlib.core.process import tune_own_process
 
 if TYPE_CHECKING:
     from banditlib.reporting.run import Run
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(arguments)
     if arguments is None:  # The process is this command's own.
-        _spare_the_collector()
+        tune_own_process()
     try:
         options.action(options)
     except (BanditError, OSError) as error:
@@ -43,12 +42,6 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
             unknown = [word.partition("=")[0] if word.startswith("--") else HIDDEN for word in unknown]
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return options
-
-
-def _spare_the_collector() -> None:
-    """Imports make millions of lasting objects. Searching those for garbage would take a fifth of a small replay."""
-    gc.set_threshold(500_000)
-    atexit.register(gc.freeze)
 
 
 def _generate(options: argparse.Namespace) -> None:

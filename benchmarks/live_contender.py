@@ -21,6 +21,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 import banditlib
+from banditlib.core.process import tune_own_process
 from banditlib.engines.spark import session
 
 TURNS = 10
@@ -102,6 +103,7 @@ def start_spark(way: str) -> None:
 
 if __name__ == "__main__":
     way = sys.argv[1]
+    tune_own_process()  # As the command `banditlib learn` does.
     if way != "embedded":
         start_spark(way)
     print(flush=True)

@@ -127,6 +127,8 @@ def spool(
         for batch in parsed:
             if batch["lane"].null_count < len(batch):
                 lanes += batch["lane"].drop_null().to_pylist()
+                if not batch["lane"].null_count:
+                    continue
                 batch = batch.filter(batch["lane"].is_null())
             if len(batch):
                 file.write(batch if batch.schema == schema else batch.cast(schema))

@@ -42,10 +42,10 @@ def from_bytes(data: bytes | pa.Buffer) -> pa.Table:
     return _open(data).read_all()
 
 
-def pack(columns: dict[str, np.ndarray | pa.Array]) -> bytes:
+def pack(columns: dict[str, np.ndarray | pa.Array], compressed: bool = True) -> bytes:
     """Arrays of any lengths, as one row of lists."""
     lists = [pa.ListArray.from_arrays([0, len(values)], values) for values in columns.values()]
-    return to_bytes(pa.RecordBatch.from_arrays(lists, list(columns)))
+    return to_bytes(pa.RecordBatch.from_arrays(lists, list(columns)), "zstd" if compressed else None)
 
 
 def unpack(data: bytes | pa.Buffer, is_wanted: Callable[[str], bool] | None = None) -> dict[str, pa.Array]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -164,10 +165,13 @@ class _Place(NamedTuple):
     group: int
     row: int
 
+    def is_among(self, segments: range, buckets: Collection[int]) -> bool:
+        return self.segment in segments and (self.bucket in buckets or self.bucket == EVERY_BUCKET)
+
 
 def read_blocks(files: Sequence[str], segments: range, buckets: Collection[int], with_context: bool) -> Iterator[Block]:
     """A row group is held from its first wanted block to its last, and a file is open for as long."""
-    places = sorted(place for file in files for place in _find(file, segments, buckets))
+    places = sorted(place for file in files for place in _places_in(file) if place.is_among(segments, buckets))
     blocks_left = Counter((place.file, place.group) for place in places)
     groups_left = Counter(file for file, _ in blocks_left)
     columns = ["block", "context"] if with_context else ["block"]
@@ -191,12 +195,14 @@ def read_blocks(files: Sequence[str], segments: range, buckets: Collection[int],
             yield Block(place.segment, place.start, place.bucket, rows["block"][place.row].as_buffer(), context)
 
 
-def _find(path: str, segments: range, buckets: Collection[int]) -> Iterator[_Place]:
+@lru_cache(2)  # A task passes over its files twice: for the users, and for the events.
+def _places_in(path: str) -> list[_Place]:
     with pq.ParquetFile(path) as file:
         keys = file.read(["segment", "start", "bucket"], use_threads=False)
         group_rows = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
     groups = np.repeat(np.arange(len(group_rows)), group_rows).tolist()
     first_rows = np.cumsum([0, *group_rows]).tolist()
-    for row, (key, group) in enumerate(zip(keys.to_pylist(), groups, strict=True)):
-        if key["segment"] in segments and (key["bucket"] in buckets or key["bucket"] == EVERY_BUCKET):
-            yield _Place(key["segment"], key["start"], key["bucket"], path, group, row - first_rows[group])
+    return [
+        _Place(**key, file=path, group=group, row=row - first_rows[group])
+        for row, (key, group) in enumerate(zip(keys.to_pylist(), groups, strict=True))
+    ]

@@ -61,6 +61,8 @@ class DirectTables(Tables):
         self._logs: dict[str, OpenLog] = {}
         self._log_checked_at: dict[str, float] = {}
         self._log_trusted_for = 0.0  # Seconds.
+        self.defers_checkpoints = False  # If so, another thread must write those that are due.
+        self.checkpoints_due: set[str] = set()
         self._checkpoint_rounds: dict[str, int] = {}
         self._opened: dict[str, ds.Dataset | None] | None = None  # Only a job keeps them, and for a while.
         self._opened_since = 0.0
@@ -355,12 +357,17 @@ class DirectTables(Tables):
                     raise
             else:
                 raise self._too_busy(name)
-            wants_checkpoint = _checkpoint_round(name, log.version) > self._checkpoint_rounds[name]
+            if _checkpoint_round(name, log.version) > self._checkpoint_rounds[name]:
+                self.checkpoints_due.add(name)
             self._checkpoint_rounds[name] = _checkpoint_round(name, log.version)
-        if wants_checkpoint:
-            with self._delta(name) as table:
-                table.create_checkpoint()
+        if name in self.checkpoints_due and not self.defers_checkpoints:
+            self.write_checkpoint(name)
         return result
+
+    def write_checkpoint(self, name: str) -> None:
+        self.checkpoints_due.discard(name)
+        with self._writing(name), self._delta(name) as table:
+            table.create_checkpoint()
 
     def _too_busy(self, name: str) -> PassingError:
         return PassingError(f"cannot write to {self.root}/{name}: another program got ahead of {_ATTEMPTS} attempts")

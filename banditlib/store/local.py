@@ -34,6 +34,7 @@ class LocalTables(DirectTables):
         super().__init__(root, Disk())
         self._state_indexes = self.indexes
         self._unflushed: deque[Path] = deque(maxlen=_UNFLUSHED_FILES)
+        self._empty_folders: list[Path] = []
 
     @contextmanager
     def sole_writer(self) -> Iterator[None]:
@@ -62,12 +63,21 @@ class LocalTables(DirectTables):
 
     @contextmanager
     def temporary_folder(self) -> Iterator[str]:
-        folder = Path(self.root, STAGING, uuid.uuid4().hex)
+        """Making and removing a folder takes as long as writing a marker, so one that was left empty is used again."""
+        try:
+            folder = self._empty_folders.pop()
+        except IndexError:
+            folder = Path(self.root, STAGING, uuid.uuid4().hex)
         try:
             with self._writing(STAGING):
-                folder.mkdir(parents=True)
+                folder.mkdir(parents=True, exist_ok=True)
             yield str(folder)
-        finally:
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        if folder.exists() and not any(folder.iterdir()):
+            self._empty_folders.append(folder)
+        else:
             shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
@@ -101,7 +111,7 @@ class LocalTables(DirectTables):
             yield DeltaAccess(uri, _STORAGE_OPTIONS)
 
     def _written(self, name: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> list[StagedFile]:
-        """Straight into the table, since making and removing a folder takes as long as writing a marker."""
+        """Straight into the table, since the driver's own rows are committed at once."""
         staging = Staging(self.storage, str(self._folder(name)), frozenset(self.uncompressed))
         return self._noted(name, write_files(staging, name, schema, batches).files)
 

@@ -20,7 +20,7 @@ _LEAST_TOTALS = 10  # A timeline with fewer is made from each segment's tally.
 Reader = Callable[[str, int, int], pa.ChunkedArray]
 
 
-def packed(tally: Tally) -> bytes:
+def packed(tally: Tally, compressed: bool = True) -> bytes:
     numbers = {
         "users": np.array(list(tally.users.values())),
         "items": tally.items.sums,
@@ -31,7 +31,7 @@ def packed(tally: Tally) -> bytes:
     shapes = {name: array.shape for name, array in numbers.items()}
     about = {"shapes": shapes, "parts": list(tally.users), "effect_events": tally.effects.events}
     keys = {"about": pa.array([json.dumps(about)]), "item_ids": tally.items.keys, "hour_numbers": tally.hours.keys}
-    return pack(keys | {name: array.reshape(-1) for name, array in numbers.items()})
+    return pack(keys | {name: array.reshape(-1) for name, array in numbers.items()}, compressed)
 
 
 def unpacked(data: bytes | pa.Buffer) -> Tally:

@@ -36,15 +36,15 @@ class Measured(TaskResult):
 
     segment: int
     shard: int
-    packed: bytes  # Compressed, since the driver holds those of a whole commit, and a sweep's are large.
+    packed: bytes
     flaws: Flaws
     tally: bytes
 
     @classmethod
-    def of(cls, segment: int, shard: int, sums: ShardSums, tally: Tally) -> "Measured":
+    def of(cls, segment: int, shard: int, sums: ShardSums, tally: Tally, compressed: bool) -> "Measured":
         arrays = {"periods": sums.periods, "all pairs": sums.pairs} | sums.groups._asdict()
         numbers = {name: array.reshape(-1).view(np.float64) for name, array in arrays.items()}
-        return cls(segment, shard, pack(numbers), sums.flaws, packed(tally))
+        return cls(segment, shard, pack(numbers, compressed), sums.flaws, packed(tally, compressed))
 
     def sums(self, policies: int, questions: Questions) -> ShardSums:
         numbers = unpack(self.packed)
@@ -97,6 +97,7 @@ class LearningTask:
         for stored in users:
             restore_users(worker, stored)
 
+        has_many_sums = len(self.segments) * len(worker.learners) > 1  # The driver holds those of a whole commit.
         for segment, blocks in self._by_segment(share.blocks):
             if segment.number in items.changes:
                 for learner in worker.learners:
@@ -104,7 +105,8 @@ class LearningTask:
             before = _notice_counts(worker)
             run = worker.run_segment(segment, self._pieces(blocks, share.shards))
             for shard, sums in run.sums.items():
-                yield Measured.of(segment.number, shard, sums, run.talliers[shard].finished(worker.items.ids))
+                tally = run.talliers[shard].finished(worker.items.ids)
+                yield Measured.of(segment.number, shard, sums, tally, compressed=has_many_sums)
             if share.number == 0 and (added := _notice_counts(worker) - before):
                 yield PolicyNotices(segment.number, [notice._replace(events=count) for notice, count in added.items()])
 

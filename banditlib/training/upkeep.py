@@ -3,6 +3,7 @@
 import ctypes
 import math
 import platform
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -14,6 +15,7 @@ import pyarrow as pa
 from banditlib.config import Config
 from banditlib.core.tasks import Output, Rows
 from banditlib.engines.base import Engine, StateScan
+from banditlib.store.direct import DirectTables
 from banditlib.store.latest import without_retired
 from banditlib.store.schemas import COPIED, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.tables import Tables
@@ -27,18 +29,22 @@ class Chores:
         self.in_background = in_background
         self._thread = ThreadPoolExecutor(1, "banditlib-upkeep")
         self._waiting: dict[str, Future[None]] = {}
+        self._lock = threading.Lock()  # The threads that join and that learn both add chores.
 
     def add(self, name: str, chore: Callable[[], None]) -> None:
         """Nothing is added while a chore of this name is unfinished."""
         self.raise_failure()
         if not self.in_background:
             chore()
-        elif name not in self._waiting:
-            self._waiting[name] = self._thread.submit(chore)
+            return
+        with self._lock:
+            if name not in self._waiting:
+                self._waiting[name] = self._thread.submit(chore)
 
     def raise_failure(self) -> None:
-        for name in [name for name, chore in self._waiting.items() if chore.done()]:
-            self._waiting.pop(name).result()
+        with self._lock:
+            for name in [name for name, chore in self._waiting.items() if chore.done()]:
+                self._waiting.pop(name).result()
 
     def wait(self) -> None:
         """Until all have ended. It raises what one of them has failed with."""
@@ -86,8 +92,13 @@ class Upkeep:
         self._interval = config.upkeep_commits
         self._keep_seconds = config.keep_seconds
         self._vacuumed = dict.fromkeys(names, -math.inf)
+        if isinstance(run, DirectTables):
+            run.defers_checkpoints = self._chores.in_background
 
     def after(self, commits: int) -> None:
+        if isinstance(self._run, DirectTables):
+            for name in sorted(self._run.checkpoints_due):
+                self._chores.add(f"checkpoint of {name}", partial(self._run.write_checkpoint, name))
         for name in self.due(commits):
             self._chores.add(name, partial(self._turn, name))
 

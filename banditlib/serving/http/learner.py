@@ -21,6 +21,7 @@ from filelock import FileLock, Timeout
 from banditlib.config import ConfigSource, load_config, read_settings
 from banditlib.core.errors import BanditError
 from banditlib.core.extras import POSITION
+from banditlib.core.process import tune_own_process
 from banditlib.serving.http.sinks import DECISIONS, REWARDS, mark_folder
 from banditlib.store.history import LogHistory
 from banditlib.store.local import LOCK, LocalTables
@@ -165,6 +166,7 @@ def _learn() -> int:
     from banditlib.engines.embedded import EmbeddedEngine
     from banditlib.live.job import Learn
 
+    tune_own_process()
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the service too, which then stops this.
