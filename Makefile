@@ -10,7 +10,7 @@ HAS_JAVA = "$${JAVA_HOME:+$$JAVA_HOME/bin/}java" -version 2>&1 | grep -qE 'versi
 ON_TWO_CORES = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help install java demo paper test test-long test-slow test-sparks archive lint docs kafka live-demo bench bench-live clean
+.PHONY: help install java demo paper test test-long test-slow test-sparks archive lint docs kafka live-demo bench bench-more bench-live clean
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -86,19 +86,24 @@ kafka: java install ## Fetch a Kafka broker and run it on 127.0.0.1:9092
 live-demo: install $(if $(KAFKA)$(filter spark,$(ENGINE)),java) ## Serve simulated visitors, learn, and report the A/B test; try ENGINE=spark or KAFKA=127.0.0.1:9092
 	$(BIN)/python examples/live_demo.py $(OUT) --engine $(ENGINE) $(if $(KAFKA),--kafka $(KAFKA))
 
-bench: java install ## Replay a small log on both engines, and one of Yahoo's size beside Vowpal Wabbit
+bench: java install ## Measure the README's speeds: replays, a campaign, compiling and the live job; and the choices' quality
 	$(BIN)/pip install --quiet --editable '.[bench]'
-	set -e; for name in small full breakdown habits duplicates questions campaign; do $(BIN)/python benchmarks/$$name.py $(OUT)/bench; done
-	$(BIN)/python benchmarks/peer_ctr.py
-	$(BIN)/python benchmarks/closed_loop.py
+	$(BIN)/python benchmarks/small.py $(OUT)/bench
+	$(BIN)/python benchmarks/full.py $(OUT)/bench --part against_peer --part sweep --part quality
+	$(BIN)/python benchmarks/campaign.py $(OUT)/bench
+	$(BIN)/python benchmarks/compile_time.py --policy hlinucb-pooled --policy hlinucb
+	set -e; for name in live_speed partitions serve peer_ctr; do $(BIN)/python benchmarks/$$name.py; done
+	$(BIN)/python benchmarks/closed_loop.py worlds
+
+bench-more: java install ## Measure other kinds of log, further cores, verdicts and late rewards
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python benchmarks/full.py $(OUT)/bench --part cores
+	set -e; for name in breakdown habits duplicates questions dsjson; do $(BIN)/python benchmarks/$$name.py $(OUT)/bench; done
+	$(BIN)/python benchmarks/closed_loop.py rewards speed
 	$(BIN)/python benchmarks/verdicts.py
-	$(BIN)/python benchmarks/dsjson.py $(OUT)/bench
-	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/loop.py --policy hlinucb --instructions
 
-bench-live: java install ## Measure the live job on both engines beside a bare copy, and as it ages and grows
-	$(BIN)/python benchmarks/live_speed.py
-	$(BIN)/python benchmarks/partitions.py
+bench-live: java install ## Measure the live job and the service as they age and grow
 	$(BIN)/python benchmarks/service_soak.py
 	set -e; for part in soak attribution million executors; do $(BIN)/python benchmarks/live.py $$part; done
 

@@ -44,6 +44,7 @@ class Learn:
                         attempt = _Attempt(self._engine, run, self._config, self._live, chores, drain)
                         on_ready()
                         self._follow(attempt, root, drain)
+                    run.write_checkpoints()
                     break
                 except PassingError as error:
                     self._failures += 1

@@ -61,8 +61,6 @@ class DirectTables(Tables):
         self._logs: dict[str, OpenLog] = {}
         self._log_checked_at: dict[str, float] = {}
         self._log_trusted_for = 0.0  # Seconds.
-        self.defers_checkpoints = False  # If so, another thread must write those that are due.
-        self.checkpoints_due: set[str] = set()
         self._checkpoint_rounds: dict[str, int] = {}
         self._opened: dict[str, ds.Dataset | None] | None = None  # Only a job keeps them, and for a while.
         self._opened_since = 0.0
@@ -360,14 +358,15 @@ class DirectTables(Tables):
             if _checkpoint_round(name, log.version) > self._checkpoint_rounds[name]:
                 self.checkpoints_due.add(name)
             self._checkpoint_rounds[name] = _checkpoint_round(name, log.version)
-        if name in self.checkpoints_due and not self.defers_checkpoints:
-            self.write_checkpoint(name)
+        if not self.defers_checkpoints:
+            self.write_checkpoints()
         return result
 
-    def write_checkpoint(self, name: str) -> None:
-        self.checkpoints_due.discard(name)
-        with self._writing(name), self._delta(name) as table:
-            table.create_checkpoint()
+    def write_checkpoints(self) -> None:
+        for name in sorted(self.checkpoints_due):
+            self.checkpoints_due.discard(name)
+            with self._writing(name), self._delta(name) as table:
+                table.create_checkpoint()
 
     def _too_busy(self, name: str) -> PassingError:
         return PassingError(f"cannot write to {self.root}/{name}: another program got ahead of {_ATTEMPTS} attempts")

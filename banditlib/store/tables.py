@@ -48,6 +48,8 @@ class Tables(ABC):
         # Held while a step needs the files that it has listed. Upkeep on another thread changes nothing meanwhile.
         self.in_use = threading.RLock()
         self._messages_in_use = threading.RLock()
+        self.defers_checkpoints = False  # If so, its user must write those that are due.
+        self.checkpoints_due: set[str] = set()
         self._current_markers: set[str] = set()  # The marker tables that are known to have the present format.
 
     def lock_of(self, name: str) -> AbstractContextManager[object]:
@@ -136,6 +138,9 @@ class Tables(ABC):
 
     @abstractmethod
     def write_file(self, name: str, content: bytes) -> None: ...
+
+    def write_checkpoints(self) -> None:  # noqa: B027  # Spark's own writer leaves none due.
+        """Those of Delta that are due."""
 
     def flush(self) -> None:  # noqa: B027  # Only a local disk holds commits back.
         """Make the latest commits outlast a loss of power."""

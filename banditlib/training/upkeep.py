@@ -15,7 +15,6 @@ import pyarrow as pa
 from banditlib.config import Config
 from banditlib.core.tasks import Output, Rows
 from banditlib.engines.base import Engine, StateScan
-from banditlib.store.direct import DirectTables
 from banditlib.store.latest import without_retired
 from banditlib.store.schemas import COPIED, STATE_KEYS, TASK_SCHEMAS
 from banditlib.store.tables import Tables
@@ -92,13 +91,11 @@ class Upkeep:
         self._interval = config.upkeep_commits
         self._keep_seconds = config.keep_seconds
         self._vacuumed = dict.fromkeys(names, -math.inf)
-        if isinstance(run, DirectTables):
-            run.defers_checkpoints = self._chores.in_background
+        run.defers_checkpoints = self._chores.in_background
 
     def after(self, commits: int) -> None:
-        if isinstance(self._run, DirectTables):
-            for name in sorted(self._run.checkpoints_due):
-                self._chores.add(f"checkpoint of {name}", partial(self._run.write_checkpoint, name))
+        if self._run.checkpoints_due:
+            self._chores.add("checkpoints", self._run.write_checkpoints)
         for name in self.due(commits):
             self._chores.add(name, partial(self._turn, name))
 

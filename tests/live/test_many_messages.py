@@ -80,7 +80,7 @@ def test_a_message_that_fits_the_template_is_what_json_makes_of_it(separators):
         if "é".encode() in changed:
             payloads.append(changed + b"\r\n"[rng.integers(3) :])
     template = template_of(first, "candidates")
-    payloads = [one for one in payloads if not re.search(rb"[eE]\+?\d{3}", one)]  # An overflow sends all to Arrow.
+    payloads = [one for one in payloads if not re.search(rb"[eE]\+?\d\d", one)]  # A huge number sends all to Arrow.
 
     fits, columns = fitting(pa.array(payloads), template)
 
@@ -88,6 +88,7 @@ def test_a_message_that_fits_the_template_is_what_json_makes_of_it(separators):
     assert columns.to_pylist() == [json.loads(payloads[place]) for place in np.flatnonzero(fits)]
     assert fitting(pa.array([first, first.replace("é".encode(), b"\xff")]), template) is None
     assert fitting(pa.array([first, first.replace(b"12", b"1e999")]), template) is None
+    assert fitting(pa.array([first, first.replace(b"12", b"1" * 30)]), template) is None
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -181,6 +182,17 @@ def test_a_micro_batch_is_joined_while_the_one_before_is_learnt(tmp_path, monkey
         drop_file(tmp_path / "in", f"{number}.jsonl", part(sent, number))
     run = learn(tmp_path, "embedded", impressions={"folder": str(tmp_path / "in"), "max_per_batch": 1})
     assert as_learnt(run) == as_sent(sent)
+
+
+def test_a_live_job_writes_each_checkpoint_that_falls_due_by_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("banditlib.store.direct.CHECKPOINT_INTERVAL", 1)
+    sent = list(visits(150))
+    for number in range(3):
+        drop_file(tmp_path / "in", f"{number}.jsonl", part(sent, number))
+    learn(tmp_path, "embedded", impressions={"folder": str(tmp_path / "in"), "max_per_batch": 1})
+    for table in ("segments", "progress", "user_state"):
+        folder = tmp_path / "run" / table / "_delta_log"
+        assert max(folder.glob("*.json")).with_suffix(".checkpoint.parquet").exists()
 
 
 def test_chunks_are_even_and_keep_the_rows_of_one_time_together(monkeypatch):

@@ -55,6 +55,7 @@ _TASK_SETTINGS = {
     "spark.sql.artifact.isolation.enabled": "false",  # Or each command would start its Python workers anew.
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.execution.arrow.localRelationThreshold": "0",  # Rows inside a query plan make planning slow.
+    "spark.sql.execution.arrow.useLargeVarTypes": "false",  # Tasks read the offsets of texts as 32 bits.
     "spark.sql.execution.arrow.maxBytesPerBatch": "16m",
     "spark.sql.parquet.columnarReaderBatchSize": "128",  # A row of `events` is a block of many kilobytes.
     "spark.sql.sources.parallelPartitionDiscovery.threshold": "10000",

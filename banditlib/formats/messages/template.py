@@ -18,6 +18,7 @@ from banditlib.formats.table.coded import take_lists
 from banditlib.formats.table.values import cast_whole, with_entries
 
 _NUMBER, _TEXT, _IDS = range(3)
+_LARGEST_NUMBER = 2.0**63  # A larger one may be an id, whose digits a float would lose.
 _BRACKETS = {_NUMBER: ("", ""), _TEXT: ('"', '"'), _IDS: ('["', '"]')}
 _QUOTE, _BACKSLASH, _SPACE, _NEWLINE, _RETURN = b'"\\ \n\r'
 
@@ -80,7 +81,7 @@ def _column(texts: pa.Array, kind: int, between_ids: str) -> pa.Array | None:
         return texts
     if kind == _NUMBER:
         numbers = cast_whole(texts, pa.int64(), pa.float64())
-        return numbers if numbers is not None and np.isfinite(numbers.to_numpy()).all() else None
+        return numbers if numbers is not None and (np.abs(numbers.to_numpy()) < _LARGEST_NUMBER).all() else None
     pools = texts.dictionary_encode()  # They often recur.
     lists = pc.split_pattern(pools.dictionary, between_ids)
     return take_lists(with_entries(lists, lists.flatten().dictionary_encode()), pools.indices.to_numpy())
