@@ -15,7 +15,7 @@ from banditlib.core.events import Items
 from banditlib.learning import reward_model
 from banditlib.learning.records import Records
 from banditlib.policies.base import Calibrated, Policy, Shape
-from banditlib.policies.recall import Known, known_items, profile_type, recalls
+from banditlib.policies.recall import index_items, profile_type, recalls
 
 _KERNELS = (
     "score",
@@ -116,9 +116,10 @@ class Recall:
     def bring_up_to_date(self, users: np.ndarray, shared: np.ndarray, recalled: Iterable[bytes | None]) -> None:
         """`recalled` has the profile of each key that the users recall, or None where the item has retired."""
         profiles = np.frombuffer(b"".join(filter(None, recalled)), self._profile)
-        self._recall_users(self._settings, shared, users, known_items(profiles, users.dtype))
+        self._recall_users(self._settings, shared, users, profiles)
 
 
-def recall_users(settings_rows: Any, shared_rows: Any, users: Any, known: Known) -> None:
+def recall_users(settings_rows: Any, shared_rows: Any, users: Any, profiles: Any) -> None:
+    known = index_items(profiles, len(users[0].recalled))
     for row in range(len(users)):
         recall_user(settings_rows[0], shared_rows[0], users[row], known)

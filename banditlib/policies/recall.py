@@ -54,11 +54,29 @@ def _place(keys: Any, key: float) -> int:
     return place
 
 
+@kernel
+def index_items(items: Any, recalled_count: int) -> Known:
+    """`known_items` within a routine, which spares a request two calls from Python."""
+    size = _table_size(len(items))
+    known = Known(items, np.zeros(size), np.empty(size, np.int64), np.empty(recalled_count, np.int64))
+    for row in range(len(items)):
+        _insert(known.keys, known.rows, items[row].key, row)
+    return known
+
+
+@kernel
+def _table_size(count: int) -> int:
+    size = 2
+    while size <= 2 * count:
+        size *= 2
+    return size
+
+
 def known_items(items: np.ndarray, user_type: np.dtype) -> Known:
     """For any policy."""
     if not recalls(user_type):
         return Known(items, np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64))
-    size = 2 << len(items).bit_length()
+    size = _table_size(len(items))
     keys, rows = np.zeros(size), np.empty(size, np.int64)
     _insert_all(keys, rows, items["key"].copy())
     return Known(items, keys, rows, np.empty(user_type["recalled"].shape, np.int64))
