@@ -106,7 +106,7 @@ class Entry:
 
 class User:
     def __init__(self, size):
-        self.history, self.updates, self.solved_at = [], 0, 0
+        self.history, self.updates, self.fresh_until = [], 0, 0
         self.gram, self.moment = np.zeros((size, size)), np.zeros(size)
         self.deviation, self.doubt = np.zeros(size), None
         self.offers = Separate()
@@ -186,10 +186,10 @@ class Reference:
 
     def solve_user(self, user):
         user.deviation, user.doubt = self.weights_from(user, user.history)
-        user.solved_at = len(self.rewards)
+        user.fresh_until = len(self.rewards) + np.clip(len(self.rewards) / 16, 1_000, 100_000)
 
     def arrive(self, user):
-        if self.users[user].updates and len(self.rewards) >= self.users[user].solved_at + 1_000:
+        if self.users[user].updates and len(self.rewards) >= self.users[user].fresh_until:
             self.solve_user(self.users[user])
 
     def add_terms(self, user, entries, sign):
@@ -272,6 +272,7 @@ class Reference:
         doubt = self.noise * u @ item_gain
         self.change.learn(item, reward, expected + personal, prior[0], self.penalty[kinds.BIAS], doubt, self.noise)
         self.remember(user, item, reward - expected)
+        of_user.deviation = of_user.deviation + user_gain * error / variance
         of_item.learn(u, prior, error, 1 / (1 + sum(beliefs[kind][1] for kind in beliefs if kind != kinds.MEMORY)))
         _, _, rest, curves = describe_visit(self.fitted, self.sizes, context)
         self.rests[item].learn(rest, self.penalty[kinds.REST], error, variance)
@@ -310,7 +311,7 @@ class Reference:
             user.gram, user.moment = self.sums_with(user, [settled])
             user.history.remove(settled)
         teaches = user.updates >= min(1.25 * user.taught_at, user.taught_at + 24)
-        if teaches or is_turn(user.updates):
+        if teaches or user.updates % np.clip(user.updates // 16, 1, 8) == 0:
             self.solve_user(user)
         if teaches:
             self.add_terms(user, user.history, -1)

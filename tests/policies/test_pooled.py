@@ -12,7 +12,7 @@ from banditlib.policies.base import Shape
 from banditlib.policies.hlinucb_pooled import PooledHLinUCB
 from banditlib.policies.pooled import penalties as kinds
 from banditlib.policies.pooled.bases import describe_visits
-from banditlib.policies.pooled.users import STALE_AFTER
+from banditlib.policies.pooled.users import LEAST_FRESH
 from banditlib.store.state_rows import user_rows
 from tests.policies.harness import LABEL, pool_of, scores_of, start, state_of, world
 from tests.policies.pooled_reference import Reference, describe_visit
@@ -100,8 +100,29 @@ def test_settings_that_share_the_work_on_a_visit_learn_what_each_learns_alone(mo
     assert state_of(alone) == state_of(together)
 
 
-def test_sparing_the_solves_that_a_long_absence_would_replace_changes_no_bit(monkeypatch):
-    items, events = world(12, count=4_000, users=900)
+def test_a_user_stays_fresh_for_a_sixteenth_of_all_updates_and_follows_their_own_rewards_meanwhile():
+    items, events = world(12, count=32_000, users=400)
+    run = start(NAME, items, SHAPE, learn_from="all")
+    run.feed(events)
+    newcomer, regular = 400, int(events.user[-1])
+    context = events.context[:1]
+
+    run.feed(make_events([newcomer], [[0]], reward=[1.0], context=context))
+    assert run.users(LABEL)[str(newcomer)]["fresh_until"] == 32_001 + 32_001 / 16
+
+    was_solved = []
+    for _ in range(10):
+        before = run.users(LABEL)[str(regular)].copy()
+        run.feed(make_events([regular], [[0]], reward=[2.0], context=context))
+        after = run.users(LABEL)[str(regular)]
+        was_solved.append(after["fresh_until"] != before["fresh_until"])
+        assert was_solved[-1] or after["deviation"][0] > before["deviation"][0]
+    assert 1 <= sum(was_solved) <= 3
+
+
+@pytest.mark.parametrize("count", [4_000, 40_000])
+def test_sparing_the_solves_that_a_long_absence_would_replace_changes_no_bit(monkeypatch, count):
+    items, events = world(12, count=count, users=900)
     runs = [start(NAME, items, SHAPE, learn_from="all") for _ in range(2)]
     absences, found = Learner._absences, []
     monkeypatch.setattr(Learner, "_absences", lambda *given: found.append(absences(*given)) or found[-1])
@@ -109,7 +130,7 @@ def test_sparing_the_solves_that_a_long_absence_would_replace_changes_no_bit(mon
     monkeypatch.setattr(Learner, "_absences", lambda *given: 0 * absences(*given))
     runs[1].feed(events)
 
-    assert (np.concatenate(found) >= STALE_AFTER).sum() > 100
+    assert (np.concatenate(found) >= LEAST_FRESH).sum() > 100
     assert state_of(runs[0]) == state_of(runs[1])
 
 

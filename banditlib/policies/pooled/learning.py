@@ -66,6 +66,7 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
         change.review(shared, item, prior[0])
 
     hidden.remember(user, item, 1.0, reward - expected)
+    users.nudge(user, item, error / variance)
     joint.learn(item, u, prior, gain, error, 1.0 / item_noise)
     details.learn(shared, item, d, error, variance)
     common.learn(shared, pulls, error, variance)
@@ -118,10 +119,12 @@ def revise(settings: Record, shared: Record, user: Record, known: Known, absence
     if user.length == len(user.recalled):
         users.settle_one(shared, user, known)
     teaches = hidden.is_due(user)
-    if teaches or _is_turn(user):
+    if teaches or users.is_turn(user):
         users.find_items(user, known)
-        if absence < users.STALE_AFTER:  # Or else `recall_user` solves them again before the result is used.
+        if absence < users.fresh_for(shared):
             users.solve_user(shared, user, known)
+        else:  # The result would be stale before it is used, so `recall_user` solves them instead.
+            user.fresh_until = 0.0
     if not teaches:
         return 0
     hidden.teach_again(shared, user, known)

@@ -11,7 +11,10 @@ from banditlib.policies.pooled.penalties import MEMORY
 from banditlib.policies.recall import GONE, Known, find_row
 
 _NO_FOLD = -1
-STALE_AFTER = 1_000  # Updates, of all users together.
+# Solving is most of the work of an update. So δ may lack a share of the evidence, the user's own or everyone's.
+_LAG = 1 / 16
+LEAST_FRESH, _MOST_FRESH = 1_000.0, 100_000.0  # Updates, of all users together.
+_LONGEST_TURN = 8  # Updates of one user.
 
 
 @kernel
@@ -37,6 +40,19 @@ def join_features(item: Record, z: Any) -> None:
         z[observed + i] = item.hidden[i]
     for i in range(observed + len(item.hidden), len(z)):
         z[i] = 0.0
+
+
+@kernel
+def fresh_for(shared: Record) -> float:
+    """For how many updates the items stay much as they are now."""
+    return min(max(_LAG * shared.evidence, LEAST_FRESH), _MOST_FRESH)
+
+
+@kernel
+def is_turn(user: Record) -> bool:
+    """Whether their own updates call for solving them again."""
+    turn = min(max(int(_LAG * user.evidence), 1), _LONGEST_TURN)
+    return int(user.updates) % turn == 0
 
 
 @kernel
@@ -82,7 +98,7 @@ def solve_user(shared: Record, user: Record, known: Known) -> None:
     tiles.solve(gram, penalty, moment, flat(user.deviation))
     tiles.inverse_diagonal(gram, penalty, block, flat(user.doubt))
     copy_into(flat(user.shared_weights), stretch(flat(shared.weights), 0, len(user.shared_weights)))
-    user.fresh_until = shared.updates + STALE_AFTER
+    user.fresh_until = shared.updates + fresh_for(shared)
 
 
 @rare_kernel
@@ -131,6 +147,15 @@ def settle_one(shared: Record, user: Record, known: Known) -> None:
         for i in range(len(z)):
             user.moment[i] += target * z[i]
     history.remove(user, entry)
+
+
+@kernel
+def nudge(user: Record, item: Record, step: float) -> None:
+    """Until they are next solved, δ follows each error as in a Kalman filter without covariances."""
+    z = flat(scratch_like(user.moment))
+    join_features(item, z)
+    for i in range(len(z)):
+        user.deviation[i] += step * user.doubt[i] * z[i]
 
 
 @kernel
