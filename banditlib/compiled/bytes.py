@@ -106,8 +106,11 @@ def line_ends(data: Any) -> Any:
 
 def joined_spans(values: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """values[start:stop] for each pair, one after another. They come behind the offset of each, and of their end."""
+    sizes = stops - starts
+    if min(starts.min(initial=0), sizes.min(initial=0)) < 0 or stops.max(initial=0) > len(values):
+        raise IndexError("a span lies outside its values")  # The routine would read other memory.
     offsets = np.zeros(len(starts) + 1, np.int64)
-    np.cumsum(stops - starts, out=offsets[1:])
+    np.cumsum(sizes, out=offsets[1:])
     joined = np.empty((offsets[-1], *values.shape[1:]), values.dtype)
     source, target = (np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in (values, joined))
     source.flags.writeable = False  # So that the routine is compiled once.

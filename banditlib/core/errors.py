@@ -20,6 +20,7 @@ _NAME_END = rf"account\.key\.[\w.-]+|(?:{_SECRET_NAME.pattern})(?:[._-](?:config
 _ASSIGNMENT = re.compile(rf"({_NAME_END})(?:{_ASSIGNED})", re.IGNORECASE)
 _FOLDER_START = re.compile(r"/\w*$")  # As in the folder `has_token=true` of a partitioned table.
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d{2,5}/)\S+@")
+_JAAS_QUOTE = re.compile(r"'.*'(?= in JAAS config)")  # The word at which Kafka stopped may be any part of a password.
 _JAAS_SYNTAX = re.compile(r"required|requisite|sufficient|optional|true|false|username|password|[\w.]+LoginModule")
 
 # These say that the path, or what it names, is wrong. Any other code comes from a disk, a network or a busy system.
@@ -64,6 +65,7 @@ def redact(text: str, known: Collection[str] = ()) -> str:
     for secret in sorted(known, key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
     text = _URL_PASSWORD.sub(rf"\1{HIDDEN}@", text)
+    text = _JAAS_QUOTE.sub(f"'{HIDDEN}'", text)
     return _ASSIGNMENT.sub(_without_value, text)
 
 

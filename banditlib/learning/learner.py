@@ -77,13 +77,16 @@ class Learner:
     def add_users(self, first_row: int, ids: pa.Array) -> None:
         """Start new users in the rows from `first_row` on."""
         stop = first_row + len(ids)
-        if stop > len(self.users):
-            spare = min(3 * stop if first_row else stop // 4, _SPARE_BYTES // self.records.user.itemsize)
-            grown = np.zeros(max(stop + spare, 2 * len(self.users)), self.records.user)
-            as_matrix(grown)[:first_row] = as_matrix(self.users)[:first_row]  # NumPy copies records field by field.
+        self.make_room(stop, in_use=first_row)
+        self._origin.start_users(self.users[first_row:stop], ids)
+
+    def make_room(self, users: int, in_use: int = 0) -> None:
+        if users > len(self.users):
+            spare = min(3 * users if in_use else users // 4, _SPARE_BYTES // self.records.user.itemsize)
+            grown = np.zeros(max(users + spare, 2 * len(self.users)), self.records.user)
+            as_matrix(grown)[:in_use] = as_matrix(self.users)[:in_use]  # NumPy copies records field by field.
             self.users = grown
             self._favourites = np.zeros((len(grown), 2), np.int32)
-        self._origin.start_users(self.users[first_row:stop], ids)
 
     def change_features(self, rows: np.ndarray, features: np.ndarray) -> None:
         """Give these items other features, between two windows. They keep what they have learnt."""

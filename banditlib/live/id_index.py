@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from banditlib.compiled.jit import routine
+from banditlib.compiled.keys import first_not_below
 from banditlib.core.tasks import Output, TaskResult
 from banditlib.engines.live import LiveEngine, overlap
 from banditlib.formats.messages.columns import buckets_of
-from banditlib.live.join import FIELDS, Entries
+from banditlib.live.join import Entries
 from banditlib.live.message_rows import stored_briefs
 from banditlib.store.arrays import mapped_numbers
 from banditlib.store.direct import DirectTables
@@ -63,18 +64,26 @@ class IndexView(NamedTuple):
             starts, counts = starts[counts > 0], counts[counts > 0]
             yield entries.take(np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum()))
 
-    def write(self, entries: Entries, forgotten: int) -> Iterator[IndexFile]:
-        """A new file of the entries that can still matter, if there are any."""
-        rows = np.flatnonzero(entries.has_id & (entries.time > forgotten))
-        if len(rows):
-            path = f"{self.folder}/{uuid.uuid4().hex}.ids"
-            draft = Path(self.storage.draft(path))
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            entries = entries.take(rows[np.argsort(entries.key[rows])])
-            entries.numbers.tofile(draft)
-            self.storage.publish(path)
-            first, last = buckets_of(entries.key[[0, -1]]).tolist()
-            yield IndexFile(path, len(rows), int(entries.time.max()), range(first, last + 1))
+    def write(self, parts: Sequence[Entries], forgotten: int, kept: np.ndarray | bool = True) -> Iterator[IndexFile]:
+        """A new file of the `kept` entries that can still matter, if there are any."""
+        keys = np.concatenate([part.key for part in parts])
+        times = np.concatenate([part.time for part in parts])
+        has_id = np.concatenate([part.has_id for part in parts])
+        rows = np.flatnonzero(kept & has_id & (times > forgotten))
+        if not len(rows):
+            return
+        last_time = int(times[rows].max())
+        rows = rows[np.argsort(keys[rows])]
+
+        path = f"{self.folder}/{uuid.uuid4().hex}.ids"
+        draft = Path(self.storage.draft(path))
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        with draft.open("wb") as file:
+            for field in zip(*(part.numbers for part in parts), strict=True):  # One at a time fits in the cache.
+                file.write(np.concatenate(field).take(rows).data)
+        self.storage.publish(path)
+        first, last = buckets_of(keys[rows[[0, -1]]]).tolist()
+        yield IndexFile(path, len(rows), last_time, range(first, last + 1))
 
 
 @routine
@@ -82,14 +91,7 @@ def _locate(stored: Any, keys: Any, starts: Any, counts: Any) -> None:
     """Where each of the sorted `keys` begins among the `stored`, and how often it is there."""
     place = 0
     for row in range(len(keys)):
-        step = 1
-        while place + step <= len(stored) and stored[place + step - 1] < keys[row]:  # Onward from the last key.
-            place += step
-            step *= 2
-        while step > 1:
-            step //= 2
-            place += step * (stored[min(place + step, len(stored)) - 1] < keys[row])
-        starts[row] = place = min(place, len(stored))
+        starts[row] = place = first_not_below(stored, keys[row], place)
         while place < len(stored) and stored[place] == keys[row]:
             place += 1
         counts[row] = place - starts[row]
@@ -136,8 +138,8 @@ class IdIndex:
                 alike = self.view()._replace(files=self._alike_in_size())
                 if not alike.files:
                     return
-                parts = [entries.numbers for entries in alike.read("merged ids")]  # They stay readable if they expire.
-            self._replace(alike.files, list(alike.write(Entries(np.hstack(parts)), self._forgotten)))
+                parts = alike.read("merged ids")  # They stay readable if they expire.
+            self._replace(alike.files, list(alike.write(parts, self._forgotten)))
 
     def _replace(self, old: Sequence[IndexFile], new: Sequence[IndexFile]) -> None:
         with self._run.lock_of("messages"):
@@ -146,10 +148,10 @@ class IdIndex:
 
 
 def _index_stored(paths: Sequence[str], index: IndexView, outcomes: Sequence[str], forgotten: int) -> Iterator[Output]:
-    waiting = [np.zeros((FIELDS + len(outcomes), 0), np.int64)]
+    waiting: list[Entries] = []
     paths = index.storage.local_files(paths, "messages")
     for path in paths:
-        waiting += [Entries.of(brief, outcomes).numbers for brief in stored_briefs(path)]
-        if path == paths[-1] or sum(part.shape[1] for part in waiting) > _MOST_MERGED:
-            yield from index.write(Entries(np.hstack(waiting)), forgotten)
-            del waiting[1:]
+        waiting += [Entries.of(brief, outcomes) for brief in stored_briefs(path)]
+        if waiting and (path == paths[-1] or sum(len(part.key) for part in waiting) > _MOST_MERGED):
+            yield from index.write(waiting, forgotten)
+            waiting = []

@@ -101,9 +101,7 @@ def _kept(joiner: Joiner, joined: Joined) -> Iterator[Output]:
                 yield Rows("messages", joiner.segment, batch)
     yield KeptMessages(int(decided.keep.sum()))
     if joiner.stored:
-        yield from joiner.stored.ids.write(
-            joined.entries.take(np.flatnonzero(decided.keep)), joiner.clock.was.forgotten
-        )
+        yield from joiner.stored.ids.write([joined.entries], joiner.clock.was.forgotten, decided.keep)
 
 
 def _rejects(joined: Joined, beyond_limits: np.ndarray) -> Iterator[Parsed]:

@@ -19,6 +19,7 @@ from numba import uint64
 from banditlib.compiled.bytes import word_at
 from banditlib.compiled.hashes import SPARE_BITS, short_keys, wide_keys
 from banditlib.compiled.jit import routine
+from banditlib.compiled.keys import first_not_below
 from banditlib.compiled.lanes import stretch
 from banditlib.store.arrays import mapped_numbers
 from banditlib.store.copies import INDEX_SUFFIX
@@ -146,13 +147,7 @@ def _take_newer(index: Any, number: int, keys: Any, checks: Any, files: Any, ent
     """Where the file with this `number` has a later row of a key, that replaces its place in `files` and `entries`."""
     count, place = index.shape[1], 0
     for row in range(len(keys)):
-        stop = count
-        while place < stop:  # Both are in order of key, so the search goes on from the last.
-            middle = (place + stop) // 2
-            if index[_KEY, middle] < keys[row]:
-                place = middle + 1
-            else:
-                stop = middle
+        place = first_not_below(index[_KEY], keys[row], place)  # Both are in order of key.
         own = place
         while own < count and index[_KEY, own] == keys[row] and index[_CHECK, own] != checks[row]:  # Another id's.
             own += 1

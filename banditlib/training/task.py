@@ -94,8 +94,9 @@ class LearningTask:
             users = list(users)
             items, saved = self.recalled.added_to(items, saved, users, share)
         worker = Worker(self.plan, items.items, share.shards, share.exchange, saved, self.item_sums, items.stored_from)
-        if self.recalled and users:  # Their records then get their room in one go.
-            worker.rows_of(pa.chunked_array([stored["user_id"] for stored in users]).unique())
+        if self.recalled:  # The users are at hand, so their records get their room in one go.
+            for learner in worker.learners:
+                learner.make_room(sum(map(len, users)) // len(worker.learners))
         for stored in users:
             restore_users(worker, stored)
 

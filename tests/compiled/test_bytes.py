@@ -17,3 +17,9 @@ def test_spans_are_joined_as_their_slices_are(values, spans):
     assert offsets.tolist() == np.cumsum([0, *map(len, slices)]).tolist()
     np.testing.assert_array_equal(joined, np.concatenate([values[:0], *slices]), strict=True)
     assert values.flags.writeable
+
+
+@pytest.mark.parametrize(("start", "stop"), [(-1, 2), (3, 2), (2, 6)])
+def test_a_span_outside_the_values_is_refused(start, stop):
+    with pytest.raises(IndexError):
+        joined_spans(np.arange(5), np.array([0, start]), np.array([5, stop]))

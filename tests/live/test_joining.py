@@ -99,7 +99,7 @@ def run_batches(request, tmp_path, amended):
                     bounds = [{ID_BUCKET: end(messages[ID_BUCKET].to_pylist())} for end in (min, max)]
                     files.append(DataFile.of(str(tmp_path / f"{segment}-{number}.parquet"), 0, *bounds))
                     pq.write_table(messages, files[-1].path, row_group_size=20)
-                    index += IndexView(Disk(), str(tmp_path)).write(entries.take(kept), was.forgotten)
+                    index += IndexView(Disk(), str(tmp_path)).write([entries.take(kept)], was.forgotten)
         return due, rejects
 
     return run

@@ -112,7 +112,7 @@ def test_the_index_finds_every_entry_of_the_wanted_ids(stored, wanted, tmp_path)
     numbers[0] = rng.integers(-stored, stored, size=stored)
     keys = rng.integers(-stored - 2, stored + 2, size=wanted)
     index = id_index.IndexView(Disk(), str(tmp_path))
-    index = index._replace(files=list(index.write(Entries(numbers), forgotten=0)))
+    index = index._replace(files=list(index.write(list(map(Entries, np.array_split(numbers, 3, axis=1))), forgotten=0)))
     (found,) = index.find(keys, range(ID_BUCKETS))
     assert sorted(found.numbers.T.tolist()) == sorted(numbers.T[np.isin(numbers[0], keys)].tolist())
 

@@ -10,7 +10,7 @@ import pytest
 import banditlib
 from banditlib.cli import main
 from banditlib.config import load_config
-from banditlib.core.errors import redact
+from banditlib.core.errors import BanditError, redact
 from banditlib.engines.spark.query import failure_message
 from tests.live.traffic import as_learnt, as_sent, learn, visits
 
@@ -123,6 +123,7 @@ def test_a_word_of_a_secret_option_is_hidden_in_sparks_errors():
 def test_no_piece_of_a_password_is_quoted_from_a_jaas_setting(piece):
     message = failure_message(ConnectionError(f"Value not specified for key '{piece}' in JAAS config"))
     assert "Value not specified for key '***' in JAAS config" in message
+    assert piece not in str(BanditError(f"Invalid login module control flag '{piece}' in JAAS config"))
 
 
 @pytest.mark.long

@@ -25,8 +25,6 @@ IDLE_SECONDS = 10.0
 
 def failure_message(error: Exception, secrets: Collection[str] = ()) -> str:
     cause = redact(_root_cause(error), secrets)[:500]
-    if "JAAS" in cause:  # Kafka quotes the word at which it stopped, which may be any part of a password.
-        cause = re.sub("'.*'", "'***'", cause)
     if 'No FileSystem for scheme "s3"' in cause:
         return "this Spark has no connector for s3://, so write the path with s3a://"
     return f"Spark failed: {cause} ({LOG_LEVEL}=warn shows its log)"

@@ -83,10 +83,11 @@ def _ticks(spark: SparkSession) -> DataFrame:
 
 
 def _kafka(spark: SparkSession, source: SourceSettings, start: SourcePosition) -> DataFrame:
-    options = _fetch_size(_partition_count(source)) | _kafka_options(source)
+    partitions = held_offsets(source) if start.offsets else _offsets_in_haste(source)
+    options = _fetch_size(len(partitions)) | _kafka_options(source)
     if start.offsets:
         by_topic: dict[str, dict[str, int]] = defaultdict(dict)
-        for partition in held_offsets(source) or start.offsets:  # Spark must be given just those that exist.
+        for partition in partitions or start.offsets:  # Spark must be given just those that exist.
             topic, _, number = partition.rpartition("/")
             by_topic[topic][number] = start.offsets.get(partition, _EARLIEST)
         options = {name: value for name, value in options.items() if not name.startswith("starting")}
@@ -96,12 +97,12 @@ def _kafka(spark: SparkSession, source: SourceSettings, start: SourcePosition) -
     return _columns(messages, place, sql.col("offset"), sql.col("value"), sql.col("timestamp"))
 
 
-def _partition_count(source: SourceSettings) -> int:
-    """0 unless the brokers say so at once. Spark's reader then waits for them, or says what is wrong."""
+def _offsets_in_haste(source: SourceSettings) -> dict[str, range]:
+    """Empty unless the brokers answer at once. Spark's reader then waits for them, or says what is wrong."""
     try:
-        return len(held_offsets(source, _IN_HASTE))
+        return held_offsets(source, _IN_HASTE)
     except SPARK_ERRORS:
-        return 0
+        return {}
 
 
 def _fetch_size(partitions: int) -> dict[str, str]:

@@ -130,7 +130,7 @@ def _skip_lines_before(stream: Any, start: int) -> int:
     lines = 0
     data = b"\n"
     while stream.tell() < start and (data := stream.read(min(CHUNK_BYTES, start - stream.tell()))):
-        lines += data.count(b"\n")
+        lines += len(line_ends(np.frombuffer(data, np.uint8)))
     if not data.endswith(b"\n"):
         _rest_of_line(stream)
         lines += 1

@@ -28,7 +28,8 @@ _NOT_PLAIN = r'["\\\x00-\x1f]'
 class Template(NamedTuple):
     keys: list[str]
     kinds: list[int]
-    pieces: list[str]  # What stands before each value, after the last, and between two ids.
+    pieces: list[str]  # What stands before each value, and after the last.
+    between_ids: str
 
 
 def template_of(message: bytes, candidates: str) -> Template | None:
@@ -50,7 +51,7 @@ def template_of(message: bytes, candidates: str) -> Template | None:
         pieces.append(closing)
         kinds.append(kind)
     pieces[-1] += "}"
-    return Template(list(record), kinds, [*pieces, f'"{comma}"']) if kinds else None
+    return Template(list(record), kinds, pieces, f'"{comma}"') if kinds else None
 
 
 def fitting(payloads: pa.Array, template: Template) -> tuple[np.ndarray, pa.Table] | None:
@@ -66,7 +67,7 @@ def fitting(payloads: pa.Array, template: Template) -> tuple[np.ndarray, pa.Tabl
         return None
     try:
         columns = [
-            _column(_spanned(data, own[:count]), kind, template.pieces[-1])
+            _column(_spanned(data, own[:count]), kind, template.between_ids)
             for own, kind in zip(spans, template.kinds, strict=True)
         ]
     except pa.ArrowInvalid:  # It is not UTF-8.

@@ -35,14 +35,14 @@ def as_coded_lists(column: pa.Array, separator: str | None) -> pa.Array:
 
 
 def codes_of(coded: pa.Array, missing: int = 0) -> np.ndarray:
-    return np.require(coded.indices.fill_null(missing).to_numpy(), np.int32, "W")
+    codes = coded.indices.fill_null(missing) if coded.null_count else coded.indices
+    return np.asarray(codes.to_numpy(), np.int32)
 
 
 def take_lists(lists: pa.Array, rows: np.ndarray) -> pa.Array:
     """`lists.take(rows)` for coded lists. Arrow is many times slower."""
     entries = lists.values
-    codes = codes_of(entries, missing=-1) if entries.null_count else entries.indices.to_numpy()
-    offsets, codes = select_pools(lists.offsets.to_numpy(), rows, codes)
+    offsets, codes = select_pools(lists.offsets.to_numpy(), rows, codes_of(entries, missing=-1))
     lacking = codes < 0 if entries.null_count else None
     taken = pa.DictionaryArray.from_arrays(codes, entries.dictionary, mask=lacking, safe=False)
     missing = lists.is_null().take(rows) if lists.null_count else None

@@ -116,8 +116,11 @@ def may_be_compact(column: pa.Array) -> bool:
         return True
     numbers = as_numbers(column)
     numbers = numbers[np.isfinite(numbers) & (numbers > 0)]
-    first_digits = numbers / 10.0 ** np.floor(np.log10(numbers))
-    return bool(((first_digits > 1.89) & (first_digits < 2.11)).any())
+    if not len(numbers):
+        return False
+    lowest, highest = np.floor(np.log10([numbers.min(), numbers.max()]))
+    units = 10.0 ** np.arange(lowest, highest + 1)
+    return any(((numbers > 1.89 * unit) & (numbers < 2.11 * unit)).any() for unit in units.tolist())
 
 
 def is_short_date(text: pa.Array) -> np.ndarray:
