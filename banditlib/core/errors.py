@@ -20,7 +20,8 @@ _NAME_END = rf"account\.key\.[\w.-]+|(?:{_SECRET_NAME.pattern})(?:[._-](?:config
 _ASSIGNMENT = re.compile(rf"({_NAME_END})(?:{_ASSIGNED})", re.IGNORECASE)
 _FOLDER_START = re.compile(r"/\w*$")  # As in the folder `has_token=true` of a partitioned table.
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d{2,5}/)\S+@")
-_JAAS_QUOTE = re.compile(r"'.*'(?= in JAAS config)")  # The word at which Kafka stopped may be any part of a password.
+# Kafka quotes the word at which it stopped, which may be any part of a password.
+_JAAS_QUOTE = re.compile(r"\b(key|flag) '.*'(?= in JAAS config)")
 _JAAS_SYNTAX = re.compile(r"required|requisite|sufficient|optional|true|false|username|password|[\w.]+LoginModule")
 
 # These say that the path, or what it names, is wrong. Any other code comes from a disk, a network or a busy system.
@@ -62,10 +63,10 @@ def secret_values(options: Mapping[str, object]) -> set[str]:
 
 def redact(text: str, known: Collection[str] = ()) -> str:
     """The text without the `known` secrets, and without what is written like one."""
+    text = _JAAS_QUOTE.sub(rf"\1 '{HIDDEN}'", text)  # First, since a known secret may be one of Kafka's own words.
     for secret in sorted(known, key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
     text = _URL_PASSWORD.sub(rf"\1{HIDDEN}@", text)
-    text = _JAAS_QUOTE.sub(f"'{HIDDEN}'", text)
     return _ASSIGNMENT.sub(_without_value, text)
 
 

@@ -193,6 +193,8 @@ def select_pools(offsets: np.ndarray, pools: np.ndarray, values: np.ndarray) -> 
 def renumber(indexes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values among `indexes`, all below `count`, in rising order; and each index's place among them."""
     used, places = np.zeros(count, np.int64), np.empty(len(indexes), np.int32)
+    indexes = indexes.view()
+    indexes.flags.writeable = False  # So that the routine is compiled once.
     found = _renumber(indexes, used, np.zeros(count, np.int32), places)
     return used[:found], places
 

@@ -80,10 +80,11 @@ class Learner:
         self.make_room(stop, in_use=first_row)
         self._origin.start_users(self.users[first_row:stop], ids)
 
-    def make_room(self, users: int, in_use: int = 0) -> None:
-        if users > len(self.users):
-            spare = min(3 * users if in_use else users // 4, _SPARE_BYTES // self.records.user.itemsize)
-            grown = np.zeros(max(users + spare, 2 * len(self.users)), self.records.user)
+    def make_room(self, count: int, in_use: int) -> None:
+        """For `count` users. Only the records that are `in_use` are kept."""
+        if count > len(self.users):
+            spare = min(3 * count if in_use else count // 4, _SPARE_BYTES // self.records.user.itemsize)
+            grown = np.zeros(max(count + spare, 2 * len(self.users)), self.records.user)
             as_matrix(grown)[:in_use] = as_matrix(self.users)[:in_use]  # NumPy copies records field by field.
             self.users = grown
             self._favourites = np.zeros((len(grown), 2), np.int32)

@@ -126,7 +126,7 @@ def decode_block(
 
 def _parts_of_extra(key: str, column: pa.Array) -> dict[str, np.ndarray | pa.Array]:
     if pa.types.is_dictionary(column.type):
-        used, codes = renumber(column.indices.to_numpy().copy(), len(column.dictionary))
+        used, codes = renumber(column.indices.to_numpy(), len(column.dictionary))
         return {"codes": _narrow(codes), "texts": column.dictionary.take(used)}
     if pa.types.is_list(column.type):
         lengths = column.value_lengths().fill_null(0).to_numpy()

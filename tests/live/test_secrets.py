@@ -124,6 +124,8 @@ def test_no_piece_of_a_password_is_quoted_from_a_jaas_setting(piece):
     message = failure_message(ConnectionError(f"Value not specified for key '{piece}' in JAAS config"))
     assert "Value not specified for key '***' in JAAS config" in message
     assert piece not in str(BanditError(f"Invalid login module control flag '{piece}' in JAAS config"))
+    cause = f"'clicks' failed: Value not specified for key '{piece}' in JAAS config"
+    assert redact(cause, ["config"]) == "'clicks' failed: Value not specified for key '***' in JAAS ***"
 
 
 @pytest.mark.long

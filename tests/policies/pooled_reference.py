@@ -272,7 +272,8 @@ class Reference:
         doubt = self.noise * u @ item_gain
         self.change.learn(item, reward, expected + personal, prior[0], self.penalty[kinds.BIAS], doubt, self.noise)
         self.remember(user, item, reward - expected)
-        of_user.deviation = of_user.deviation + user_gain * error / variance
+        share = self.penalty[kinds.MEMORY] * beliefs[kinds.MEMORY][1]
+        of_user.deviation = of_user.deviation + share * user_gain * error / variance
         of_item.learn(u, prior, error, 1 / (1 + sum(beliefs[kind][1] for kind in beliefs if kind != kinds.MEMORY)))
         _, _, rest, curves = describe_visit(self.fitted, self.sizes, context)
         self.rests[item].learn(rest, self.penalty[kinds.REST], error, variance)

@@ -12,7 +12,7 @@ from banditlib.policies.base import Shape
 from banditlib.policies.hlinucb_pooled import PooledHLinUCB
 from banditlib.policies.pooled import penalties as kinds
 from banditlib.policies.pooled.bases import describe_visits
-from banditlib.policies.pooled.users import LEAST_FRESH
+from banditlib.policies.pooled.users import SHORTEST_WAIT
 from banditlib.store.state_rows import user_rows
 from tests.policies.harness import LABEL, pool_of, scores_of, start, state_of, world
 from tests.policies.pooled_reference import Reference, describe_visit
@@ -120,6 +120,24 @@ def test_a_user_stays_fresh_for_a_sixteenth_of_all_updates_and_follows_their_own
     assert 1 <= sum(was_solved) <= 3
 
 
+def test_the_step_between_solves_is_near_what_a_solve_would_move_even_for_an_item_seen_often():
+    items, events = world(12, count=600, users=1)
+    often = make_events([0] * 1_000, [[0]] * 1_000, reward=np.full(1_000, 0.3), context=events.context[[0] * 1_000])
+    last = make_events([0], [[0]], reward=[1.0], context=events.context[:1])
+    moves = []
+    for is_solved in (False, True):
+        run = start(NAME, items, SHAPE | {"memory_spread": 3.0, "stiffness": 1e6}, learn_from="all")
+        run.feed(events)
+        run.feed(often)
+        user = run.learner(LABEL).users[run.worker.user_rows["0"]]
+        before = user["deviation"].copy()
+        user["updates"] += 7 * is_solved
+        user["taught_at"] = user["evidence"]
+        run.feed(last)
+        moves.append(np.abs(user["deviation"] - before).max())
+    assert 0 < moves[0] < 3 * moves[1]
+
+
 @pytest.mark.parametrize("count", [4_000, 40_000])
 def test_sparing_the_solves_that_a_long_absence_would_replace_changes_no_bit(monkeypatch, count):
     items, events = world(12, count=count, users=900)
@@ -130,7 +148,7 @@ def test_sparing_the_solves_that_a_long_absence_would_replace_changes_no_bit(mon
     monkeypatch.setattr(Learner, "_absences", lambda *given: 0 * absences(*given))
     runs[1].feed(events)
 
-    assert (np.concatenate(found) >= LEAST_FRESH).sum() > 100
+    assert (np.concatenate(found) >= max(SHORTEST_WAIT, count / 16)).sum() > 100
     assert state_of(runs[0]) == state_of(runs[1])
 
 

@@ -66,7 +66,8 @@ def update(settings: Record, shared: Record, user: Record, item: Record, event: 
         change.review(shared, item, prior[0])
 
     hidden.remember(user, item, 1.0, reward - expected)
-    users.nudge(user, item, error / variance)
+    taste_share = shared.penalty[MEMORY] * memory.variance  # ω. m makes up for the rest of a change in taste.
+    users.nudge(user, item, taste_share * error / variance)
     joint.learn(item, u, prior, gain, error, 1.0 / item_noise)
     details.learn(shared, item, d, error, variance)
     common.learn(shared, pulls, error, variance)
@@ -119,7 +120,7 @@ def revise(settings: Record, shared: Record, user: Record, known: Known, absence
     if user.length == len(user.recalled):
         users.settle_one(shared, user, known)
     teaches = hidden.is_due(user)
-    if teaches or users.is_turn(user):
+    if teaches or users.is_behind(user):
         users.find_items(user, known)
         if absence < users.fresh_for(shared):
             users.solve_user(shared, user, known)

@@ -13,7 +13,7 @@ from banditlib.policies.recall import GONE, Known, find_row
 _NO_FOLD = -1
 # Solving is most of the work of an update. So δ may lack a share of the evidence, the user's own or everyone's.
 _LAG = 1 / 16
-LEAST_FRESH, _MOST_FRESH = 1_000.0, 100_000.0  # Updates, of all users together.
+SHORTEST_WAIT, _LONGEST_WAIT = 1_000.0, 100_000.0  # Updates, of all users together.
 _LONGEST_TURN = 8  # Updates of one user.
 
 
@@ -44,13 +44,13 @@ def join_features(item: Record, z: Any) -> None:
 
 @kernel
 def fresh_for(shared: Record) -> float:
-    """For how many updates the items stay much as they are now."""
-    return min(max(_LAG * shared.evidence, LEAST_FRESH), _MOST_FRESH)
+    """For how many updates of all users δ may ignore what the items learn."""
+    return min(max(_LAG * shared.evidence, SHORTEST_WAIT), _LONGEST_WAIT)
 
 
 @kernel
-def is_turn(user: Record) -> bool:
-    """Whether their own updates call for solving them again."""
+def is_behind(user: Record) -> bool:
+    """Whether their own updates now call for solving them again."""
     turn = min(max(int(_LAG * user.evidence), 1), _LONGEST_TURN)
     return int(user.updates) % turn == 0
 
