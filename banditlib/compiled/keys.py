@@ -1,4 +1,4 @@
-"""Finding keys among sorted ones, and telling equal rows of keys."""
+"""Finding a key among sorted ones, and numbering rows of keys."""
 
 from typing import Any
 

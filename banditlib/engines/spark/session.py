@@ -49,8 +49,8 @@ _START_DEFAULTS = {
 }
 # By default glibc returns each chunk's arrays to the system, and the next chunk pays to have those pages cleared.
 _WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
-# A live job needs the same memory again for each micro-batch. The first of these is for Arrow, in milliseconds.
-_LIVE_WORKER_ENVIRONMENT = {"MIMALLOC_PURGE_DELAY": "10000", "MALLOC_TRIM_THRESHOLD_": str(2**29)}
+# A live job needs the same memory again for each micro-batch, so it keeps more. Arrow allocates with mimalloc.
+_LIVE_ENVIRONMENT = _WORKER_ENVIRONMENT | {"MALLOC_TRIM_THRESHOLD_": str(2**29), "MIMALLOC_PURGE_DELAY": "10000"}
 # Spark keeps a thousand of each, even with nobody to see them.
 _KEPT_FOR_THE_UI = ("spark.ui.retainedJobs", "spark.ui.retainedStages", "spark.sql.ui.retainedExecutions")
 _TASK_SETTINGS = {
@@ -194,7 +194,8 @@ def _new_spark(master: str | None, long_running: bool) -> SparkSession:
         if (settings.get("spark.ui.enabled") or "").strip().lower() == "false":
             for key in _KEPT_FOR_THE_UI:
                 settings.setIfMissing(key, "50")
-        for name, value in (_WORKER_ENVIRONMENT | (_LIVE_WORKER_ENVIRONMENT if long_running else {})).items():
+        environment = _LIVE_ENVIRONMENT if long_running else _WORKER_ENVIRONMENT
+        for name, value in environment.items():
             settings.setIfMissing(f"spark.executorEnv.{name}", value)
         settings.setIfMissing("spark.driver.host", "127.0.0.1")
         settings.setIfMissing("spark.sql.shuffle.partitions", str(os.cpu_count()))
