@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from py4j.protocol import Py4JError
@@ -57,6 +58,12 @@ def _freeze_once(imported_modules: int) -> None:
     gc.freeze()
 
 
+def in_shares(tasks: Sequence[Task], most: int) -> list[list[Task]]:
+    """In their order. The longer shares come first, since one that began last would leave the other cores idle."""
+    shares = np.array_split(np.arange(len(tasks)), min(len(tasks), most))
+    return [[tasks[number] for number in share] for share in shares]
+
+
 class Launcher:
     """Each method describes some tasks as a DataFrame of their outputs."""
 
@@ -70,9 +77,9 @@ class Launcher:
         return frame.mapInArrow(partial(_run_on_partition, task, self._staging), self._schema, barrier=together)
 
     def on_executors(self, tasks: Sequence[Task]) -> DataFrame:
-        partitions = min(len(tasks), _TASKS_PER_CORE * self.spark.sparkContext.defaultParallelism)
-        numbers = self.spark.range(0, len(tasks), 1, partitions)
-        return numbers.mapInArrow(partial(_run_numbered, tasks, self._staging), self._schema)
+        shares = in_shares(tasks, _TASKS_PER_CORE * self.spark.sparkContext.defaultParallelism)
+        numbers = self.spark.range(0, len(shares), 1, len(shares))
+        return numbers.mapInArrow(partial(_run_share, shares, self._staging), self._schema)
 
     def on_driver(self, task: Task) -> DataFrame:
         return small_frame(self.spark, pa.Table.from_batches(_encoded(task, self._staging), _OUTPUTS))
@@ -150,12 +157,12 @@ def _run_on_partition(
         pass
 
 
-def _run_numbered(
-    tasks: Sequence[Task], staging: Staging | None, batches: Iterable[pa.RecordBatch]
+def _run_share(
+    shares: Sequence[Sequence[Task]], staging: Staging | None, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        for number in batch["id"].to_pylist():
-            yield from _encoded(tasks[number], staging)
+        for task in shares[batch["id"][0].as_py()]:
+            yield from _encoded(task, staging)
 
 
 def _run_group(
