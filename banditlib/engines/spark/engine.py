@@ -25,6 +25,7 @@ from banditlib.engines.spark.launch import on_this_machine
 from banditlib.engines.spark.learning import learn_once
 from banditlib.engines.spark.outputs import Launcher, finished_tasks, launch, launch_plain
 from banditlib.engines.spark.places import remote_tables, sole_remote_writer
+from banditlib.engines.spark.progress import is_observed
 from banditlib.engines.spark.query import SPARK_ERRORS, failure_message
 from banditlib.engines.spark.reading import SparkSources
 from banditlib.engines.spark.session import load_kafka, own_session, refuse_connect, require_delta, start_spark
@@ -57,6 +58,7 @@ class SparkEngine(LiveEngine):
         super().__init__(SparkFiles(lambda: self._spark))
         self._master = master
         self._long_running = long_running
+        self._starts_spark = not internals.context_is_running()
         self._sources = SparkSources(self.frames)
         self._streams: list[DataFrame] = []  # The payloads of the user's DataFrames.
 
@@ -113,11 +115,14 @@ class SparkEngine(LiveEngine):
         regroup: Regroup | None = None,
         on_share: Callable[[float], None] = lambda share: None,
     ) -> AbstractContextManager[Outcome]:
-        outputs = partial(self._outputs, readings, regroup)
+        if regroup is None and isinstance(into, DirectTables) and (tasks := self._sources.only_files(readings)):
+            launched = partial(launch_plain, self._spark, into, tasks)
+        else:
+            launched = partial(launch, self._spark, into, partial(self._outputs, readings, regroup))
 
         @contextmanager
         def attempt() -> Iterator[Outcome]:
-            with finished_tasks(self._spark, on_share), launch(self._spark, into, outputs) as outcome:
+            with finished_tasks(self._spark, on_share), launched() as outcome:
                 yield outcome
 
         return with_retries(attempt)
@@ -153,7 +158,11 @@ class SparkEngine(LiveEngine):
         return with_retries(partial(launch, self._spark, into, lambda tasks: tasks.over_frame(current, scan.task)))
 
     def watch(self, watch: Watch) -> None:
-        FileStream(self._users_spark, self.files, watch).run()
+        spark = self._users_spark
+        if watch.poll_seconds is None and self._starts_spark and not is_observed(spark):
+            watch.take([])  # A query would only show the progress, and takes seconds to plan.
+        else:
+            FileStream(spark, self.files, watch).run()
 
     def map(self, function: Callable[[Value, Any], Result], values: Sequence[Value], shared: Any) -> Iterator[Result]:
         """One job for each value, so that the first failure ends them all."""

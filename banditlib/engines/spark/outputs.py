@@ -64,6 +64,10 @@ def in_shares(tasks: Sequence[Task], most: int) -> list[list[Task]]:
     return [[tasks[number] for number in share] for share in shares]
 
 
+def _most_tasks(spark: SparkSession) -> int:
+    return _TASKS_PER_CORE * spark.sparkContext.defaultParallelism
+
+
 class Launcher:
     """Each method describes some tasks as a DataFrame of their outputs."""
 
@@ -77,7 +81,7 @@ class Launcher:
         return frame.mapInArrow(partial(_run_on_partition, task, self._staging), self._schema, barrier=together)
 
     def on_executors(self, tasks: Sequence[Task]) -> DataFrame:
-        shares = in_shares(tasks, _TASKS_PER_CORE * self.spark.sparkContext.defaultParallelism)
+        shares = in_shares(tasks, _most_tasks(self.spark))
         numbers = self.spark.range(0, len(shares), 1, len(shares))
         return numbers.mapInArrow(partial(_run_share, shares, self._staging), self._schema)
 
@@ -112,17 +116,19 @@ def launch_plain(
     spark: SparkSession, into: DirectTables, tasks: Sequence[Task], together: bool = False
 ) -> Iterator[Outcome]:
     """One attempt at tasks that read and write files themselves. Planning a query would take longer than many do."""
-    partitions: RDD[Any] = spark.sparkContext.parallelize([], len(tasks))
+    shares = in_shares(tasks, len(tasks) if together else _most_tasks(spark))
+    partitions: RDD[Any] = spark.sparkContext.parallelize([], len(shares))
     with into.staging() as staging:
-        run = partial(_run_plain, tasks, staging)
+        run = partial(_run_plain, shares, staging)
         results = (partitions.barrier() if together else partitions).mapPartitionsWithIndex(run).collect()
         yield Outcome(results)
 
 
-def _run_plain(tasks: Sequence[Task], staging: Staging, number: int, nothing: Iterable[Any]) -> Iterator[Any]:
+def _run_plain(shares: list[list[Task]], staging: Staging, number: int, nothing: Iterable[Any]) -> Iterator[Any]:
     spare_lasting_objects()
     yield from nothing  # Spark cannot use a worker again that has left its input unread.
-    yield from run_task(tasks[number], staging)
+    for task in shares[number]:
+        yield from run_task(task, staging)
 
 
 class _KeptOutcome(Outcome):
@@ -158,7 +164,7 @@ def _run_on_partition(
 
 
 def _run_share(
-    shares: Sequence[Sequence[Task]], staging: Staging | None, batches: Iterable[pa.RecordBatch]
+    shares: list[list[Task]], staging: Staging | None, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         for task in shares[batch["id"][0].as_py()]:

@@ -5,17 +5,26 @@ stored, and then take the totals from the driver.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pyspark import SparkContext, TaskContext
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as sql
 
 from banditlib.core.markers import Totals
 
 OBSERVED = "banditlib"  # The name of the totals among the `observedMetrics` of the query's progress.
 _TOTALS_PROPERTY = "banditlib.totals"
+_OBSERVERS = re.compile(r"Listeners$|^spark\.(eventLog|metrics|plugins)|metricsEnabled$")
+
+
+def is_observed(spark: SparkSession) -> bool:
+    """Whether its settings let anyone see a query's progress."""
+    context = spark.sparkContext
+    names = [name for name, _ in context.getConf().getAll()]
+    return context.uiWebUrl is not None or any(map(_OBSERVERS.search, names))
 
 
 def with_observed_totals(rows: DataFrame) -> DataFrame:

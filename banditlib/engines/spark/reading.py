@@ -137,6 +137,16 @@ class SparkSources:
         self._numbered[source] = numbered
         return source
 
+    def only_files(self, readings: Sequence[Reading]) -> list[Task] | None:
+        """None unless all can be read by tasks that open their files themselves."""
+        tasks: list[Task] = []
+        for reading in readings:
+            own = None if reading.source in self._pandas_frames else file_tasks(reading)
+            if own is None:
+                return None
+            tasks += own
+        return tasks
+
     def outputs(self, readings: Sequence[Reading], launcher: Launcher) -> DataFrame:
         outputs = []
         local: list[Task] = []
