@@ -11,6 +11,7 @@ import pytest
 from pyspark.sql.streaming import StreamingQueryListener
 
 import banditlib
+from banditlib.engines.spark.progress import is_observed
 from banditlib.store.local import LocalTables
 from banditlib.store.snapshot import open_table
 from tests.formats.test_table import clicks
@@ -82,6 +83,19 @@ def test_the_query_has_a_name_a_file_source_and_the_totals(progresses, tmp_path)
     assert progress.name == f"banditlib replay {tmp_path}"
     assert [source.description for source in progress.sources] == [f"FileStreamSource[file:{DATA}/r6a-bad-lines.txt]"]
     assert progress.observedMetrics["banditlib"].asDict() == {"events": 300, "rejected": 2, "ctr": 26 / 300}
+
+
+@pytest.mark.parametrize(
+    "setting", ["spark.sql.streaming.streamingQueryListeners", "spark.extraListeners", "spark.eventLog.enabled"]
+)
+def test_a_setting_that_would_show_a_query_is_noticed(spark, setting):
+    settings = spark.sparkContext._conf
+    assert not is_observed(spark)
+    settings.set(setting, "true")
+    try:
+        assert is_observed(spark)
+    finally:
+        settings._jconf.remove(setting)
 
 
 def test_follow_learns_files_in_order_of_name_as_they_arrive(spark, progresses, unbroken, days, tmp_path):
