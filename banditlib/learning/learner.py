@@ -63,6 +63,7 @@ class Learner:
         self.item_changed_in = np.full(len(items.ids), -1)
         self.users = np.zeros(0, self.records.user)
 
+        self._user_count = 0
         self._origin = origin
         self._shape = shape
         self._settings = origin.settings
@@ -74,14 +75,14 @@ class Learner:
         self._loops: dict[Any, Any] = {}  # By template, once it is needed.
         self._refresh_merged = origin.compile(loop.refresh_merged)
 
-    def add_users(self, first_row: int, ids: pa.Array) -> None:
-        """Start new users in the rows from `first_row` on."""
-        stop = first_row + len(ids)
-        self.make_room(stop, in_use=first_row)
-        self._origin.start_users(self.users[first_row:stop], ids)
+    def add_users(self, ids: pa.Array) -> None:
+        """Start new users, in the rows after those in use."""
+        self.make_room(len(ids))
+        self._origin.start_users(self.users[self._user_count : self._user_count + len(ids)], ids)
+        self._user_count += len(ids)
 
-    def make_room(self, count: int, in_use: int) -> None:
-        """For `count` users. Only the records that are `in_use` are kept."""
+    def make_room(self, more_users: int) -> None:
+        in_use, count = self._user_count, self._user_count + more_users
         if count > len(self.users):
             spare = min(3 * count if in_use else count // 4, _SPARE_BYTES // self.records.user.itemsize)
             grown = np.zeros(max(count + spare, 2 * len(self.users)), self.records.user)

@@ -84,7 +84,7 @@ class Worker:
         if len(self.user_rows) > known:
             new_ids = user_ids.filter(rows >= known)
             for learner in self.learners:
-                learner.add_users(known, new_ids)
+                learner.add_users(new_ids)
             spare = len(self.learners[0].users) - len(self.user_seen_in)
             self.user_seen_in = np.concatenate([self.user_seen_in, np.full(spare, -1)])
         return rows

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from banditlib.compiled.hashes import mixed_with_numbers, mixed_with_texts, wide_keys
-from banditlib.compiled.keys import numbered
 from banditlib.core.markers import DUPLICATE_MESSAGE, NEVER_SHOWN
 from banditlib.core.messages import NEVER_SHOWN_KEY, NO_ITEM
 from banditlib.engines.live import Clock, within
@@ -163,7 +162,7 @@ def decide_one_stream(messages: Messages, clock: Clock, in_order: bool, released
     entries, is_new = messages.entries, messages.is_new
     has_id = entries.has_id
     own_number = np.where(has_id, 0, np.arange(len(has_id)))
-    first = _first_of(numbered(entries.key, entries.check, entries.item, own_number), messages)
+    first = _first_of(_numbered(entries.key, entries.check, entries.item, own_number), messages)
 
     duplicate = is_new & (first != np.arange(len(first)))
     late = is_new & ~duplicate & has_id & (entries.time <= clock.was.forgotten)
@@ -187,7 +186,7 @@ def decide_two_streams(messages: Messages, clock: Clock, rule: str | None) -> De
 
     kind = len(_KINDS) * event + entries.kind
     if rule:  # Each reward that differs from the others in its time or its values counts.
-        kind = numbered(kind, time * is_reward, *entries.earned.view(np.int64) * is_reward)
+        kind = _numbered(kind, time * is_reward, *entries.earned.view(np.int64) * is_reward)
     first = _first_of(kind, messages)
     is_first = first == np.arange(len(first))
 
@@ -243,7 +242,7 @@ def _withdrawals(messages: Messages, event: np.ndarray, shown: np.ndarray, was_l
     if not is_withdrawal.any():
         return _Withdrawals(impression, too_late, withdrawn)
     for groups, of_kind in (
-        (numbered(entries.key, entries.check), entries.names_no_item),
+        (_numbered(entries.key, entries.check), entries.names_no_item),
         (event, ~entries.names_no_item),
     ):
         own = is_withdrawal & of_kind
@@ -279,13 +278,13 @@ def _events(entries: Entries, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray
     Impressions that share an id and show different items are a page. Only there must a reward name its item.
     One that names an item is never credited to another.
     """
-    same_id = numbered(entries.key, entries.check)
+    same_id = _numbered(entries.key, entries.check)
     one_item = _highest(same_id, entries.item, shown)
     has_impression = np.bincount(same_id, shown)[same_id] > 0
     is_page = np.bincount(same_id, shown & (entries.item != one_item))[same_id] > 0
     slot = np.where(entries.names_no_item & has_impression & ~is_page, one_item, entries.item)
     has_one_slot = _highest(same_id, slot, np.ones(len(slot), bool)) == slot
-    return same_id if has_one_slot.all() else numbered(same_id, slot), has_impression
+    return same_id if has_one_slot.all() else _numbered(same_id, slot), has_impression
 
 
 def _first_of(groups: np.ndarray, messages: Messages) -> np.ndarray:
@@ -329,3 +328,10 @@ def _highest(groups: np.ndarray, values: np.ndarray, among: np.ndarray) -> np.nd
     highest = np.full(groups.max(initial=0) + 1, _LOWEST)
     np.maximum.at(highest, groups[among], values[among])
     return highest.take(groups)
+
+
+def _numbered(*columns: np.ndarray) -> np.ndarray:
+    """Small numbers, which are equal for the rows that agree in all these columns."""
+    rows = np.ascontiguousarray(np.column_stack(columns), np.int64)
+    as_bytes = pa.Array.from_buffers(pa.binary(8 * len(columns)), len(rows), [None, pa.py_buffer(rows)])
+    return np.asarray(as_bytes.dictionary_encode().indices.to_numpy(), np.int64)

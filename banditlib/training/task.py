@@ -96,7 +96,7 @@ class LearningTask:
         worker = Worker(self.plan, items.items, share.shards, share.exchange, saved, self.item_sums, items.stored_from)
         if self.recalled:  # The users are at hand, so their records get their room in one go.
             for learner in worker.learners:
-                learner.make_room(sum(map(len, users)) // len(worker.learners), in_use=0)
+                learner.make_room(sum(map(len, users)) // len(worker.learners))
         for stored in users:
             restore_users(worker, stored)
 

@@ -11,6 +11,9 @@ import pytest
 from pyspark.sql.streaming import StreamingQueryListener
 
 import banditlib
+from banditlib.core.markers import Totals
+from banditlib.engines.base import Watch
+from banditlib.engines.spark.engine import SparkEngine
 from banditlib.engines.spark.progress import is_observed
 from banditlib.store.local import LocalTables
 from banditlib.store.snapshot import open_table
@@ -83,6 +86,22 @@ def test_the_query_has_a_name_a_file_source_and_the_totals(progresses, tmp_path)
     assert progress.name == f"banditlib replay {tmp_path}"
     assert [source.description for source in progress.sources] == [f"FileStreamSource[file:{DATA}/r6a-bad-lines.txt]"]
     assert progress.observedMetrics["banditlib"].asDict() == {"events": 300, "rejected": 2, "ctr": 26 / 300}
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_a_replay_that_started_spark_has_a_query_only_if_it_is_seen(spark, monkeypatch, tmp_path, is_seen):
+    monkeypatch.setattr("banditlib.engines.spark.engine.is_observed", lambda _: is_seen)
+    with monkeypatch.context() as before_the_start:
+        before_the_start.setattr("banditlib.engines.spark.internals.context_is_running", lambda: False)
+        engine = SparkEngine(None, long_running=False)
+    queries = []
+
+    def take(found):
+        queries.append([query.name for query in spark.streams.active])
+        return Totals(), False
+
+    engine.watch(Watch("a replay", [str(DATA / "r6a-bad-lines.txt")], take, None, threading.Event()))
+    assert queries == [["a replay"] if is_seen else []]
 
 
 @pytest.mark.parametrize(

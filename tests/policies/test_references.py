@@ -33,7 +33,7 @@ UNUSUAL = [
 def untrained(run, users):
     plan = run.worker.plan
     learner = Learner(plan.config.variants()[0], plan.shape, run.worker.items, plan.frozen)
-    learner.add_users(0, ids(users))
+    learner.add_users(ids(users))
     learner.users = learner.users[:users]  # Without its spare rows.
     return learner
 

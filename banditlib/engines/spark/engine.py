@@ -27,7 +27,7 @@ from banditlib.engines.spark.outputs import Launcher, finished_tasks, launch, la
 from banditlib.engines.spark.places import remote_tables, sole_remote_writer
 from banditlib.engines.spark.progress import is_observed
 from banditlib.engines.spark.query import SPARK_ERRORS, failure_message
-from banditlib.engines.spark.reading import SparkSources
+from banditlib.engines.spark.reading import Divided, SparkSources
 from banditlib.engines.spark.session import load_kafka, own_session, refuse_connect, require_delta, start_spark
 from banditlib.engines.spark.tables import latest_frame, read_frame
 from banditlib.engines.threads import peek_here, scan_state_here
@@ -115,14 +115,9 @@ class SparkEngine(LiveEngine):
         regroup: Regroup | None = None,
         on_share: Callable[[float], None] = lambda share: None,
     ) -> AbstractContextManager[Outcome]:
-        if regroup is None and isinstance(into, DirectTables) and (tasks := self._sources.only_files(readings)):
-            launched = partial(launch_plain, self._spark, into, tasks)
-        else:
-            launched = partial(launch, self._spark, into, partial(self._outputs, readings, regroup))
-
         @contextmanager
         def attempt() -> Iterator[Outcome]:
-            with finished_tasks(self._spark, on_share), launched() as outcome:
+            with finished_tasks(self._spark, on_share), self._launch(readings, into, regroup) as outcome:
                 yield outcome
 
         return with_retries(attempt)
@@ -135,13 +130,20 @@ class SparkEngine(LiveEngine):
             elif brief and (tasks := file_tasks(reading)) is not None:
                 here += tasks
             else:  # All must then run there, for their parcels to meet.
-                outputs = partial(self._outputs, readings, regroup)
-                with with_retries(partial(launch, self._spark, None, outputs)) as outcome:
+                with with_retries(partial(self._launch, readings, None, regroup)) as outcome:
                     return outcome
         return peek_here(here, regroup)
 
-    def _outputs(self, readings: Sequence[Reading], regroup: Regroup | None, launcher: Launcher) -> DataFrame:
-        first_round = self._sources.outputs(readings, launcher)
+    def _launch(
+        self, readings: Sequence[Reading], into: Tables | None, regroup: Regroup | None
+    ) -> AbstractContextManager[Outcome]:
+        divided = self._sources.divide(readings)
+        if divided.of_files and not divided.others and regroup is None and isinstance(into, DirectTables):
+            return launch_plain(self._spark, into, divided.of_files)
+        return launch(self._spark, into, partial(self._outputs, divided, regroup))
+
+    def _outputs(self, divided: Divided, regroup: Regroup | None, launcher: Launcher) -> DataFrame:
+        first_round = self._sources.outputs(divided, launcher)
         return first_round if regroup is None else launcher.regrouped(first_round, regroup)
 
     def learn(self, learning: Learning, on_events: Callable[[int], None]) -> AbstractContextManager[Outcome]:
@@ -158,11 +160,8 @@ class SparkEngine(LiveEngine):
         return with_retries(partial(launch, self._spark, into, lambda tasks: tasks.over_frame(current, scan.task)))
 
     def watch(self, watch: Watch) -> None:
-        spark = self._users_spark
-        if watch.poll_seconds is None and self._starts_spark and not is_observed(spark):
-            watch.take([])  # A query would only show the progress, and takes seconds to plan.
-        else:
-            FileStream(spark, self.files, watch).run()
+        is_seen = not self._starts_spark or is_observed(self._users_spark)
+        FileStream(self._users_spark, self.files, watch).run(is_seen)
 
     def map(self, function: Callable[[Value, Any], Result], values: Sequence[Value], shared: Any) -> Iterator[Result]:
         """One job for each value, so that the first failure ends them all."""

@@ -39,8 +39,10 @@ class FileStream:
         self._failure: Exception | None = None
         self._waiting = True  # Until the first take, since the source may find nothing.
 
-    def run(self) -> None:
-        if not self._patterns:  # The input is DataFrames.
+    def run(self, is_seen: bool) -> None:
+        """A query takes seconds to plan. Without files to follow, it is only worth that if its progress `is_seen`."""
+        follows = self._watch.poll_seconds is not None
+        if not self._patterns or not (follows or is_seen):  # DataFrames have no patterns.
             self._poll()
             return
         try:

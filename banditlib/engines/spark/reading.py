@@ -124,6 +124,11 @@ def _name(path: str, source: Source | None) -> str:
     return f"{source.name}/{within_folder}"
 
 
+class Divided(NamedTuple):
+    of_files: list[Task]  # These open their files themselves.
+    others: list[Reading]
+
+
 class SparkSources:
     def __init__(self, pandas_frames: PandasFrames) -> None:
         self._pandas_frames = pandas_frames
@@ -137,32 +142,28 @@ class SparkSources:
         self._numbered[source] = numbered
         return source
 
-    def only_files(self, readings: Sequence[Reading]) -> list[Task] | None:
-        """None unless all can be read by tasks that open their files themselves."""
-        tasks: list[Task] = []
+    def divide(self, readings: Sequence[Reading]) -> Divided:
+        divided = Divided([], [])
         for reading in readings:
-            own = None if reading.source in self._pandas_frames else file_tasks(reading)
-            if own is None:
-                return None
-            tasks += own
-        return tasks
+            if reading.source not in self._pandas_frames and (tasks := file_tasks(reading)) is not None:
+                divided.of_files.extend(tasks)
+            else:
+                divided.others.append(reading)
+        return divided
 
-    def outputs(self, readings: Sequence[Reading], launcher: Launcher) -> DataFrame:
+    def outputs(self, divided: Divided, launcher: Launcher) -> DataFrame:
         outputs = []
-        local: list[Task] = []
-        for reading in readings:
+        for reading in divided.others:
             if reading.source in self._pandas_frames:
                 outputs.append(launcher.on_driver(self._pandas_frames.task(reading)))
-            elif (tasks := file_tasks(reading)) is not None:
-                local += tasks
             elif isinstance(reading, RowReading) and self._has_types(reading.source):
                 numbered = self._load(launcher.spark, reading)
                 outputs.append(launcher.over_frame(numbered.rows, partial(_read_rows, reading, numbered.numbering)))
             else:
                 lines = lines_of(launcher.spark, reading.source.path)
                 outputs.append(launcher.over_frame(lines, partial(_read_lines, reading)))
-        if local:
-            outputs.append(launcher.on_executors(local))
+        if divided.of_files:
+            outputs.append(launcher.on_executors(divided.of_files))
         return launcher.united(outputs)
 
     def _has_types(self, source: Source) -> bool:
