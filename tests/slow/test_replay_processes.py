@@ -1,6 +1,7 @@
 """A replay's tables are the same, to the bit, however it is run."""
 
 import signal
+import sys
 
 import pytest
 
@@ -67,3 +68,35 @@ def test_ctrl_c_ends_a_replay_and_loses_nothing(two_cores, log, tmp_path, engine
     assert not commits(tmp_path, "progress")
     assert run(*COMMAND, *command) == 0
     assert_same_tables(tmp_path, two_cores)
+
+
+INTERRUPTED_PROGRAM = """
+import signal, sys, threading, time
+from pyspark import SparkContext
+from banditlib.engines.spark.engine import spark_engine
+
+def interrupt_the_job():
+    while not tracker.getActiveJobsIds():
+        time.sleep(0.05)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+with spark_engine("local[1]") as engine, engine.sole_writer(sys.argv[1]) as tables:
+    engine.cores
+    tracker = SparkContext.getOrCreate().statusTracker()
+    if sys.argv[2] == "notebook":
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt_the_job).start()
+    try:
+        with engine.run([lambda: time.sleep(600)], tables):
+            pass
+    except KeyboardInterrupt:
+        deadline = time.monotonic() + 20
+        while tracker.getActiveJobsIds() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        print(tracker.getJobInfo(0).status)
+"""
+
+
+@pytest.mark.parametrize("kind", ["script", "notebook"])
+def test_ctrl_c_cancels_the_tasks_of_a_program_that_lives_on(tmp_path, kind):
+    assert output_of(sys.executable, "-c", INTERRUPTED_PROGRAM, tmp_path, kind).stdout.split() == ["FAILED"]

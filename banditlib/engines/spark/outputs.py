@@ -8,8 +8,9 @@ import gc
 import pickle
 import sys
 import threading
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +26,7 @@ from banditlib.core.tasks import Output, Parcel, Rows, Task, TaskResult
 from banditlib.engines.outcome import Outcome, run_task
 from banditlib.engines.reading import Regroup
 from banditlib.engines.spark.internals import computed_once
+from banditlib.engines.spark.query import SPARK_ERRORS
 from banditlib.engines.spark.session import no_rows, spark_schema
 from banditlib.engines.spark.tables import small_frame
 from banditlib.engines.spark.versions import dealt
@@ -99,16 +101,32 @@ class Launcher:
 
 
 @contextmanager
+def _cancelled_by_ctrl_c(spark: SparkSession) -> Iterator[None]:
+    """The jobs that this thread starts meanwhile. PySpark's own handler cannot reach Spark while the thread waits."""
+    context, tag = spark.sparkContext, f"banditlib-{uuid.uuid4()}"
+    context.addJobTag(tag)
+    try:
+        yield
+    except KeyboardInterrupt:
+        with suppress(*SPARK_ERRORS):  # In a terminal, Ctrl-C may have ended the JVM too.
+            context.cancelJobsWithTag(tag)
+        raise
+    finally:
+        with suppress(*SPARK_ERRORS):
+            context.removeJobTag(tag)
+
+
+@contextmanager
 def launch(spark: SparkSession, into: Tables | None, tasks: Callable[[Launcher], DataFrame]) -> Iterator[Outcome]:
     """One attempt at the tasks. Without `into` they yield no rows."""
-    if into is None:
-        yield Outcome(_results(tasks(Launcher(spark, None))))
-    elif isinstance(into, DirectTables):
-        with into.staging() as staging:
-            yield Outcome(_results(tasks(Launcher(spark, staging))))
-    else:
-        with computed_once(tasks(Launcher(spark, None))) as outputs:
-            yield _KeptOutcome(outputs)
+    room = into.staging() if isinstance(into, DirectTables) else nullcontext()
+    with room as staging, _cancelled_by_ctrl_c(spark):
+        outputs = tasks(Launcher(spark, staging))
+        if into is None or staging is not None:
+            yield Outcome(_results(outputs))
+        else:
+            with computed_once(outputs) as kept:
+                yield _KeptOutcome(kept)
 
 
 @contextmanager
@@ -118,7 +136,7 @@ def launch_plain(
     """One attempt at tasks that read and write files themselves. Planning a query would take longer than many do."""
     shares = in_shares(tasks, len(tasks) if together else _most_tasks(spark))
     partitions: RDD[Any] = spark.sparkContext.parallelize([], len(shares))
-    with into.staging() as staging:
+    with into.staging() as staging, _cancelled_by_ctrl_c(spark):
         run = partial(_run_plain, shares, staging)
         results = (partitions.barrier() if together else partitions).mapPartitionsWithIndex(run).collect()
         yield Outcome(results)
