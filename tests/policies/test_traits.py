@@ -23,7 +23,8 @@ def traits(policy, deploys=False):
 def test_a_built_in_policy_reads_the_features_that_its_page_says(name):
     used = re.search(rf"^\| \[?`{name}`[^|]*\|[^|]*\| (\w+) \|", PAGE, re.MULTILINE)[1]
     found = traits(built_in_policies()[name]())
-    assert (found.user_features, found.item_features) == (used in ("User", "Both"), used in ("Item", "Both"))
+    assert found.user_features == (used in ("User", "Both", "All"))
+    assert found.item_features == (used in ("Item", "Both", "All"))
     assert (found.reward_limit == 0) == (name == "random")
 
 
