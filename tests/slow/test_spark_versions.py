@@ -61,4 +61,4 @@ def test_the_main_jobs_give_the_same_tables(s3, bucket, broker, tmp_path, monkey
             assert stored(out / name, "segments")["checksum"].equals(stored(first / name, "segments")["checksum"])
         assert_same_tables(f"{bucket}/{version}/live", first / "live")
         assert (out / "scores.json").read_text() == (first / "scores.json").read_text()
-    assert len(json.loads((first / "scores.json").read_text())) == 380
+    assert len(json.loads((first / "scores.json").read_text())) == 400  # A drain also learns the last wait.
